@@ -1,0 +1,41 @@
+"""The errors that users can mend, and the checks that most of them share."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Collection, Iterable
+from typing import Any
+
+
+class InputError(ValueError):
+    """An argument, text or data file cannot be used."""
+
+
+class CheckpointError(ValueError):
+    """A model's files cannot be found or used."""
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """A sentence that offers the near matches of a misspelt name, or nothing."""
+    near = difflib.get_close_matches(str(name), list(known))
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def check_choice(name: str, value: object, choices: Collection[Any]) -> None:
+    if value not in list(choices):
+        raise InputError(f"{name}={value!r} is not supported. Choose from {', '.join(map(repr, choices))}.")
+
+
+def check_integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise InputError(f"{name}={value!r} is out of range. Give a whole number {bounds}.")
+    return int(value)
+
+
+def check_number(name: str, value: Any, above: float = -math.inf, most: float = math.inf) -> float:
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (real and math.isfinite(value) and above < value <= most):
+        bounds = [f" above {above}"] * (above > -math.inf) + [f" up to {most}"] * (most < math.inf)
+        raise InputError(f"{name}={value!r} is out of range. Give a finite number{' and'.join(bounds)}.")
+    return float(value)

@@ -1,0 +1,28 @@
+"""Layer normalisation, with the residual sum that precedes it."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxformers.kernels.backends import Implementation
+
+
+@functools.partial(jax.jit, static_argnames=("epsilon", "implementation"))
+def layer_norm(
+    x: Float[Array, "*rows width"],
+    scale: Float[Array, " width"],
+    bias: Float[Array, " width"],
+    residual: Float[Array, "*rows width"] | None = None,
+    *,
+    epsilon: float,
+    implementation: Implementation | None = None,
+) -> Float[Array, "*rows width"]:
+    """Normalise `x + residual` along the last axis."""
+    if residual is not None:
+        x = x + residual
+    # The mean goes first: E[x²] - E[x]² loses every digit of a row whose mean dwarfs its spread.
+    centred = x - x.mean(-1, keepdims=True)
+    normed = centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + epsilon)
+    return normed * jnp.broadcast_to(scale, x.shape) + jnp.broadcast_to(bias, x.shape)

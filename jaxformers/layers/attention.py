@@ -1,0 +1,44 @@
+"""Multi-head self-attention."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jaxformers.kernels.attention import attention, attention_weights, weighted_values
+from jaxformers.layers.cache import LayerCache
+from jaxformers.layers.context import Context
+from jaxformers.layers.linear import Linear
+from jaxformers.layers.tokens import Tokens
+
+
+class Attention(nnx.Module):
+    points = ("query", "key", "value", "weights", "heads")
+
+    def __init__(self, width: int, heads: int, scale: float, dropout: float) -> None:
+        # One product gives all three, ordered [head, (query, key, value), depth], so that cutting its
+        # outputs into equal parts cuts between heads.
+        self.qkv = Linear(width, 3 * width)
+        self.out = Linear(width, width)
+        self.heads, self.scale, self.dropout = heads, scale, dropout
+
+    def __call__(
+        self, x: Float[Array, "batch length width"], tokens: Tokens, past: LayerCache | None, context: Context
+    ) -> tuple[Float[Array, "batch length width"], LayerCache]:
+        """Attend, and also return the keys and values attended to: `past` with the new ones written in."""
+        batch, length, width = x.shape
+        qkv = self.qkv(x, context).reshape(batch, length, self.heads, 3, width // self.heads)
+        query, key, value = (context.tap(self, self.points[i], qkv[:, :, :, i]) for i in range(3))
+        seen = LayerCache(key, value)
+        if past is not None and tokens.slots is not None:
+            seen = past.write(jnp.arange(batch)[:, None], tokens.slots, seen)
+
+        if context.is_hooked(self, "weights") or context.drops(self.dropout):
+            # A fused kernel never holds the weights, so they are spelt out when something needs them.
+            weights = attention_weights(query, seen.keys, tokens.visible, self.scale)
+            weights = context.tap(self, "weights", context.dropout(weights, self.dropout))
+            heads = weighted_values(weights, seen.values)
+        else:
+            heads = attention(
+                query, *seen, tokens.visible, scale=self.scale, implementation=context.implementation
+            )
+        return self.out(context.tap(self, "heads", heads).reshape(x.shape), context), seen

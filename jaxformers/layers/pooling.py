@@ -1,0 +1,36 @@
+"""One vector for each row, from its real tokens, however the rows are padded or packed."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+POOLINGS = ("first", "last", "mean", "max", "mean_sqrt_length", "weighted_mean")
+
+
+def pool(
+    hidden: Float[Array, "batch length width"],
+    rows: Int[Array, "batch length"],
+    count: int,
+    pooling: str,
+    skip: Int[Array, ""] | int = 0,
+) -> Float[Array, "count width"]:
+    """Pool each of `count` rows, leaving out its first `skip` tokens. A row with no tokens gives zeros."""
+    hidden, rows = hidden.reshape(-1, hidden.shape[-1]), rows.ravel()
+    seen = jnp.cumsum(rows >= 0, dtype=jnp.int32)
+    rank = seen - jax.ops.segment_min(seen, rows, count).at[rows].get(mode="clip")
+    rows = jnp.where(rank >= skip, rows, -1)  # Segment operations drop negative ids.
+    lengths = jax.ops.segment_sum(jnp.ones(rows.shape, hidden.dtype), rows, count)[:, None]
+
+    if pooling in ("first", "last"):
+        pick = jax.ops.segment_min if pooling == "first" else jax.ops.segment_max
+        pooled = hidden.at[pick(jnp.arange(rows.size), rows, count)].get(mode="clip")
+    elif pooling == "max":
+        pooled = jax.ops.segment_max(hidden, rows, count)
+    else:
+        weights = (rank + 1 if pooling == "weighted_mean" else jnp.ones_like(rank)).astype(hidden.dtype)[
+            :, None
+        ]
+        total = jnp.maximum(jax.ops.segment_sum(weights, rows, count), 1)
+        divisor = jnp.sqrt(total) if pooling == "mean_sqrt_length" else total
+        pooled = jax.ops.segment_sum(hidden * weights, rows, count) / divisor
+    return jnp.where(lengths > 0, pooled, 0)

@@ -1,0 +1,35 @@
+"""Things from outside the repository that some tests need. A test skips where one is missing."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from jaxformers.files.errors import CheckpointError
+from jaxformers.files.sources import open_source
+
+BERT = "google-bert/bert-base-uncased"
+GPT2 = "openai-community/gpt2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def data_path(name):
+    folder = os.environ.get("JAXFORMERS_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")
+    path = Path(folder) / name
+    if not path.exists():
+        pytest.skip(f"{name} is absent: point JAXFORMERS_TEST_DATA at the folder that holds it")
+    return path
+
+
+def on_hub(name):
+    """`name`, if that checkpoint is cached or can be downloaded."""
+    try:
+        open_source(name)
+    except CheckpointError as error:
+        pytest.skip(f"checkpoint unavailable: {error}")
+    return name
+
+
+def reference(module):
+    """PyTorch, transformers or sentence-transformers, which give the expected values."""
+    return pytest.importorskip(module, reason=f"{module} is not installed")
