@@ -1,0 +1,1 @@
+"""Benchmarks of jaxformers beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,103 @@
+"""Judging an engine's answer against PyTorch's in float32.
+
+A float32 answer has to match. A lower precision's distance is reported, and only nonsense fails.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from benchmarks.corpus import Corpus, tokenizer
+
+TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Comparison:
+    answer: Any
+    reference: Any
+    exact: bool
+    model: str
+    corpus: Corpus
+
+
+@dataclass(frozen=True)
+class Verdict:
+    passed: bool
+    note: str
+
+
+def vectors(c: Comparison) -> Verdict:
+    """Hidden states or embeddings, vector by vector."""
+    if _shapes(c.answer) != _shapes(c.reference):
+        return Verdict(False, "wrong shapes")
+    got, want = np.vstack(c.answer), np.vstack(c.reference)
+    if c.exact:
+        error = float(np.abs(got - want).max())
+        return Verdict(error <= TOLERANCE, f"error {error:.0e}")
+    cosine = _cosine(got, want)
+    note = f"cosine {cosine.mean():.4f}, worst {cosine.min():.2f}, {(cosine > 0.98).mean():.2%} above 0.98"
+    return Verdict(bool(cosine.mean() > 0.5), note)
+
+
+def spearman(c: Comparison) -> Verdict:
+    """Embeddings of consecutive pairs, by how their cosines rank against the corpus' scores."""
+    similarity = _cosine(c.answer[0::2], c.answer[1::2])
+    correlation = np.corrcoef(_ranks(similarity), _ranks(np.array(c.corpus.pair_scores)))[0, 1]
+    return Verdict(vectors(c).passed, f"Spearman {correlation:.4f}")
+
+
+def perplexity(c: Comparison) -> Verdict:
+    if _shapes(c.answer) != _shapes(c.reference):
+        return Verdict(False, "wrong shapes")
+    got, want = np.concatenate(c.answer), np.concatenate(c.reference)
+    value, ideal = (float(np.exp(-x.mean(dtype=np.float64))) for x in (got, want))
+    passed = np.abs(got - want).max() <= TOLERANCE if c.exact else value < 100 * ideal
+    return Verdict(bool(passed), f"perplexity {value:.2f} ({value / ideal - 1:+.2%})")
+
+
+def lengths(c: Comparison) -> Verdict:
+    """Sampled tokens: the draws differ, but the amount of work must not."""
+    passed = _shapes(c.answer) == _shapes(c.reference)
+    return Verdict(passed, "right length" if passed else "wrong length")
+
+
+def tokens(c: Comparison) -> Verdict:
+    if not (verdict := lengths(c)).passed:
+        return verdict
+    if c.answer == c.reference:
+        return Verdict(True, "same tokens")
+    shared = [_shared(got, want) for got, want in zip(c.answer, c.reference, strict=True)]
+    # Rounding can turn one row aside at its first token, but not every row of a batch.
+    sensible = any(shared) or len(shared) == 1
+    note = f"first {np.mean(shared):.3g} of {len(c.answer[0])} tokens agree"
+    return Verdict(sensible and not c.exact, note)
+
+
+def text(c: Comparison) -> Verdict:
+    """Streamed text, against the reference's one row of tokens."""
+    want = tokenizer(c.model).decode(c.reference[0])
+    if c.answer == want:
+        return Verdict(True, "same text")
+    return Verdict(bool(c.answer) and not c.exact, f"first {_shared(c.answer, want)} characters agree")
+
+
+def _shapes(rows: Sequence) -> list[tuple[int, ...]]:
+    return [np.shape(row) for row in rows]
+
+
+def _shared(a: Sequence, b: Sequence) -> int:
+    """The length of the common start."""
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def _cosine(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return (a * b).sum(-1) / (np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1))
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Ranks, with ties sharing their mean."""
+    _, group, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (counts.cumsum() - (counts - 1) / 2)[group]

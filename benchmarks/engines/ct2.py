@@ -1,0 +1,59 @@
+"""CTranslate2, with every thread on one batch at a time, and rows given without padding."""
+
+import json
+from pathlib import Path
+
+import ctranslate2
+import numpy as np
+
+from benchmarks.cache import converted
+from benchmarks.engines import THREADS
+from benchmarks.engines.base import BatchedEncoder, MeanEmbedder, Rows
+
+
+def prepare(folder: Path, dtype: str) -> Path:
+    return converted(f"ctranslate2-{ctranslate2.__version__}/{folder.name}-{dtype}", _convert, folder, dtype)
+
+
+def _convert(folder: Path, dtype: str, path: Path) -> None:
+    from ctranslate2.converters import TransformersConverter
+
+    TransformersConverter(str(folder)).convert(str(path), quantization=dtype)
+
+
+class Encoder(BatchedEncoder):
+    most_padding = 0.5  # Its products skip padding, so fewer, more ragged batches suit it.
+
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        self.model = ctranslate2.Encoder(str(source), compute_type=dtype, intra_threads=THREADS)
+
+    def forward(self, rows: Rows, pad_to: int | None) -> np.ndarray:
+        return np.array(self.model.forward_batch(rows).last_hidden_state)
+
+
+class Embedder(MeanEmbedder):
+    encoder_class = Encoder
+
+
+class Generator:
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        self.model = ctranslate2.Generator(str(source), compute_type=dtype, intra_threads=THREADS)
+        self.vocabulary = json.loads((source / "vocabulary.json").read_text(encoding="utf-8"))
+
+    def generate(self, prompts: Rows, new: int, beams: int = 1) -> Rows:
+        results = self.model.generate_batch(
+            self._pieces(prompts),
+            max_length=new,
+            min_length=new,
+            beam_size=beams,
+            # Otherwise the prompt is fed one token at a time.
+            include_prompt_in_result=False,
+        )
+        return [result.sequences_ids[0] for result in results]
+
+    def score(self, rows: Rows) -> list[np.ndarray]:
+        results = self.model.score_batch(self._pieces(rows), max_batch_size=1)
+        return [np.array(result.log_probs) for result in results]
+
+    def _pieces(self, rows: Rows) -> list[list[str]]:
+        return [[self.vocabulary[token] for token in row] for row in rows]

@@ -1,0 +1,49 @@
+"""jaxformers, through its public runners with their defaults."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import jaxformers as jf
+
+Rows = list[list[int]]
+
+# The package loads its names lazily. Touching them here keeps imports out of the load time, as for peers.
+_RUNNERS = jf.Encoder, jf.Embedder, jf.Generator
+
+
+class Encoder:
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        self.runner = jf.Encoder(str(source), dtype=dtype)
+
+    def encode(self, rows: Rows, pad_to: int | None = None) -> list[np.ndarray]:
+        return [np.asarray(states) for states in self.runner.encode(rows, pooling=None)]
+
+
+class Embedder:
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        self.runner = jf.Embedder(str(source), dtype=dtype)
+
+    def embed(self, texts: list[str]) -> np.ndarray:
+        return np.asarray(self.runner.embed(texts))
+
+
+class Generator:
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        self.runner = jf.Generator(str(source), dtype=dtype)
+
+    def generate(self, prompts: Rows, new: int, beams: int = 1, **options: Any) -> Rows:
+        results = self.runner.generate(
+            prompts, max_new_tokens=new, min_new_tokens=new, num_beams=beams, **options
+        )
+        return [np.asarray(result.token_ids).tolist() for result in results]
+
+    def sample(self, prompts: Rows, new: int, top_p: float, top_k: int) -> Rows:
+        return self.generate(prompts, new, do_sample=True, top_p=top_p, top_k=top_k, seed=0)
+
+    def stream(self, prompts: Rows, new: int) -> str:
+        return "".join(self.runner.stream(prompts[0], max_new_tokens=new, min_new_tokens=new))
+
+    def score(self, rows: Rows) -> list[np.ndarray]:
+        return [np.asarray(scores) for scores in self.runner.score(rows)]

@@ -1,0 +1,70 @@
+"""transformers and sentence-transformers, with SDPA and in inference mode. In float32, the reference."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from sentence_transformers import SentenceTransformer
+from transformers import BertModel, GPT2LMHeadModel
+
+from benchmarks.engines import THREADS
+from benchmarks.engines.base import BatchedEncoder, Rows, padded
+
+torch.set_num_threads(THREADS)
+
+
+def options(dtype: str) -> dict[str, Any]:
+    return {"dtype": getattr(torch, dtype), "attn_implementation": "sdpa"}
+
+
+class Encoder(BatchedEncoder):
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        self.model = BertModel.from_pretrained(source, add_pooling_layer=False, **options(dtype))
+
+    @torch.inference_mode()
+    def forward(self, rows: Rows, pad_to: int | None) -> np.ndarray:
+        ids, mask = map(torch.from_numpy, padded(rows, pad_to))
+        return self.model(ids, attention_mask=mask).last_hidden_state.float().numpy()
+
+
+class Embedder:
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        self.model = SentenceTransformer(str(source), device="cpu", model_kwargs=options(dtype))
+
+    @torch.inference_mode()
+    def embed(self, texts: list[str]) -> np.ndarray:
+        return self.model.encode(texts, show_progress_bar=False)
+
+
+class Generator:
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        self.model = GPT2LMHeadModel.from_pretrained(source, **options(dtype))
+
+    @torch.inference_mode()
+    def generate(self, prompts: Rows, new: int, beams: int = 1) -> Rows:
+        ids = torch.tensor(prompts)
+        output = self.model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=new,
+            min_new_tokens=new,
+            num_beams=beams,
+            do_sample=False,
+            pad_token_id=self.model.config.eos_token_id,
+        )
+        return output[:, ids.shape[1] :].tolist()
+
+    # These two are never timed. They give what jaxformers' streamed and sampled output is checked against.
+    stream = generate
+
+    def sample(self, prompts: Rows, new: int, **_: Any) -> Rows:
+        return self.generate(prompts, new)
+
+    @torch.inference_mode()
+    def score(self, rows: Rows) -> list[np.ndarray]:
+        scores = []
+        for ids in map(torch.tensor, rows):
+            logits = self.model(ids[None], use_cache=False).logits[0, :-1].float()
+            scores.append(logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].numpy())
+        return scores
