@@ -1,0 +1,1 @@
+"""Tokenizers. Nothing here imports JAX."""
