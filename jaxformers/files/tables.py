@@ -49,7 +49,10 @@ def table_records(
         rows = itertools.chain([opening], rows)
         needed = max(len(first), max(places) + 1)
 
+    spaced = bool(headers) and all(cell.startswith(" ") for cell in first[1:])  # As in "id, text".
     for number, cells in rows:
+        if spaced:
+            cells[1:] = [cell.removeprefix(" ") for cell in cells[1:]]
         if len(cells) < needed or any(cell.strip() for cell in cells[len(first) :]):
             raise InputError(
                 f"{name}, line {number}: {len(cells)} cells, but line {start} has {len(first)}. "

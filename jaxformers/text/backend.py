@@ -9,7 +9,7 @@ import tokenizers
 
 Spec = dict[str, Any]  # The content of a tokenizer.json.
 
-_COMPILES = hasattr(tokenizers.Tokenizer, "compile")
+COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 
 
 class Backend:
@@ -18,13 +18,13 @@ class Backend:
     def __init__(self, spec: Spec) -> None:
         bare = spec | {"truncation": None, "padding": None, "post_processor": None}
         built: Any = tokenizers.Tokenizer.from_str(json.dumps(bare))
-        self._library = built.compile() if _COMPILES else built
+        self._library = built.compile() if COMPILES else built
 
     def lists(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._encode(texts)]
 
     def arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
-        if _COMPILES:  # Making Python integers would take longer than the encoding.
+        if COMPILES:  # Making Python integers would take longer than the encoding.
             return [np.from_dlpack(encoding.ids_dlpack) for encoding in self._encode(texts)]
         return [np.array(encoding.ids, np.int32) for encoding in self._encode(texts)]
 
@@ -34,7 +34,7 @@ class Backend:
     def _encode(self, texts: Sequence[str]) -> list[Any]:
         if len(texts) == 1:  # Not worth waking the thread pool.
             return [self._library.encode(texts[0], add_special_tokens=False)]
-        batch = self._library.encode_batch if _COMPILES else self._library.encode_batch_fast
+        batch = self._library.encode_batch if COMPILES else self._library.encode_batch_fast
         return batch(texts, add_special_tokens=False)
 
 

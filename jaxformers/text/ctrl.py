@@ -11,8 +11,7 @@ from jaxformers.text.backend import Spec, new_spec
 WORD_END = "</w>"
 CONTINUES = "@@"
 
-# CTRL splits with Python's `\S`, for which U+001C to U+001F are spaces too.
-_WORD = r"[^\s\x1c-\x1f]+\n?"
+_WORD = r"\S+\n?"
 
 
 def looks_like_ctrl(vocab: dict[str, int], merges: list[list[str]]) -> bool:

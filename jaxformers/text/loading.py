@@ -82,6 +82,7 @@ def _build(files: ModelFiles, lowercase: bool | None) -> Tokenizer:
 
     single, pair = templates(spec.get("post_processor"))
     has_segments = any(slot.segment for slot in pair.slots) and family in ("Bert", None)
+    asks_to_trim = any(step.get("trim_offsets") for step in components(spec.get("post_processor")))
     conventions = Conventions(
         single=single,
         pair=pair,
@@ -92,7 +93,7 @@ def _build(files: ModelFiles, lowercase: bool | None) -> Tokenizer:
         has_segments=has_segments
         and bool(pair.special_count)
         and settings.model_type not in _WITHOUT_SEGMENTS,
-        trims_offsets=any(step.get("trim_offsets") for step in components(spec.get("post_processor"))),
+        trims_offsets=config.get("trim_offsets", True) if family == "Roberta" else asks_to_trim,
     )
     pipeline = Pipeline(spec) if table is None else Pipeline(spec, vocab, table)
     return Tokenizer(pipeline, conventions, _files_to_save(files, changes))
@@ -133,9 +134,9 @@ def _family_stages(
 ) -> Spec:
     """The stages that transformers builds from tokenizer_config.json, whatever tokenizer.json says."""
 
-    def wrap(kind: str, start: str, end: str, **options: Any) -> Spec:
+    def wrap(kind: str, start: str, end: str) -> Spec:
         tokens = {"cls": [roles[start]["content"], ids[start]], "sep": [roles[end]["content"], ids[end]]}
-        return {"type": kind, **tokens, **options}
+        return {"type": kind, **tokens}
 
     if family in _BERTS:
         return {
@@ -165,8 +166,7 @@ def _family_stages(
     step = byte_level_spec({}, [])["decoder"] | {"add_prefix_space": bool(config.get("add_prefix_space"))}
     stages: Spec = {"normalizer": None, "pre_tokenizer": step, "decoder": step}
     if family == "Roberta":
-        trims = config.get("trim_offsets", True)
-        stages["post_processor"] = wrap("RobertaProcessing", "cls", "sep", trim_offsets=trims)
+        stages["post_processor"] = wrap("RobertaProcessing", "cls", "sep")
     elif not spec.get("post_processor"):
         start, end = (
             [{"ids": [ids[role]]}] if config.get(f"add_{role}_token") else [] for role in ("bos", "eos")

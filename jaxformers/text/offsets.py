@@ -109,11 +109,11 @@ class Aligner:
         token = self._pipeline.backend_tokens[id]
         if id in self._pipeline.added:
             return self._normalize([token])[0].strip() or token
-        return token.removeprefix(self._pipeline.continuation).removesuffix(WORD_END).removeprefix(_METASPACE)
+        if self._pipeline.kind == "sentencepiece":
+            return token.removeprefix(_METASPACE)
+        return token.removeprefix(self._pipeline.continuation).removesuffix(WORD_END)
 
     def _is_gap(self, char: str) -> bool:
-        if self._pipeline.kind == "ctrl":
-            return char.isspace()
         return _is_space(char) or (char == _METASPACE and self._pipeline.kind == "sentencepiece")
 
     def _end_of_unknown(self, normal: str, start: int, following: int | None, pieces: dict[int, str]) -> int:

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from jaxformers.files.errors import InputError
-from jaxformers.text.backend import components
+from jaxformers.text.backend import COMPILES, components
 from jaxformers.text.pipeline import Pipeline
+from jaxformers.text.repeats import WordCache, word_rule
 
 PIECE_CHARACTERS = 1 << 15
 BLOCK_CHARACTERS = 1 << 21
@@ -44,6 +45,7 @@ class Cutter:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._rule = cut_rule(pipeline)
+        self._word_rule = None if COMPILES else word_rule(pipeline)
         self._reach = 16 + 2 * max((len(token["content"]) for token in pipeline.added.values()), default=0)
 
     def encode(self, text: str) -> np.ndarray:
@@ -52,6 +54,7 @@ class Cutter:
 
     def stream(self, blocks: Iterable[str], name: str | None = None) -> Iterator[np.ndarray]:
         """The ids of the blocks' concatenation. A named file that cannot be cut is refused."""
+        encode = WordCache(self._pipeline, self._word_rule).encode if self._word_rule else self._encode_pieces
         rest = ""
         for block in blocks:
             searched = max(len(rest) - self._reach, 0)
@@ -62,8 +65,11 @@ class Cutter:
                     "tokenizer can cut it, such as a space. Check that it is text, or split it into files."
                 )
             if pieces:
-                yield np.concatenate(self._pipeline.arrays(pieces), dtype=np.int32)
-        yield self._pipeline.arrays([rest])[0].astype(np.int32)
+                yield encode(pieces)
+        yield encode([rest])
+
+    def _encode_pieces(self, pieces: list[str]) -> np.ndarray:
+        return np.concatenate(self._pipeline.arrays(pieces), dtype=np.int32)
 
     def _split(self, text: str, searched: int) -> list[str]:
         cuts = [0]

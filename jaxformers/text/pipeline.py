@@ -70,8 +70,10 @@ class Pipeline:
         return [ids.tolist() for ids in self.arrays(texts)]
 
     def arrays(self, texts: list[str]) -> list[np.ndarray]:
-        arrays = self.backend.arrays(texts)
-        return arrays if self._table is None else [self._table[ids] for ids in arrays]
+        return [self.translate(ids) for ids in self.backend.arrays(texts)]
+
+    def translate(self, backend_ids: np.ndarray) -> np.ndarray:
+        return backend_ids if self._table is None else self._table[backend_ids]
 
     def decode(self, ids: list[int]) -> str:
         if self.kind == "byte-level":

@@ -258,7 +258,7 @@ class Tokenizer:
         for id in row:
             if type(id) is not int and (isinstance(id, bool) or not isinstance(id, numbers.Integral)):
                 raise InputError(f"Expected one row of whole-number token ids, but it holds {id!r:.40}.")
-            if not 0 <= id < size:
+            if not 0 <= int(id) < size:
                 raise InputError(
                     f"Token id {id} is outside this vocabulary, whose ids run from 0 to {size - 1}."
                 )
