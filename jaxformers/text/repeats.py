@@ -37,6 +37,10 @@ def word_rule(pipeline: Pipeline) -> re.Pattern[str] | None:
 class WordCache:
     """Lives for one text, so threads never share one."""
 
+    _numbers: dict[str, int]
+    _ids: np.ndarray  # Those of every word, in the order of their numbers.
+    _sizes: np.ndarray
+
     def __init__(self, pipeline: Pipeline, rule: re.Pattern[str]) -> None:
         self._pipeline, self._rule = pipeline, rule
         self._forget()
@@ -57,6 +61,6 @@ class WordCache:
         return self._ids[np.repeat(shifts, lengths) + np.arange(lengths.sum())]
 
     def _forget(self) -> None:
-        self._numbers: dict[str, int] = collections.defaultdict(itertools.count().__next__)
-        self._ids: np.ndarray = np.empty(0, np.int32)
-        self._sizes: np.ndarray = np.empty(0, np.intp)
+        self._numbers = collections.defaultdict(itertools.count().__next__)
+        self._ids = np.empty(0, np.int32)
+        self._sizes = np.empty(0, np.intp)
