@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxformers.kernels.backends import Implementation
+from jaxformers.kernels.backends import Implementation, dispatch
+from jaxformers.kernels.cpu import calls
 
 _FULL = jax.lax.Precision.HIGHEST
 
@@ -26,6 +27,11 @@ def attention(
     implementation: Implementation | None = None,
 ) -> Float[Array, "batch queries heads depth"]:
     """Each query's average of the values it sees. A query that sees none gives zeros."""
+    reference, native = (functools.partial(run, scale=scale) for run in (_reference, calls.attention))
+    return dispatch(implementation, reference, native, query, key, value, visible)
+
+
+def _reference(query: Array, key: Array, value: Array, visible: Array, *, scale: float) -> Array:
     return weighted_values(attention_weights(query, key, visible, scale), value)
 
 

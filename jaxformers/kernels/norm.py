@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxformers.kernels.backends import Implementation
+from jaxformers.kernels.backends import Implementation, dispatch
+from jaxformers.kernels.cpu import calls
 
 
 @functools.partial(jax.jit, static_argnames=("epsilon", "implementation"))
@@ -20,6 +21,11 @@ def layer_norm(
     implementation: Implementation | None = None,
 ) -> Float[Array, "*rows width"]:
     """Normalise `x + residual` along the last axis."""
+    reference, native = (functools.partial(run, epsilon=epsilon) for run in (_reference, calls.layer_norm))
+    return dispatch(implementation, reference, native, x, scale.astype(x.dtype), bias.astype(x.dtype), residual)
+
+
+def _reference(x: Array, scale: Array, bias: Array, residual: Array | None, *, epsilon: float) -> Array:
     if residual is not None:
         x = x + residual
     # The mean goes first: E[x²] - E[x]² loses every digit of a row whose mean dwarfs its spread.

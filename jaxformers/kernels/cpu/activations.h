@@ -1,0 +1,52 @@
+// Exponentials and activations, to within a few units in float32's last place. NaN stays NaN.
+#pragma once
+
+#include "simd.h"
+
+namespace jaxformers {
+namespace {
+
+constexpr float kLog2E = 1.44269504f;
+
+// For x up to 127. Gives exactly zero from -127 down, which is what masks rely on.
+INLINE Floats exp2(Floats x) {
+  x = max(splat(-127), x);
+  Floats rounded = x + 12583039.f;  // 1.5 * 2^23 + 127 leaves the biased exponent in the low bits.
+  Floats f = x - (rounded - 12583039.f);
+  Floats power = 1.0f + f * (0.693146978f + f * (0.24022242f + f * (0.0555073378f + f * (0.00967152109f + f * 0.00132647458f))));
+  return power * (Floats)((Bits)rounded << 23);
+}
+
+INLINE Floats gelu(Floats x) {
+  // A minimax fit of log2 of the normal distribution's tail, which needs no division.
+  Floats a = abs(x);
+  a = a > 6 ? splat(6) : a;
+  Floats log_tail = -1.0f + a * (-1.15114708f + a * (-0.458915684f + a * (-0.0532381907f + a * (0.00797746582f + a * (-0.000739875266f + a * 2.99243166e-05f)))));
+  return max(Floats{}, x) - a * exp2(log_tail);
+}
+
+INLINE Floats gelu_tanh(Floats x) {
+  constexpr float kSlope = -2 * 0.797884561f * kLog2E;
+  Floats exponent = x * (kSlope + kSlope * 0.044715f * x * x);
+  return x / (1 + exp2(exponent > 126 ? splat(126) : exponent));
+}
+
+// Ends a product: adds the bias to `width` sums of one row, applies the activation and stores them.
+INLINE void finish(const Product& p, const float* sums, int64_t row, int64_t column, int64_t width) {
+  const float* bias = p.bias ? p.bias + column : nullptr;
+  float* out = p.out + row * p.outputs + column;
+  auto with = [&](auto activation) {
+    each_vector(width, [&](int64_t at, int64_t count) {
+      store(out + at, activation(load(sums + at, count) + (bias ? load(bias + at, count) : Floats{})), count);
+    });
+  };
+  switch (p.activation) {
+    case Activation::kIdentity: return with([](Floats x) { return x; });
+    case Activation::kRelu: return with([](Floats x) { return max(Floats{}, x); });
+    case Activation::kGelu: return with([](Floats x) { return gelu(x); });
+    case Activation::kGeluTanh: return with([](Floats x) { return gelu_tanh(x); });
+  }
+}
+
+}  // namespace
+}  // namespace jaxformers

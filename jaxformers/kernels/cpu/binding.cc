@@ -1,0 +1,172 @@
+// The custom calls. Each checks every shape before the tile code sees it; XLA checks ranks and types.
+// This file is compiled for the plainest CPU of its family, so it loads anywhere.
+#include <atomic>
+#include <cstring>
+#include <initializer_list>
+#include <string>
+#include <vector>
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+#include "kernels.h"
+#include "pool.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+
+namespace jaxformers {
+namespace {
+
+template <size_t kRank>
+using F32 = ffi::Buffer<ffi::F32, kRank>;
+using Int8Values = ffi::Buffer<ffi::U8, 5>;
+using Mask = ffi::Buffer<ffi::PRED, 3>;
+
+// Fastest first.
+std::vector<const Kernels*> supported() {
+  std::vector<const Kernels*> sets;
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+    sets.push_back(&avx512_vnni);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back(&avx2);
+#elif defined(__APPLE__)
+  sets.push_back(&arm_dotprod);
+#else
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(&arm_dotprod);
+#endif
+  return sets;
+}
+
+std::atomic<const Kernels*> chosen{nullptr};
+
+// Collects the first reason to refuse a call.
+class Checks {
+ public:
+  Checks() { that(chosen.load(), "no instruction set has been selected"); }
+
+  void that(bool holds, const char* problem) {
+    if (!holds && problem_.empty()) problem_ = problem;
+  }
+
+  template <typename Buffer>
+  void shape(const char* name, const Buffer& buffer, std::initializer_list<int64_t> expected) {
+    auto actual = buffer.dimensions();
+    if (!problem_.empty() || std::equal(actual.begin(), actual.end(), expected.begin(), expected.end())) return;
+    problem_ = std::string(name) + " must have shape [";
+    for (int64_t size : expected) problem_ += (problem_.back() == '[' ? "" : ", ") + std::to_string(size);
+    problem_ += "]";
+  }
+
+  // An operand that is left out is passed with no elements.
+  template <typename Buffer>
+  const float* optional(const char* name, const Buffer& buffer, std::initializer_list<int64_t> expected) {
+    if (buffer.element_count() == 0) return nullptr;
+    shape(name, buffer, expected);
+    return buffer.typed_data();
+  }
+
+  template <typename Body>
+  ffi::Error then(size_t output_size, Body body) {
+    if (!problem_.empty()) return ffi::Error::InvalidArgument("jaxformers: " + problem_);
+    if (output_size) body(*chosen.load());
+    return ffi::Error::Success();
+  }
+
+ private:
+  std::string problem_;
+};
+
+Product check_product(Checks& check, F32<2> x, F32<1> bias, int32_t activation, F32<2> out) {
+  const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], outputs = out.dimensions()[1];
+  check.that(inputs > 0, "x must have at least one column");
+  check.that(activation >= 0 && activation <= int32_t(Activation::kGeluTanh), "unknown activation");
+  check.shape("the result", out, {rows, outputs});
+  return {rows, inputs, outputs, x.typed_data(), check.optional("bias", bias, {outputs}), Activation(activation), out.typed_data()};
+}
+
+ffi::Error int8_product(ffi::ThreadPool pool, F32<2> x, F32<1> bias, Int8Values values, F32<3> scales,
+                        F32<1> center, F32<1> gain, F32<1> offset, int32_t activation, ffi::Result<F32<2>> out) {
+  Checks check;
+  const Product p = check_product(check, x, bias, activation, *out);
+  const int64_t panels = (p.outputs + kPanel - 1) / kPanel, blocks = (p.inputs + kBlock - 1) / kBlock;
+  check.shape("values", values, {panels, blocks, kBlock / 4, kPanel, 4});
+  check.shape("scales", scales, {panels, blocks, kPanel});
+  check.shape("center", center, {p.inputs});
+  check.shape("gain", gain, {p.inputs});
+  check.shape("offset", offset, {p.outputs});
+  const Int8Matrix w{values.typed_data(), scales.typed_data(), center.typed_data(), gain.typed_data(), offset.typed_data()};
+  return check.then(out->element_count(), [&](const Kernels& k) { k.int8_product(p, w, PoolWorkers(pool)); });
+}
+
+ffi::Error float_product(ffi::ThreadPool pool, F32<2> x, F32<1> bias, ffi::AnyBuffer weight, int32_t activation,
+                         ffi::Result<F32<2>> out) {
+  Checks check;
+  const Product p = check_product(check, x, bias, activation, *out);
+  check.shape("weight", weight, {p.outputs, p.inputs});
+  const ffi::DataType given = weight.element_type();
+  check.that(given == ffi::F32 || given == ffi::BF16 || given == ffi::F16, "weight must be float32, bfloat16 or float16");
+  const FloatType type = given == ffi::F32 ? FloatType::kFloat32 : given == ffi::BF16 ? FloatType::kBfloat16 : FloatType::kFloat16;
+  return check.then(out->element_count(),
+                    [&](const Kernels& k) { k.float_product(p, weight.untyped_data(), type, PoolWorkers(pool)); });
+}
+
+ffi::Error attention(ffi::ThreadPool pool, F32<4> query, F32<4> key, F32<4> value, Mask visible,
+                     float scale, ffi::Result<F32<4>> out) {
+  const auto sizes = query.dimensions();
+  const Attention a{sizes[0], sizes[1], key.dimensions()[1], sizes[2], sizes[3],
+                    query.typed_data(), key.typed_data(), value.typed_data(),
+                    static_cast<const uint8_t*>(visible.untyped_data()), scale, out->typed_data()};
+  Checks check;
+  check.that(a.keys > 0 && scale > 0, "attention needs at least one key, and a scale above zero");
+  check.shape("key", key, {a.batch, a.keys, a.heads, a.depth});
+  check.shape("value", value, {a.batch, a.keys, a.heads, a.depth});
+  check.shape("visible", visible, {a.batch, a.queries, a.keys});
+  check.shape("the result", *out, {a.batch, a.queries, a.heads, a.depth});
+  return check.then(out->element_count(), [&](const Kernels& k) { k.attention(a, PoolWorkers(pool)); });
+}
+
+ffi::Error layer_norm(ffi::ThreadPool pool, F32<2> x, F32<2> residual, F32<1> scale, F32<1> bias, float epsilon,
+                      ffi::Result<F32<2>> out) {
+  const int64_t rows = x.dimensions()[0], width = x.dimensions()[1];
+  Checks check;
+  const Norm n{rows, width, x.typed_data(), check.optional("residual", residual, {rows, width}),
+               scale.typed_data(), bias.typed_data(), epsilon, out->typed_data()};
+  check.shape("scale", scale, {width});
+  check.shape("bias", bias, {width});
+  check.shape("the result", *out, {rows, width});
+  return check.then(out->element_count(), [&](const Kernels& k) { k.layer_norm(n, PoolWorkers(pool)); });
+}
+
+auto on_pool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+// Selects the named instruction set, or the fastest for "". Returns its name, or null if this CPU lacks it.
+extern "C" const char* jaxformers_select(const char* name) {
+  for (const Kernels* set : supported())
+    if (!*name || !std::strcmp(name, set->name)) return (chosen = set)->name;
+  return nullptr;
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_int8_product, int8_product,
+                              on_pool().Arg<F32<2>>().Arg<F32<1>>().Arg<Int8Values>().Arg<F32<3>>()
+                                  .Arg<F32<1>>().Arg<F32<1>>().Arg<F32<1>>().Attr<int32_t>("activation").Ret<F32<2>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_float_product, float_product,
+                              on_pool().Arg<F32<2>>().Arg<F32<1>>().Arg<ffi::AnyBuffer>()
+                                  .Attr<int32_t>("activation").Ret<F32<2>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_attention, attention,
+                              on_pool().Arg<F32<4>>().Arg<F32<4>>().Arg<F32<4>>().Arg<Mask>()
+                                  .Attr<float>("scale").Ret<F32<4>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_layer_norm, layer_norm,
+                              on_pool().Arg<F32<2>>().Arg<F32<2>>().Arg<F32<1>>().Arg<F32<1>>()
+                                  .Attr<float>("epsilon").Ret<F32<2>>());
+
+#pragma GCC visibility pop
+
+}  // namespace jaxformers

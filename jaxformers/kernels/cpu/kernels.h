@@ -1,0 +1,70 @@
+// What the tile code offers. It knows nothing of XLA, and trusts the sizes it is given.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace jaxformers {
+
+// An int8 matrix is [panels, blocks, kBlock / 4, kPanel, 4]: see int8.py.
+constexpr int64_t kPanel = 64;
+constexpr int64_t kBlock = 128;
+
+enum class Activation : int32_t { kIdentity, kRelu, kGelu, kGeluTanh };
+enum class FloatType : int32_t { kFloat32, kBfloat16, kFloat16 };
+
+// What every product has: out = activation(x @ weight.T + bias).
+struct Product {
+  int64_t rows, inputs, outputs;
+  const float* x;
+  const float* bias;  // May be null.
+  Activation activation;
+  float* out;
+};
+
+struct Int8Matrix {
+  const uint8_t* values;
+  const float *scales, *center, *gain, *offset;
+};
+
+struct Attention {
+  int64_t batch, queries, keys, heads, depth;
+  const float *query, *key, *value;
+  const uint8_t* visible;
+  float scale;
+  float* out;
+};
+
+struct Norm {
+  int64_t rows, width;
+  const float *x, *residual, *scale, *bias;  // The residual may be null.
+  float epsilon;
+  float* out;
+};
+
+// The threads and the memory that a kernel may use.
+class Workers {
+ public:
+  using Task = void (*)(const void* closure, int64_t index);
+  virtual int64_t count() const = 0;
+  // Runs tasks 0 to tasks - 1, and returns when all have finished.
+  virtual void run(int64_t tasks, Task task, const void* closure) const = 0;
+  // 64-byte aligned, and the calling thread's own until it next asks.
+  virtual void* scratch(size_t bytes) const = 0;
+
+ protected:
+  ~Workers() = default;
+};
+
+struct Kernels {
+  const char* name;
+  void (*int8_product)(const Product&, const Int8Matrix&, const Workers&);
+  void (*float_product)(const Product&, const void* weight, FloatType, const Workers&);
+  void (*attention)(const Attention&, const Workers&);
+  void (*layer_norm)(const Norm&, const Workers&);
+};
+
+// tiles.cc is compiled once for each instruction set. Only call one that this CPU has.
+extern const Kernels avx512_vnni, avx2, arm_dotprod;
+
+}  // namespace jaxformers

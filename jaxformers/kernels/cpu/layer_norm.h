@@ -1,0 +1,38 @@
+// Residual sum and layer norm, a row at a time while it is in the first cache.
+#pragma once
+
+#include "simd.h"
+
+namespace jaxformers {
+namespace {
+
+void normalize_row(const Norm& n, int64_t row) {
+  const float* x = n.x + row * n.width;
+  const float* residual = n.residual ? n.residual + row * n.width : nullptr;
+  float* out = n.out + row * n.width;
+  Floats sum = {}, squares = {};
+  each_vector(n.width, [&](int64_t at, int64_t count) {
+    Floats value = load(x + at, count) + (residual ? load(residual + at, count) : Floats{});
+    store(out + at, value, count);
+    sum += value;
+  });
+  const float mean = total(sum) / n.width;
+  each_vector(n.width, [&](int64_t at, int64_t count) {
+    store(out + at, load(out + at, count) - mean, count);
+    squares += load(out + at, count) * load(out + at, count);
+  });
+  const float inverse = 1 / __builtin_sqrtf(total(squares) / n.width + n.epsilon);
+  each_vector(n.width, [&](int64_t at, int64_t count) {
+    store(out + at, load(out + at, count) * inverse * load(n.scale + at, count) + load(n.bias + at, count), count);
+  });
+}
+
+void layer_norm(const Norm& n, const Workers& workers) {
+  constexpr int64_t kRows = 16;
+  parallel(workers, ceil_div(n.rows, kRows), n.rows * n.width, [&](int64_t task) {
+    for (int64_t row = task * kRows; row < min((task + 1) * kRows, n.rows); ++row) normalize_row(n, row);
+  });
+}
+
+}  // namespace
+}  // namespace jaxformers

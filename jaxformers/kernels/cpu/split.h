@@ -1,0 +1,35 @@
+// How a product is cut into tasks.
+#pragma once
+
+#include "simd.h"
+
+namespace jaxformers {
+namespace {
+
+struct Share {
+  int64_t row, row_end, panel, panel_end;
+};
+
+// Bands of rows that stay in the second-level cache, by runs of panels that give each thread several tasks.
+class Split {
+ public:
+  Split(const Product& p, int64_t panels, int64_t tile_rows, int64_t row_bytes, const Workers& workers)
+      : rows_(p.rows), panels_(panels) {
+    const int64_t bands = ceil_div(rows_ * row_bytes, 400 * 1024);
+    band_ = ceil_div(ceil_div(rows_, bands), tile_rows) * tile_rows;
+    runs_ = min(panels, ceil_div(6 * workers.count(), bands));
+  }
+
+  int64_t tasks() const { return ceil_div(rows_, band_) * runs_; }
+
+  Share share(int64_t task) const {
+    const int64_t row = task / runs_ * band_, run = task % runs_;
+    return {row, min(row + band_, rows_), run * panels_ / runs_, (run + 1) * panels_ / runs_};
+  }
+
+ private:
+  int64_t rows_, panels_, band_, runs_;
+};
+
+}  // namespace
+}  // namespace jaxformers

@@ -1,0 +1,112 @@
+"""The int8 weight matrix, and the product that defines what the native kernel must give.
+
+Plain rounding ruins these models, since a few huge channels use up the whole range. So first each input
+channel is centred and rescaled, with the weights taking the opposite scale; then each block of 128 inputs is
+rotated by a Hadamard matrix, in the weights too, which spreads what outliers remain. Neither changes the
+product. Activations and weights are then rounded with a scale for every block, so rows share no scale.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, UInt8
+
+BLOCK = 128
+PANEL = 64
+# x86 multiplies unsigned by signed bytes. Storing weights plus 128 leaves the correction to the
+# activations, which have far fewer sums to keep.
+_ZERO = 128
+_HADAMARD = 1 - 2 * (np.bitwise_count(np.arange(BLOCK)[:, None] & np.arange(BLOCK)) % 2).astype(np.float32)
+_FULL = jax.lax.Precision.HIGHEST
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Int8Matrix:
+    """Stands for a float [outputs, inputs] matrix. The file, the native kernel and XLA all use this layout."""
+
+    values: UInt8[Array, "panels blocks 32 64 4"]
+    """Output `64 * panel + column` and input `128 * block + 4 * group + i` are at [panel, block, group, column, i]."""
+    scales: Float[Array, "panels blocks 64"]
+    center: Float[Array, " inputs"]
+    gain: Float[Array, " inputs"]
+    """What is rotated and rounded is `(x - center) * gain`, and `weight / gain / 128`."""
+    offset: Float[Array, " outputs"]
+    """`weight @ center`, which puts back what centring took away."""
+
+    dtype = "int8"
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.offset.shape[-1], self.center.shape[-1]
+
+
+def _rotate(blocks: Float[Array, "rows blocks 128"]) -> Float[Array, "rows blocks 128"]:
+    """Done twice, this multiplies by 128."""
+    return jnp.dot(blocks, _HADAMARD, precision=_FULL)
+
+
+def _to_blocks(x: Float[Array, "rows inputs"]) -> Float[Array, "rows blocks 128"]:
+    padded = jnp.pad(x, ((0, 0), (0, -x.shape[-1] % BLOCK)))
+    return _rotate(padded.reshape(x.shape[0], padded.shape[-1] // BLOCK, BLOCK))
+
+
+def _round_blocks(
+    x: Float[Array, "rows inputs"],
+) -> tuple[Float[Array, "rows blocks 128"], Float[Array, "rows blocks"]]:
+    blocks = _to_blocks(x)
+    reach = jnp.maximum(jnp.abs(blocks).max(-1), 1e-30)
+    return jnp.round(blocks * (127 / reach)[..., None]), reach * (1 / 127)
+
+
+@jax.jit
+def to_int8(
+    weight: Float[Array, "outputs inputs"], center: Float[Array, " inputs"], gain: Float[Array, " inputs"]
+) -> Int8Matrix:
+    weight = weight.astype(jnp.float32)
+    values, scales = _round_blocks(jnp.pad(weight / gain[None] / BLOCK, ((0, -len(weight) % PANEL), (0, 0))))
+    blocks = scales.shape[-1]
+    return Int8Matrix(
+        values=(values + _ZERO).astype(jnp.uint8).reshape(-1, PANEL, blocks, BLOCK // 4, 4).transpose(0, 2, 3, 1, 4),
+        scales=scales.reshape(-1, PANEL, blocks).transpose(0, 2, 1),
+        center=center,
+        gain=gain,
+        offset=jnp.dot(weight, center, precision=_FULL),
+    )
+
+
+def int8_rows(matrix: Int8Matrix, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
+    """The rows of the float matrix at `ids`."""
+    panel, column = jnp.divmod(jnp.clip(ids.ravel(), 0, matrix.shape[0] - 1), PANEL)
+    values = matrix.values[panel, :, :, column].astype(jnp.float32) - _ZERO
+    blocks = values.reshape(*values.shape[:2], BLOCK) * matrix.scales[panel, :, column][..., None]
+    rows = _rotate(blocks).reshape(ids.size, BLOCK * values.shape[1])
+    return (rows[:, : matrix.shape[1]] * matrix.gain[None]).reshape(*ids.shape, matrix.shape[1])
+
+
+@jax.custom_jvp
+def int8_product(x: Float[Array, "rows inputs"], matrix: Int8Matrix) -> Float[Array, "rows outputs"]:
+    rounded, scales = _round_blocks((x - matrix.center[None]) * matrix.gain[None])
+
+    def add_block(total: Array, block: Array) -> tuple[Array, None]:
+        stored = matrix.values[:, block].transpose(1, 3, 0, 2).reshape(BLOCK, -1)
+        weights = jax.lax.bitcast_convert_type(stored ^ jnp.uint8(_ZERO), jnp.int8)
+        dots = jnp.dot(rounded[:, block].astype(jnp.int8), weights, preferred_element_type=jnp.int32)
+        scale = scales[:, block, None] * matrix.scales[:, block].reshape(1, -1)
+        return total + dots.astype(jnp.float32) * scale, None
+
+    empty = jnp.zeros((x.shape[0], len(matrix.values) * PANEL), jnp.float32)
+    total, _ = jax.lax.scan(add_block, empty, jnp.arange(scales.shape[1]))
+    return total[:, : matrix.shape[0]] + matrix.offset[None]
+
+
+@int8_product.defjvp
+def _straight_through(primals: tuple[Array, Int8Matrix], tangents: tuple[Array, Int8Matrix]) -> tuple[Array, Array]:
+    """Rounding has no slope, so the derivative is that of the float product. The matrix is a constant."""
+    x, matrix = primals
+    values = (matrix.values.astype(jnp.float32) - _ZERO) * matrix.scales[:, :, None, :, None]
+    weight = values.transpose(0, 3, 1, 2, 4).reshape(len(values) * PANEL, -1, BLOCK)[: matrix.shape[0]]
+    slope = jnp.einsum("mbk,nbk->mn", _to_blocks(tangents[0] * matrix.gain[None]), weight, precision=_FULL)
+    return int8_product(x, matrix), slope
