@@ -38,7 +38,5 @@ class Attention(nnx.Module):
             weights = context.tap(self, "weights", context.dropout(weights, self.dropout))
             heads = weighted_values(weights, seen.values)
         else:
-            heads = attention(
-                query, *seen, tokens.visible, scale=self.scale, implementation=context.implementation
-            )
+            heads = attention(query, *seen, tokens.visible, scale=self.scale, implementation=context.implementation)
         return self.out(context.tap(self, "heads", heads).reshape(x.shape), context), seen

@@ -73,9 +73,7 @@ def run_blocks(
         x = jnp.where(tokens.invalid[:, None, None], jnp.nan, x)
     present = []
     for index, block in enumerate(blocks):
-        x, seen = block(
-            context.tap(block, "input", x), tokens, None if past is None else past[index], context
-        )
+        x, seen = block(context.tap(block, "input", x), tokens, None if past is None else past[index], context)
         x = context.tap(block, "output", x)
         present.append(seen)
     return x, tuple(present)

@@ -32,6 +32,4 @@ class Cache(NamedTuple):
 
 def empty_layers(count: int, shape: tuple[int, int, int, int]) -> tuple[LayerCache, ...]:
     # Separate arrays, since one buffer cannot be donated twice.
-    return tuple(
-        LayerCache(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32)) for _ in range(count)
-    )
+    return tuple(LayerCache(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32)) for _ in range(count))

@@ -27,9 +27,7 @@ def pool(
     elif pooling == "max":
         pooled = jax.ops.segment_max(hidden, rows, count)
     else:
-        weights = (rank + 1 if pooling == "weighted_mean" else jnp.ones_like(rank)).astype(hidden.dtype)[
-            :, None
-        ]
+        weights = (rank + 1 if pooling == "weighted_mean" else jnp.ones_like(rank)).astype(hidden.dtype)[:, None]
         total = jnp.maximum(jax.ops.segment_sum(weights, rows, count), 1)
         divisor = jnp.sqrt(total) if pooling == "mean_sqrt_length" else total
         pooled = jax.ops.segment_sum(hidden * weights, rows, count) / divisor

@@ -1,0 +1,1 @@
+"""The architectures: each file holds one's config keys, modules and weight names together."""

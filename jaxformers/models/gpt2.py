@@ -1,0 +1,83 @@
+"""GPT-2 (Radford et al., 2019)."""
+
+from collections.abc import Sequence
+
+from jaxformers.layers.blocks import Hidden, PreNormBlock, run_blocks
+from jaxformers.layers.cache import LayerCache
+from jaxformers.layers.context import Context
+from jaxformers.layers.linear import Embedding, LayerNorm
+from jaxformers.layers.tokens import Tokens
+from jaxformers.models.architecture import Architecture, Backbone, HeadSpec, make_blocks
+from jaxformers.models.config import Config
+from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenHead
+
+
+class GPT2(Backbone):
+    causal = True
+    pooler = None
+
+    def __init__(self, config: Config) -> None:
+        self.words = Embedding(config.vocab_size, config.hidden_size)
+        self.positions = Embedding(config.max_position_embeddings, config.hidden_size)
+        self.blocks = make_blocks(PreNormBlock, config, config.layer_norm_eps)
+        self.norm = LayerNorm(config.hidden_size, config.layer_norm_eps)
+        self.dropout = config.embedding_dropout
+
+    def __call__(
+        self, tokens: Tokens, past: Sequence[LayerCache] | None, context: Context
+    ) -> tuple[Hidden, tuple[LayerCache, ...]]:
+        x = self.embed_words(tokens) + self.positions(tokens.positions)
+        if tokens.types is not None:
+            x += self.words(tokens.types)
+        x, present = run_blocks(self.blocks, context.dropout(x, self.dropout), tokens, past, context)
+        return self.norm(x, context), present
+
+
+GPT_2 = Architecture(
+    torch_class="GPT2Model",
+    prefix="transformer.",
+    keys={
+        "vocab_size": ("vocab_size", 50257),
+        "hidden_size": ("n_embd", 768),
+        "num_hidden_layers": ("n_layer", 12),
+        "num_attention_heads": ("n_head", 12),
+        "intermediate_size": ("n_inner", None),
+        "max_position_embeddings": ("n_positions", 1024),
+        "hidden_act": ("activation_function", "gelu_new"),
+        "layer_norm_eps": ("layer_norm_epsilon", 1e-5),
+        "scale_attn_weights": ("scale_attn_weights", True),
+        "scale_attn_by_inverse_layer_idx": ("scale_attn_by_inverse_layer_idx", False),
+        "embedding_dropout": ("embd_pdrop", 0.1),
+        "hidden_dropout": ("resid_pdrop", 0.1),
+        "attention_dropout": ("attn_pdrop", 0.1),
+        "classifier_dropout": ("classifier_dropout", 0.1),
+    },
+    fixed={"add_cross_attention": False, "is_causal": True, "pruned_heads": {}},
+    defaults={"bos_token_id": 50256, "eos_token_id": 50256},
+    backbone=GPT2,
+    names={
+        "words": "wte",
+        "positions": "wpe",
+        "blocks.{}.attention_norm": "h.{}.ln_1",
+        "blocks.{}.attention.qkv": "h.{}.attn.c_attn",
+        "blocks.{}.attention.out": "h.{}.attn.c_proj",
+        "blocks.{}.feed_forward_norm": "h.{}.ln_2",
+        "blocks.{}.feed_forward.up": "h.{}.mlp.c_fc",
+        "blocks.{}.feed_forward.down": "h.{}.mlp.c_proj",
+        "norm": "ln_f",
+    },
+    transposed=True,
+    heads={
+        "causal-lm": HeadSpec(
+            "GPT2LMHeadModel", lambda config: LanguageHead(config, bias=False), {"decoder": "lm_head"}
+        ),
+        "sequence-classification": HeadSpec(
+            "GPT2ForSequenceClassification",
+            lambda config: SequenceHead(config, "last"),
+            {"classifier": "score"},
+        ),
+        "token-classification": HeadSpec("GPT2ForTokenClassification", TokenHead, {"classifier": "classifier"}),
+        "question-answering": HeadSpec("GPT2ForQuestionAnswering", SpanHead, {"classifier": "qa_outputs"}),
+    },
+    leftovers=r"h\.\d+\.attn\.(masked_)?bias|multiple_choice_head\.summary\.(weight|bias)",
+)

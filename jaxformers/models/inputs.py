@@ -1,0 +1,122 @@
+"""A user's padded batch, checked and turned into `Tokens`."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxformers.files.errors import InputError
+from jaxformers.kernels.checks import as_integers, check_range, is_traced
+from jaxformers.layers.cache import Cache
+from jaxformers.layers.tokens import Tokens, within_rows
+from jaxformers.models.config import Config
+
+
+class Inputs(NamedTuple):
+    ids: Array
+    real: Array
+    types: Array | None
+    positions: Array | None
+    embeds: Array | None
+
+
+def id_limits(config: Config) -> dict[str, tuple[int, str]]:
+    """For each kind of id, how many there are and what that number is called."""
+    vocabulary = (config.vocab_size, "the vocabulary size")
+    # Decoders have no segment table: they look token types up among the words.
+    decoder = config.model_type in ("gpt2", "ctrl")
+    return {
+        "input_ids": vocabulary,
+        "token_type_ids": vocabulary if decoder else (max(config.type_vocab_size, 1), "the number of segments"),
+        "position_ids": (config.max_position_embeddings, "the number of positions"),
+    }
+
+
+def too_long(what: str, length: int, limit: int) -> InputError:
+    return InputError(
+        f"{what} has {length} tokens, but the model's limit is {limit}. Shorten it, or cut it into windows."
+    )
+
+
+def check_inputs(
+    config: Config, input_ids: Any, mask: Any, types: Any, positions: Any, embeds: Any, cache: Cache | None
+) -> Inputs:
+    """Raise for whatever can be seen to be wrong: shapes always, and values unless they are traced."""
+    if (input_ids is None) == (embeds is None):
+        raise InputError("Pass either input_ids or inputs_embeds.")
+    if embeds is not None:
+        embeds = jnp.asarray(embeds, jnp.float32)
+        if embeds.ndim != 3 or embeds.shape[-1] != config.hidden_size:
+            raise InputError(f"inputs_embeds is {embeds.shape}. Give [batch, length, {config.hidden_size}].")
+        input_ids = np.zeros(embeds.shape[:2], np.int32)
+    given = {"input_ids": input_ids, "token_type_ids": types, "position_ids": positions}
+    ids = {name: as_integers(name, values) for name, values in given.items() if values is not None}
+    shape = ids["input_ids"].shape
+    if len(shape) not in (1, 2) or shape[-1] == 0:
+        raise InputError(f"input_ids has shape {shape}. Give [batch, length], with a length of at least 1.")
+    real = _check_mask(mask, shape)
+
+    for name, values in ids.items():
+        if values.shape not in (shape, shape[-1:], (1, shape[-1])):
+            raise InputError(f"{name} has shape {values.shape}, but input_ids has {shape}. Make them equal.")
+        check_range(name, values, *id_limits(config)[name], where=real)
+    _check_room(config, real, cache, counts_positions=positions is None)
+
+    def full(values: Any) -> Any:
+        return None if values is None else jnp.broadcast_to(jnp.asarray(values, jnp.int32), real.shape)
+
+    return Inputs(full(ids["input_ids"]), real, full(ids.get("token_type_ids")), full(ids.get("position_ids")), embeds)
+
+
+def _check_mask(mask: Any, shape: tuple[int, ...]) -> Any:
+    if mask is None:
+        mask = np.ones(shape, bool)
+    mask = jnp.asarray(mask) if is_traced(mask) else np.asarray(mask)
+    if mask.shape != shape:
+        raise InputError(
+            f"attention_mask has shape {mask.shape}, but the input has {shape}. Make them equal; "
+            "with a cache, the mask covers the new tokens only."
+        )
+    if not is_traced(mask) and (other := mask[(mask != 0) & (mask != 1)]).size:
+        raise InputError(f"attention_mask holds {other[0]}. Use 1 for real tokens and 0 for padding.")
+    return mask.astype(bool).reshape(-1, shape[-1])
+
+
+def _check_room(config: Config, real: Any, cache: Cache | None, counts_positions: bool) -> None:
+    held: Any = 0
+    if cache is not None:
+        if not isinstance(cache, Cache) or len(cache.layers) != config.num_hidden_layers:
+            raise InputError("cache must come from this model's init_cache, or from its last output.")
+        if len(held := cache.lengths) != len(real):
+            raise InputError(f"The cache has {len(held)} rows, but the input has {len(real)}. Make them equal.")
+    if is_traced(real, held):
+        return
+    longest = int((np.asarray(held) + real.sum(-1)).max(initial=0))
+    if counts_positions and longest > config.max_length:
+        raise too_long("A row", longest, config.max_length)
+    if cache is not None and longest > cache.capacity:
+        raise InputError(
+            f"A row has {longest} tokens, but the cache holds {cache.capacity}. Give init_cache a greater length."
+        )
+
+
+def to_tokens(config: Config, inputs: Inputs, causal: bool, cache: Cache | None) -> Tokens:
+    real = inputs.real
+    # Counting real tokens only makes padding, on either side, change nothing.
+    rank = jnp.cumsum(real, -1, dtype=jnp.int32) - 1
+    rows = jnp.where(real, jnp.arange(len(real), dtype=jnp.int32)[:, None], -1)
+    if cache is None:
+        slots, visible = None, within_rows(rows, causal)
+    else:
+        rank += cache.lengths[:, None]
+        slots = jnp.where(real, rank, -1)
+        visible = jnp.arange(cache.capacity)[None, None] <= slots[..., None]
+    positions = rank + config.first_position if inputs.positions is None else inputs.positions
+
+    outside = jnp.zeros_like(real) if cache is None else rank >= cache.capacity
+    for values, (limit, _) in zip((inputs.ids, inputs.types, positions), id_limits(config).values(), strict=True):
+        if values is not None:
+            outside |= (values < 0) | (values >= limit)
+    embeds = None if inputs.embeds is None else jnp.where(real[..., None], inputs.embeds, 0)
+    return Tokens(inputs.ids, positions, rows, visible, inputs.types, slots, embeds, (outside & real).any(-1))

@@ -1,0 +1,170 @@
+"""A model: a backbone, perhaps a head, and a frozen config."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, ArrayLike, Float, Int, Shaped
+
+from jaxformers.files.errors import InputError, check_integer
+from jaxformers.kernels.backends import Implementation
+from jaxformers.layers.cache import Cache, LayerCache, empty_layers
+from jaxformers.layers.context import Context, Hook
+from jaxformers.layers.pooling import pool
+from jaxformers.layers.tokens import Tokens
+from jaxformers.models.architecture import Backbone
+from jaxformers.models.config import Config
+from jaxformers.models.heads import Features, zero_padding
+from jaxformers.models.inputs import Inputs, check_inputs, to_tokens
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """What a model returns: float32 whatever its dtype, zero at masked positions, None where absent."""
+
+    last_hidden_state: Float[Array, "batch length width"]
+    pooler_output: Float[Array, "batch width"] | None = None
+    logits: Float[Array, "batch *length classes"] | None = None
+    embedding: Float[Array, "batch features"] | None = None
+    start_logits: Float[Array, "batch length"] | None = None
+    end_logits: Float[Array, "batch length"] | None = None
+    hidden_states: tuple[Float[Array, "batch length width"], ...] | None = None
+    attentions: tuple[Float[Array, "batch heads length keys"], ...] | None = None
+    cache: Cache | None = None
+
+
+class Model(nnx.Module):
+    """A pytree of weights that is also a pure function. Get one from `jf.load`.
+
+    Give it to `jax.jit` as an argument. A closure over it works too, but copies the weights into the
+    compiled program, which is slow to build.
+
+    >>> model = jf.load("sentence-transformers/all-MiniLM-L6-v2")
+    >>> jax.jit(lambda model, ids: model(ids).embedding)(model, np.array([[101, 7592, 102]])).shape
+    (1, 384)
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        backbone: Backbone,
+        head_name: str | None,
+        head: Any,
+        implementation: Implementation | None,
+    ) -> None:
+        self.config = config
+        self.backbone = backbone
+        self.head_name, self.head = head_name, head
+        self.implementation = implementation
+
+    @property
+    def dtype(self) -> str:
+        """The type of the weight matrices."""
+        return str(self.backbone.words.weight.get_value().dtype)
+
+    def __call__(
+        self,
+        input_ids: Int[ArrayLike, "batch length"] | None = None,
+        attention_mask: Shaped[ArrayLike, "batch length"] | None = None,
+        token_type_ids: Int[ArrayLike, "batch length"] | None = None,
+        position_ids: Int[ArrayLike, "batch length"] | None = None,
+        *,
+        inputs_embeds: Float[ArrayLike, "batch length width"] | None = None,
+        cache: Cache | None = None,
+        key: Array | None = None,
+        output_hidden_states: bool = False,
+        output_attentions: bool = False,
+    ) -> Output:
+        """Run a padded batch, or one row without the batch axis. `key` turns dropout on.
+
+        An id or position out of range raises. Under `jit`, where it cannot, its row comes out as NaN.
+        """
+        arguments = (input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
+        inputs = check_inputs(self.config, *arguments, cache)
+        if cache is not None:
+            self._require_decoder()
+        output = _compiled(self, inputs, cache, key, bool(output_hidden_states), bool(output_attentions))
+        if input_ids is not None and jnp.asarray(input_ids).ndim == 1:
+            unbatched = jax.tree.map(lambda x: x[0], dataclasses.replace(output, cache=None))
+            return dataclasses.replace(unbatched, cache=output.cache)
+        return output
+
+    def init_cache(self, batch: int, length: int) -> Cache:
+        """An empty cache for `batch` rows of up to `length` real tokens. Pass it in, and take `out.cache`."""
+        self._require_decoder()
+        batch = check_integer("batch", batch, 1)
+        length = check_integer("length", length, 1, self.config.max_length)
+        return Cache(self._empty_cache(batch, length), jnp.zeros(batch, jnp.int32))
+
+    def _require_decoder(self) -> None:
+        if not self.backbone.causal:
+            raise InputError(f"A {self.config.model_type} model has no cache: only decoders have one.")
+
+    def _empty_cache(self, lines: int, slots: int) -> tuple[LayerCache, ...]:
+        heads = self.config.num_attention_heads
+        return empty_layers(len(self.backbone.blocks), (lines, slots, heads, self.config.hidden_size // heads))
+
+    def _context(self, key: Array | None = None, hooks: Mapping[str, Hook] | None = None) -> Context:
+        return Context(self, self.implementation, key, hooks)
+
+    def _features(
+        self, tokens: Tokens, row_count: int, context: Context, past: Sequence[LayerCache] | None = None
+    ) -> tuple[Features, tuple[LayerCache, ...]]:
+        """The backbone and its pooler. Whatever a caller leaves unread, XLA does not compute."""
+        hidden, present = self.backbone(tokens, past, context)
+        pooled = None
+        if self.backbone.pooler is not None:
+            pooled = self.backbone.pooler(pool(hidden, tokens.rows, row_count, "first"), context)
+        return Features(hidden, pooled, tokens, row_count, self.backbone.words), present
+
+    def _word_logits(self, hidden: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
+        """A language head's logits for chosen hidden states, which spares the rest of them."""
+        return self.head.score(hidden, self.backbone.words, self._context())
+
+
+def forward(
+    model: Model,
+    inputs: Inputs,
+    cache: Cache | None = None,
+    key: Array | None = None,
+    output_hidden_states: bool = False,
+    output_attentions: bool = False,
+    hooks: Mapping[str, Hook] | None = None,
+) -> Output:
+    """The whole pass over a padded batch that `check_inputs` has seen."""
+    hooks = dict(hooks or {})
+
+    def keep(point: str) -> list[Array]:
+        kept: list[Array] = []
+
+        def hook(x: Array, earlier: Hook | None) -> Array:
+            kept.append(x if earlier is None else earlier(x))
+            return kept[-1]
+
+        for index in range(len(model.backbone.blocks)):
+            name = f"backbone.blocks.{index}.{point}"
+            hooks[name] = functools.partial(hook, earlier=hooks.get(name))
+        return kept
+
+    states = keep("input") if output_hidden_states else None
+    weights = keep("attention.weights") if output_attentions else None
+    context = model._context(key, hooks)
+    tokens = to_tokens(model.config, inputs, model.backbone.causal, cache)
+    features, present = model._features(tokens, len(inputs.ids), context, cache.layers if cache else None)
+    hidden = zero_padding(features.hidden, tokens)
+    return Output(
+        last_hidden_state=hidden,
+        pooler_output=features.pooled,
+        hidden_states=None if states is None else (*(zero_padding(x, tokens) for x in states), hidden),
+        attentions=None if weights is None else tuple(weights),
+        cache=Cache(present, cache.lengths + inputs.real.sum(-1, dtype=jnp.int32)) if cache else None,
+        **({} if model.head is None else model.head(features, context)),
+    )
+
+
+_compiled = jax.jit(forward, static_argnums=(4, 5))

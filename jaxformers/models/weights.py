@@ -1,0 +1,37 @@
+"""A model's weights by name, and their type."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxformers.layers.context import module_name
+from jaxformers.models.model import Model
+
+DTYPES = ("float32", "bfloat16", "float16", "int8")
+
+
+def named_weights(model: nnx.Module) -> dict[str, nnx.Param]:
+    """Each weight under its dotted path, such as `backbone.blocks.0.attention.qkv.bias`."""
+    return {
+        module_name((*path, name)): value
+        for path, module in nnx.iter_modules(model)
+        for name, value in vars(module).items()
+        if isinstance(value, nnx.Param)
+    }
+
+
+def copy_model(model: Model) -> Model:
+    """New modules around the same arrays, to be edited without touching `model`."""
+    return jax.tree.map(lambda leaf: leaf, model)
+
+
+def storage_dtype(weight: Any, dtype: str) -> np.dtype:
+    """Matrices take a float model's type. Biases and norms are too small to be worth rounding."""
+    return jnp.dtype(dtype if len(weight.shape) == 2 and dtype != "int8" else "float32")
+
+
+def cast(model: Model, dtype: str) -> Model:
+    return jax.tree.map(lambda weight: weight.astype(storage_dtype(weight, dtype)), model)
