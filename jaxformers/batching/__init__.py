@@ -1,0 +1,1 @@
+"""Ragged rows to a few fixed shapes, and back."""

@@ -1,0 +1,116 @@
+"""Packing rows side by side into lines, so that almost no place is padding.
+
+A batch is one line of a length from a short ladder, or a power-of-two number of full lines. So whatever
+the rows, only a few shapes are ever compiled.
+"""
+
+import bisect
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxformers.batching.rows import Rows, ranks
+from jaxformers.layers.tokens import Tokens, within_rows
+
+_LINE = 512
+# A row counts as at least this long, which bounds the rows in a batch, and so the size of its result.
+_SHORTEST = 4
+
+
+class Packed(NamedTuple):
+    """What the compiled program receives: [lines, length] arrays, with `rows` -1 at padding."""
+
+    ids: Any
+    positions: Any
+    rows: Any
+    types: Any
+
+    @property
+    def row_count(self) -> int:
+        return -(-self.ids.size // _SHORTEST)
+
+    def tokens(self, causal: bool) -> Tokens:
+        return Tokens(self.ids, self.positions, self.rows, within_rows(self.rows, causal), self.types)
+
+
+class Batch(NamedTuple):
+    packed: Packed
+    members: np.ndarray
+    """The index, among the input rows, of each row of the batch."""
+    starts: np.ndarray
+    """Where each of them starts in the flattened batch."""
+
+
+def bucket(length: int, limit: int) -> int:
+    """The next length on the ladder, which never passes `limit`."""
+    step = 16 if length <= 64 else 32 if length <= _LINE else 2 ** (length.bit_length() - 3)
+    return min(-(-length // step) * step, limit)
+
+
+def tokens_per_batch() -> int:
+    """A CPU's products are at full speed with a batch that stays in its caches. Accelerators need more."""
+    return 1024 if jax.default_backend() == "cpu" else 16384
+
+
+def pack(rows: Rows, limit: int, *, full_lines_only: bool = False) -> Iterator[Batch]:
+    """Batches that hold every row once. `limit` is the length of the longest row allowed.
+
+    `full_lines_only` is for work done once, where compiling a further shape costs more than padding does.
+    """
+    limit = max(limit, _SHORTEST)
+    full = min(_LINE, limit)
+    sizes = np.maximum(rows.lengths, _SHORTEST)
+    full_lines = []
+    for line in _fill_lines(sizes, full):
+        length = bucket(int(sizes[line].sum()), limit)
+        if full_lines_only:
+            yield _batch(rows, [line], max(length, full))
+        elif length == full:
+            full_lines.append(line)
+        else:
+            yield _batch(rows, [line], length)
+    while full_lines:
+        count = 2 ** (min(len(full_lines), max(tokens_per_batch() // full, 1)).bit_length() - 1)
+        yield _batch(rows, [full_lines.pop() for _ in range(count)], full)
+
+
+def _fill_lines(sizes: np.ndarray, room: int) -> list[list[int]]:
+    """Longest first, each row goes to the fullest line that can take it. A longer row gets its own."""
+    lines: list[list[int]] = []
+    gaps: list[tuple[int, int]] = []  # (free places, line), sorted
+    order = np.argsort(-sizes, kind="stable")
+    for row, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
+        at = bisect.bisect_left(gaps, (size, 0))
+        if at < len(gaps):
+            free, line = gaps.pop(at)
+        else:
+            free, line = room, len(lines)
+            lines.append([])
+        lines[line].append(row)
+        bisect.insort(gaps, (free - size, line))
+    return lines
+
+
+def _batch(rows: Rows, lines: list[list[int]], length: int) -> Batch:
+    members = np.concatenate(lines)
+    lengths = rows.lengths[members]
+    starts = np.concatenate(
+        [index * length + np.cumsum(rows.lengths[line]) - rows.lengths[line] for index, line in enumerate(lines)]
+    )
+    within = ranks(lengths)
+    source, target = np.repeat(rows.starts[members], lengths) + within, np.repeat(starts, lengths) + within
+
+    def spread(values: np.ndarray, padding: int = 0) -> np.ndarray:
+        placed = np.full(len(lines) * length, padding, np.int32)
+        placed[target] = values
+        return placed.reshape(len(lines), length)
+
+    packed = Packed(
+        spread(rows.ids[source]),
+        spread(rows.positions[source]),
+        spread(np.repeat(np.arange(len(members)), lengths), -1),
+        None if rows.types is None else spread(rows.types[source]),
+    )
+    return Batch(packed, members, starts)
