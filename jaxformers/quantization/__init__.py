@@ -1,0 +1,1 @@
+"""Calibrated int8: a model in, a model out."""

@@ -1,0 +1,95 @@
+"""Measuring what each product's inputs look like, channel by channel."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from importlib import resources
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxformers.batching.packing import Packed, pack
+from jaxformers.batching.rows import Rows, make_rows
+from jaxformers.files.errors import InputError
+from jaxformers.models.config import Config
+from jaxformers.models.model import Model
+from jaxformers.text.tokenizer import Tokenizer
+
+
+class Channels(NamedTuple):
+    """Sums over tokens, so the measures of several batches add up."""
+
+    tokens: Float[Array, ""]
+    total: Float[Array, " inputs"]
+    squares: Float[Array, " inputs"]
+
+
+def shipped_texts() -> list[str]:
+    return resources.files(__package__).joinpath("calibration.txt").read_text("utf-8").strip().split("\n\n")
+
+
+def calibration_rows(calibration: Any, tokenizer: Tokenizer | None, config: Config) -> Rows:
+    """Rows from texts, rows of ids, [batch, length] arrays, or the dicts that a tokenizer returns."""
+    if calibration is None:
+        calibration = shipped_texts()
+    elif isinstance(calibration, str | Mapping):
+        calibration = [calibration]
+    if isinstance(calibration, bytes) or not isinstance(calibration, Iterable):
+        raise InputError(f"calibration must be texts or batches of ids, not {type(calibration).__name__}.")
+    ids: list[Any] = []
+    types: list[Any] = []
+    for item in calibration:
+        for row, segments in _rows_of(item, tokenizer, config):
+            ids.append(row)
+            types.append(segments)
+    if any(segments is not None for segments in types):
+        rows = make_rows(config, ids, [[0] * len(r) if s is None else s for r, s in zip(ids, types, strict=True)])
+    else:
+        rows = make_rows(config, ids)
+    if len(rows.ids) < 2:
+        raise InputError(f"calibration holds {len(rows.ids)} tokens. Give at least 2; a thousand or two is best.")
+    return rows
+
+
+def _rows_of(item: Any, tokenizer: Tokenizer | None, config: Config) -> list[tuple[Any, Any]]:
+    if isinstance(item, str):
+        if tokenizer is None:
+            raise InputError("Calibrating on text needs tokenizer=. Or give batches of token ids to jf.quantize.")
+        return [(tokenizer._encode_rows([item], max_length=config.max_length).ids[0], None)]
+    if isinstance(item, Mapping) and "input_ids" in item:
+        ids, types = np.asarray(item["input_ids"]), item.get("token_type_ids")
+        real = np.asarray(item.get("attention_mask", np.ones_like(ids)), bool)
+        return [(ids[i][keep], None if types is None else np.asarray(types)[i][keep]) for i, keep in enumerate(real)]
+    item = item.tolist() if hasattr(item, "tolist") else item
+    is_batch = isinstance(item, list | tuple) and len(item) > 0 and hasattr(item[0], "__len__")
+    return [(row, None) for row in (item if is_batch else [item])]
+
+
+def measure(model: Model, rows: Rows, points: tuple[str, ...]) -> dict[str, Channels]:
+    """Statistics of the named activations over the real tokens of `rows`."""
+    batches = pack(rows, model.config.max_length, full_lines_only=True)
+    measures = (jax.device_get(_measure_batch(model, batch.packed, points)) for batch in batches)
+    return functools.reduce(functools.partial(jax.tree.map, functools.partial(np.add, dtype=np.float64)), measures)
+
+
+@functools.partial(jax.jit, static_argnames="points")
+def _measure_batch(model: Model, packed: Packed, points: tuple[str, ...]) -> dict[str, Channels]:
+    tokens = packed.tokens(model.backbone.causal)
+    real, measured = tokens.real.reshape(-1, 1), {}
+
+    def record(name: str, x: Array) -> Array:
+        rows = x.reshape(-1, x.shape[-1])
+        measured[name] = Channels(
+            real.sum(dtype=jnp.float32),
+            rows.sum(0, where=real),
+            jnp.square(rows).sum(0, where=real),
+        )
+        return x
+
+    context = model._context(hooks={name: functools.partial(record, name) for name in points})
+    features, _ = model._features(tokens, packed.row_count, context)
+    if model.head is not None:
+        model.head(features, context)
+    return measured
