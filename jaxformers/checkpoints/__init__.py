@@ -1,0 +1,1 @@
+"""Reading, renaming, checking, placing and writing weights."""

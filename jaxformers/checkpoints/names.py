@@ -1,0 +1,91 @@
+"""How each of our weights is stored by PyTorch, worked out from the architecture's name table."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxformers.models.architecture import Architecture, Names
+from jaxformers.models.model import Model
+from jaxformers.models.registry import ARCHITECTURES
+from jaxformers.models.weights import named_weights
+
+_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One weight as PyTorch holds it: in one tensor, or in three for queries, keys and values."""
+
+    names: tuple[str, ...]
+    shape: tuple[int, ...]
+    transposed: bool = False
+    heads: int = 0
+    """Set for the fused attention input, whose outputs we order by head."""
+
+    @property
+    def part_shape(self) -> tuple[int, ...]:
+        shape = (self.shape[0] // len(self.names), *self.shape[1:])
+        return shape[::-1] if self.transposed else shape
+
+    def join(self, parts: list[np.ndarray]) -> np.ndarray:
+        """PyTorch's tensors to our weight."""
+        parts = [part.T if self.transposed else part for part in parts]
+        weight = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return self._regroup(weight, 3, self.heads)
+
+    def split(self, weight: np.ndarray) -> list[np.ndarray]:
+        """Our weight to PyTorch's tensors."""
+        parts = np.split(self._regroup(weight, self.heads, 3), len(self.names))
+        return [part.T if self.transposed else part for part in parts]
+
+    def _regroup(self, weight: np.ndarray, outer: int, inner: int) -> np.ndarray:
+        if not self.heads:
+            return weight
+        return weight.reshape(outer, inner, -1, *self.shape[1:]).swapaxes(0, 1).reshape(self.shape)
+
+
+def plain_name(name: str, architecture: Architecture) -> str:
+    """A stored name without the backbone's prefix, and with TensorFlow's names for a norm's parts updated."""
+    module, dot, part = name.removeprefix(architecture.prefix).rpartition(".")
+    return module + dot + {"gamma": "weight", "beta": "bias"}.get(part, part)
+
+
+def dense_stage_name(index: int | str) -> str:
+    """The name under which a sentence-transformers dense stage joins the backbone's tensors."""
+    return f"dense.{index}.linear"
+
+
+def stored_weights(model: Model) -> dict[str, Stored]:
+    """For each of the model's weights, where PyTorch keeps it."""
+    architecture = ARCHITECTURES[model.config.model_type]
+    tables: dict[str, Names] = {"backbone": architecture.names, "head": {"dense.{}": dense_stage_name("{}")}}
+    if model.head_name is not None and model.head_name in architecture.heads:
+        tables["head"] = architecture.heads[model.head_name].names
+
+    stored = {}
+    for path, weight in named_weights(model).items():
+        owner, _, inner = path.partition(".")
+        numbers, pattern = _LAYER_NUMBER.findall(inner), _LAYER_NUMBER.sub("{}", inner)
+        module, _, part = pattern.rpartition(".")
+        entry = tables[owner][module or part]
+        names = (entry,) if isinstance(entry, str) else entry
+        shape = tuple(weight.get_value().shape)
+        stored[path] = Stored(
+            tuple(name.format(*numbers) + (f".{part}" if module else "") for name in names),
+            shape,
+            transposed=architecture.transposed and inner.startswith("blocks.") and len(shape) == 2,
+            heads=model.config.num_attention_heads if module.endswith(".qkv") else 0,
+        )
+    return stored
+
+
+def saved_weights(model: Model) -> dict[str, Stored]:
+    """The same for `jf.save`, which keeps each weight as it is, under its path."""
+    return {path: Stored((path,), tuple(weight.get_value().shape)) for path, weight in named_weights(model).items()}
+
+
+def is_leftover(name: str, architecture: Architecture) -> bool:
+    """Whether a tensor that the model does not use is a known buffer, or part of another head."""
+    heads = [str(module) for head in architecture.heads.values() for module in head.names.values()]
+    return name in heads or name.rpartition(".")[0] in heads or bool(re.fullmatch(architecture.leftovers, name))

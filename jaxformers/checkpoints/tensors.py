@@ -1,0 +1,70 @@
+"""The tensors in a checkpoint's files: listed at once, read one at a time."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, bfloat16)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from jaxformers.files.errors import CheckpointError
+from jaxformers.files.sources import ModelFiles
+
+_DTYPE_NAMES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8"}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[], Any]
+
+
+def read_safetensors(files: ModelFiles, file: str) -> list[Tensor]:
+    path = files.path(file)
+    try:
+        # Mapping the file, which is the default, would count each weight twice towards peak memory.
+        opened: Any = safe_open(path, "numpy", backend="pread")
+    except SafetensorError as error:
+        raise CheckpointError(f"{path} is damaged or cut short ({error}). Download or copy it again.") from None
+
+    def describe(name: str) -> Tensor:
+        view = opened.get_slice(name)
+        dtype = _DTYPE_NAMES.get(view.get_dtype(), view.get_dtype())
+        return Tensor(name, tuple(view.get_shape()), dtype, functools.partial(opened.get_tensor, name))
+
+    return list(map(describe, opened.keys()))
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str, str] | None = None) -> None:
+    try:
+        # safetensors writes an array's memory as it lies, which would scramble a transposed one.
+        save_file({name: np.ascontiguousarray(value) for name, value in tensors.items()}, path, metadata)
+    except SafetensorError as error:
+        raise OSError(f"Could not write {path.name}: {error}") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # It comes out readable by its owner alone.
+
+
+_READERS: dict[str, Callable[[ModelFiles, str], list[Tensor]]] = {"model.safetensors": read_safetensors}
+
+
+def list_tensors(files: ModelFiles, folder: str = "") -> list[Tensor]:
+    """The tensors of the first weights file, or set of shards, that `folder` has."""
+    for name, read in _READERS.items():
+        if folder + name in files:
+            return read(files, folder + name)
+        if (index := f"{folder}{name}.index.json") in files:
+            return [tensor for shard in _shards(files, index) for tensor in read(files, folder + shard)]
+    raise CheckpointError(f"{files.name} has no weights: expected {' or '.join(folder + n for n in _READERS)}.")
+
+
+def _shards(files: ModelFiles, index: str) -> list[str]:
+    placed = files.json(index).get("weight_map")
+    if not isinstance(placed, dict) or not all(isinstance(shard, str) for shard in placed.values()):
+        raise CheckpointError(f"{index} in {files.name} has no weight_map from tensors to files.")
+    return sorted(set(placed.values()))
