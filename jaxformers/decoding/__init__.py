@@ -1,0 +1,1 @@
+"""Generation: logit rules, sampling, beam search and the one compiled loop."""

@@ -1,0 +1,95 @@
+"""The compiled programs of generation: the prompt in one pass, then some steps over a state.
+
+A prompt has one line of the cache whatever its beams. Token `t` of beam `b` is stored at slot
+`t * beams + b`, the prompt's tokens as beam 0's, and each beam's mask picks out its own ancestors.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxformers.batching.packing import Packed
+from jaxformers.batching.running import FlatModel
+from jaxformers.decoding.beams import extend_beams
+from jaxformers.decoding.options import Mode
+from jaxformers.decoding.rules import Rules
+from jaxformers.decoding.search import Search, extend_single
+from jaxformers.layers.cache import LayerCache
+from jaxformers.layers.pooling import pool
+from jaxformers.layers.tokens import Tokens
+from jaxformers.models.model import Model
+
+Layers = tuple[LayerCache, ...]
+
+
+@jax.jit
+def read_prompts(flat: FlatModel, packed: Packed) -> tuple[Float[Array, "rows width"], Layers]:
+    """The last hidden state of each packed prompt, and the keys and values of all its tokens."""
+    model = flat.model
+    hidden, present = model.backbone(packed.tokens(causal=True), None, model._context())
+    return pool(hidden, packed.rows, packed.row_count, "last"), present
+
+
+@functools.partial(jax.jit, donate_argnames="layer")
+def store(layer: LayerCache, lines: Array, slots: Array, new: LayerCache) -> LayerCache:
+    return layer.write(lines, slots, new)
+
+
+@functools.partial(jax.jit, static_argnames="mode")
+def first_token(
+    flat: FlatModel, search: Search, hidden: Float[Array, "prompts width"], rules: Rules, mode: Mode
+) -> Search:
+    logits = flat.model._word_logits(hidden)[:, None]
+    return _extend(search, jnp.broadcast_to(logits, (*search.scores.shape, logits.shape[-1])), rules, mode)
+
+
+@functools.partial(jax.jit, static_argnames="mode", donate_argnames="cache")
+def advance(
+    flat: FlatModel, cache: Layers, search: Search, rules: Rules, steps: Int[Array, ""], mode: Mode
+) -> tuple[Layers, Search]:
+    """Add up to `steps` tokens to each unfinished prompt."""
+    model = flat.model
+
+    def unfinished(state: tuple[Array, Layers, Search]) -> Array:
+        return (state[0] < steps) & ~state[2].done.all()
+
+    def step(state: tuple[Array, Layers, Search]) -> tuple[Array, Layers, Search]:
+        taken, cache, search = state
+        logits, cache, search = _next_logits(model, cache, search)
+        return taken + 1, cache, _extend(search, logits, rules, mode)
+
+    return jax.lax.while_loop(unfinished, step, (jnp.int32(0), cache, search))[1:]
+
+
+def _next_logits(model: Model, cache: Layers, search: Search) -> tuple[Array, Layers, Search]:
+    """Feed each beam's newest token. The beams of one prompt go in side by side, as one short line."""
+    prompts, beams, horizon = search.tokens.shape
+    beam, place = jnp.arange(beams, dtype=jnp.int32), jnp.arange(horizon)[None, None]
+    newest = jnp.broadcast_to(search.lengths[:, None] - 1, (prompts, beams))
+    active = jnp.broadcast_to(~search.done[:, None], newest.shape)
+    lanes = jnp.where(place == newest[..., None], beam[None, :, None], search.lanes)
+    so_far = (place <= newest[..., None]) & active[..., None]
+    tokens = Tokens(
+        ids=jnp.take_along_axis(search.tokens, newest[..., None], -1, mode="clip")[..., 0],
+        positions=newest,
+        rows=jnp.where(active, 0, -1),
+        visible=((lanes[..., None] == beam[None, None, None]) & so_far[..., None]).reshape(prompts, beams, -1),
+        slots=jnp.where(active, newest * beams + beam[None], -1),
+    )
+    hidden, cache = model.backbone(tokens, cache, model._context())
+    return model._word_logits(hidden), cache, search._replace(lanes=lanes)
+
+
+def _extend(search: Search, logits: Array, rules: Rules, mode: Mode) -> Search:
+    if mode == "beam":
+        return extend_beams(search, logits, rules)
+    return extend_single(search, logits, rules, draw=mode == "sample")
+
+
+@functools.partial(jax.jit, static_argnames="slots")
+def resize_layer(layer: LayerCache, lines: Int[Array, " lines"], slots: int) -> LayerCache:
+    """Keep only some lines, and give each more slots."""
+    grown = ((0, 0), (0, slots - layer.keys.shape[1]), (0, 0), (0, 0))
+    return jax.tree.map(lambda x: jnp.pad(x.at[lines].get(mode="clip"), grown), layer)

@@ -1,0 +1,94 @@
+"""The state of a batch of prompts, and how greedy search and sampling add one token to it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from jaxformers.decoding.rules import Rules, apply_rules
+from jaxformers.decoding.sampling import sample
+from jaxformers.decoding.stopping import STOPPED
+from jaxformers.kernels import logsumexp
+
+
+class Results(NamedTuple):
+    """Each prompt's best sequences so far, best first."""
+
+    tokens: Int[Array, "prompts beams horizon"]
+    lengths: Int[Array, "prompts beams"]
+    scores: Float[Array, "prompts beams"]
+    stopped: Bool[Array, "prompts beams"]
+    """Ended by an end token or a stop string, rather than by length."""
+
+
+class Search(NamedTuple):
+    """Greedy search and sampling have one beam. Lengths count the prompt."""
+
+    tokens: Int[Array, "prompts beams horizon"]
+    lanes: Int[Array, "prompts beams horizon"]
+    """Which beam's share of the cache holds each token, so that beams can fork without copying it."""
+    scores: Float[Array, "prompts beams"]
+    stop_states: Int[Array, "prompts beams"]
+    lengths: Int[Array, " prompts"]
+    prompt_lengths: Int[Array, " prompts"]
+    limits: Int[Array, " prompts"]
+    done: Bool[Array, " prompts"]
+    streams: UInt32[Array, "prompts 4"]
+    """What a row's random numbers depend on: the seed's two halves, the prompt's index and the sample's."""
+    results: Results
+
+    @property
+    def new_tokens(self) -> Int[Array, " prompts"]:
+        return self.lengths - self.prompt_lengths
+
+
+def ruled(search: Search, scores: Float[Array, "prompts beams vocab"], rules: Rules) -> Array:
+    over_beams = jax.vmap(apply_rules, (0, 0, None, None, None))
+    return jax.vmap(over_beams, (0, 0, 0, 0, None))(scores, search.tokens, search.lengths, search.new_tokens, rules)
+
+
+def appended(search: Search, tokens: Int[Array, "prompts beams horizon"], chosen: Int[Array, "prompts beams"]) -> Array:
+    at_end = (jnp.arange(tokens.shape[-1])[None] == search.lengths[:, None]) & ~search.done[:, None]
+    return jnp.where(at_end[:, None], chosen[..., None], tokens)
+
+
+def check_stops(states: Array, chosen: Array, rules: Rules) -> tuple[Array, Array]:
+    """The stop strings' states after `chosen`, and whether each sequence ends there."""
+    if rules.stops is not None:
+        states = rules.stops.advance(states, chosen)
+    return states, (states == STOPPED) | jnp.isin(chosen, rules.end_tokens)
+
+
+def extend_single(search: Search, logits: Float[Array, "prompts 1 vocab"], rules: Rules, draw: bool) -> Search:
+    scores = ruled(search, logits, rules)[:, 0]
+    if draw:
+        chosen = sample(scores, jax.vmap(_uniform)(search.streams, search.new_tokens), rules)[:, None]
+    else:
+        chosen = jax.lax.top_k(scores, 1)[1]  # Several times faster than argmax on a CPU.
+    log_probability = jnp.take_along_axis(logits[:, 0], chosen, -1) - logsumexp(logits)
+    stop_states, stopped = check_stops(search.stop_states, chosen, rules)
+
+    active = ~search.done
+    lengths = search.lengths + active.astype(jnp.int32)
+    results = Results(
+        tokens=appended(search, search.tokens, chosen),
+        lengths=lengths[:, None],
+        scores=search.scores + jnp.where(active[:, None], log_probability, 0),
+        stopped=search.results.stopped | (stopped & active[:, None]),
+    )
+    return search._replace(
+        tokens=results.tokens,
+        scores=results.scores,
+        stop_states=stop_states,
+        lengths=lengths,
+        done=search.done | stopped[:, 0] | (lengths >= search.limits),
+        results=results,
+    )
+
+
+def _uniform(stream: UInt32[Array, "4"], step: Int[Array, ""]) -> Float[Array, ""]:
+    key = jax.random.wrap_key_data(stream[:2], impl="threefry2x32")
+    for part in (stream[2], stream[3], step):
+        key = jax.random.fold_in(key, part)
+    return jax.random.uniform(key, dtype=jnp.float32)

@@ -1,0 +1,34 @@
+"""Turning generated tokens into text, piece by piece, so that a stream joins to the one-shot text."""
+
+import codecs
+from collections.abc import Sequence
+
+from jaxformers.text.tokenizer import Tokenizer
+
+
+class Transcript:
+    """Holds back whatever later tokens could still change: half a character, or the start of a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, end_tokens: Sequence[int], stop_strings: Sequence[str]) -> None:
+        self._tokenizer, self._end_tokens, self._stops = tokenizer, end_tokens, stop_strings
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held, self._stopped = "", False
+
+    def add(self, token_ids: Sequence[int], *, final: bool) -> str:
+        """The text that is settled by these further tokens."""
+        if self._stopped:
+            return ""
+        spelt = b"".join(self._tokenizer._spelling(token) for token in token_ids if token not in self._end_tokens)
+        text = self._held + self._decoder.decode(spelt, final)
+        found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
+        self._stopped = bool(found)
+        settled = text[: min(found) if found else len(text) if final else self._start_of_possible_stop(text)]
+        if self._tokenizer._spaces_after_words:
+            settled = settled.removesuffix(" ")
+        self._held = text[len(settled) :]
+        return settled
+
+    def _start_of_possible_stop(self, text: str) -> int:
+        earliest = max(0, len(text) - max(map(len, self._stops), default=0))
+        starts = (at for at in range(earliest, len(text)) if any(s.startswith(text[at:]) for s in self._stops))
+        return next(starts, len(text))
