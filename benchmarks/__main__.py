@@ -25,9 +25,7 @@ def parser() -> argparse.ArgumentParser:
     add("--corpus", type=Path, metavar="FILE", help="plain text (default: Python's language reference)")
     add("--sts", type=Path, metavar="FILE", help="CSV of text, text, score, for accuracy/minilm-sts")
     add("--only", nargs="+", default=[], metavar="PATTERN", help="workloads, by name, folder or glob")
-    add(
-        "--dtypes", nargs="+", default=["float32,int8"], help=f"of {','.join(DTYPES)} (default: float32,int8)"
-    )
+    add("--dtypes", nargs="+", default=["float32,int8"], help=f"of {','.join(DTYPES)} (default: float32,int8)")
     add("--engines", nargs="+", default=list(ENGINES), help=f"of {','.join(ENGINES)} (default: all)")
     add("--rounds", type=int, metavar="N", help="timed turns for each engine (default: 2 to 4, by workload)")
     add("--json", type=Path, metavar="FILE", help="also write every measurement here")

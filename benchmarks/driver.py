@@ -70,9 +70,7 @@ def measure(workloads: list[Workload], run: Run) -> list[Result]:
             python = sys.executable if result.engine == OURS else run.peers
             worker = stack.enter_context(closing(Worker(python)))
             with result.surviving("loading"):
-                result.load, result.versions = worker.ask(
-                    "load", result.engine, task, checkpoint(model), result.dtype
-                )
+                result.load, result.versions = worker.ask("load", result.engine, task, checkpoint(model), result.dtype)
                 loaded.append((result, worker))
 
         reference = stack.enter_context(closing(Reference(run.peers)))

@@ -64,9 +64,7 @@ def tiktoken_encoder(model: str, form: str) -> Encoder:
         return lambda _, text: encoding.encode(text, allowed_special="all")
 
     def on_all_cores(_: Path, text: str) -> list[list[int]]:
-        return encoding.encode_batch(
-            cut_between_words(text, 4 * CORES), num_threads=CORES, allowed_special="all"
-        )
+        return encoding.encode_batch(cut_between_words(text, 4 * CORES), num_threads=CORES, allowed_special="all")
 
     return on_all_cores
 
@@ -173,9 +171,7 @@ def scale(corpus: Path, megabytes: float, scratch: Path) -> None:
 def made_up_text(words: int = 500_000) -> str:
     """GPT-2's own words, drawn by Zipf's law. One in ten gets an ending, so new words keep coming."""
     vocab = open_source(GPT2).json("vocab.json")
-    stems = [
-        token[1:] for token in vocab if token[0] == "\u0120" and token[1:].isalpha() and token[1:].isascii()
-    ]
+    stems = [token[1:] for token in vocab if token[0] == "\u0120" and token[1:].isalpha() and token[1:].isascii()]
     endings = [token for token in vocab if token.isascii() and token.islower() and token.isalpha()][:500]
     rng = np.random.default_rng(0)
     odds = 1 / np.arange(3, len(stems) + 3)
@@ -185,9 +181,7 @@ def made_up_text(words: int = 500_000) -> str:
         rng.choice([" ", ", ", ". ", ".\n"], words, p=[0.86, 0.07, 0.04, 0.03]),
         strict=True,
     )
-    return "".join(
-        stems[stem] + (endings[end] if end < len(endings) else "") + gap for stem, end, gap in picks
-    )
+    return "".join(stems[stem] + (endings[end] if end < len(endings) else "") + gap for stem, end, gap in picks)
 
 
 def main() -> None:

@@ -15,6 +15,8 @@ _HOMES = {
     "Tokenizer": "text.tokenizer",
     "load": "checkpoints.loading",
     "load_tokenizer": "text.loading",
+    "quantize": "quantization.quantize",
+    "save": "checkpoints.saved",
 }
 
 __all__ = [*_HOMES, "kernels"]
@@ -22,7 +24,9 @@ __all__ = [*_HOMES, "kernels"]
 if TYPE_CHECKING:
     from jaxformers import kernels as kernels
     from jaxformers.checkpoints.loading import load as load
+    from jaxformers.checkpoints.saved import save as save
     from jaxformers.models.model import Model as Model
+    from jaxformers.quantization.quantize import quantize as quantize
     from jaxformers.runners.embedder import Embedder as Embedder
     from jaxformers.runners.encoder import Encoder as Encoder
     from jaxformers.runners.generator import Generation as Generation

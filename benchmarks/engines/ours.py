@@ -34,9 +34,7 @@ class Generator:
         self.runner = jf.Generator(str(source), dtype=dtype)
 
     def generate(self, prompts: Rows, new: int, beams: int = 1, **options: Any) -> Rows:
-        results = self.runner.generate(
-            prompts, max_new_tokens=new, min_new_tokens=new, num_beams=beams, **options
-        )
+        results = self.runner.generate(prompts, max_new_tokens=new, min_new_tokens=new, num_beams=beams, **options)
         return [np.asarray(result.token_ids).tolist() for result in results]
 
     def sample(self, prompts: Rows, new: int, top_p: float, top_k: int) -> Rows:

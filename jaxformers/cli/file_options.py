@@ -19,8 +19,7 @@ def file_options(command: Command) -> Command:
             "--column",
             multiple=True,
             metavar="NAME",
-            help="The column or JSON key with the text (default: text), or its number from 1 if there is "
-            "no header.",
+            help="The column or JSON key with the text (default: text), or its number from 1 if there is no header.",
         ),
         click.option("--encoding", metavar="NAME", help="The input's encoding (default: UTF-8)."),
         click.option("--skip-empty", is_flag=True, help="Drop blank lines and empty texts."),
@@ -40,9 +39,7 @@ def records(
 ) -> Iterator[tuple[str, ...]]:
     """The file's records, with one text for each `--column`. A command that takes pairs allows two."""
     if len(column) > most_columns:
-        raise InputError(
-            f"--column is given {len(column)} times, but this command reads at most {most_columns}."
-        )
+        raise InputError(f"--column is given {len(column)} times, but this command reads at most {most_columns}.")
     return read_records(path, columns=tuple(column) or (None,), note=note, **options)
 
 

@@ -53,15 +53,11 @@ def tokenize(
 
     files = corpus.input_files(inputs, note)
     if output == "-" or content_suffix(output) in corpus.TEXT_SUFFIXES or output.lower().endswith(".gz"):
-        raise InputError(
-            f"Token ids are raw binary, which {output} does not suggest. End it in .bin or .npy."
-        )
+        raise InputError(f"Token ids are raw binary, which {output} does not suggest. End it in .bin or .npy.")
     _check_distinct(output, files)
     formats = {format_of(file, reading["format"]) for file in files}
     if reading["column"] and formats == {"text"}:
-        raise InputError(
-            "--column is for CSV, TSV and JSON Lines. If the input is one, say so with --format."
-        )
+        raise InputError("--column is for CSV, TSV and JSON Lines. If the input is one, say so with --format.")
     tokenizer = load_tokenizer(model)
     between, dtype = _separator_ids(tokenizer, separator), corpus.id_dtype(tokenizer)
     blocks = corpus.corpus_ids(
@@ -83,9 +79,7 @@ def tokenize(
         written, dropped = corpus.write_ids(output, counted(), dtype, context)
     rate = (written + dropped) / (time.perf_counter() - started)
     if context:
-        note(
-            f"{written // context:,} contexts of {context:,} tokens; the last {dropped:,} tokens are dropped."
-        )
+        note(f"{written // context:,} contexts of {context:,} tokens; the last {dropped:,} tokens are dropped.")
     note(f"Wrote {written:,} tokens to {output} as {dtype.name}, at {rate:,.0f} tokens a second.")
 
 
@@ -124,9 +118,7 @@ def _separator_ids(tokenizer: "Tokenizer", separator: str | None) -> list[int] |
     ids = tokenizer.encode(token, add_special_tokens=False)
     if len(ids) == 1 and tokenizer.decode(ids) == token:
         return ids
-    raise InputError(
-        f"--separator {separator!r} is not one token of this model. Give a token of its vocabulary."
-    )
+    raise InputError(f"--separator {separator!r} is not one token of this model. Give a token of its vocabulary.")
 
 
 def _check_distinct(output: str, inputs: list[str]) -> None:

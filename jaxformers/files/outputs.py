@@ -69,9 +69,7 @@ class NpyStream:
 
     def append(self, rows: np.ndarray) -> None:
         if self._count and rows.shape[1:] != self._row_shape:
-            raise InputError(
-                f"A row of shape {rows.shape[1:]} cannot follow rows of shape {self._row_shape}."
-            )
+            raise InputError(f"A row of shape {rows.shape[1:]} cannot follow rows of shape {self._row_shape}.")
         self._row_shape = rows.shape[1:]
         self._stream.write(rows.astype(self._dtype, copy=False).tobytes())
         self._count += len(rows)

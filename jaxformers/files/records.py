@@ -64,9 +64,7 @@ def read_records(
         if format == "text":
             records = _plain_records(lines, name, (lambda _: None) if skip_empty else note)
         elif format == "jsonl":
-            records = (
-                _json_record(line, f"{name}, line {at}", columns) for at, line in lines if line.strip()
-            )
+            records = (_json_record(line, f"{name}, line {at}", columns) for at, line in lines if line.strip())
         else:
             records = table_records(lines, name, columns, "," if format == "csv" else "\t", note)
         for record in records:
@@ -74,9 +72,7 @@ def read_records(
                 yield record
 
 
-def _plain_records(
-    lines: Iterator[Line], name: str, note: Callable[[str], None]
-) -> Iterator[tuple[str, ...]]:
+def _plain_records(lines: Iterator[Line], name: str, note: Callable[[str], None]) -> Iterator[tuple[str, ...]]:
     blanks, noted = 0, False  # Blank lines wait for a text, since those that end the file are no records.
     for number, line in lines:
         if line.isspace():
@@ -125,9 +121,7 @@ def _json_text(cell: Any, where: str) -> str:
     if not isinstance(cell, str):
         raise InputError(f"{where} holds a {type(cell).__name__} in place of a text. Choose with --column.")
     if not cell.isascii() and (half := _SURROGATE.search(cell)):
-        raise InputError(
-            f"{where} has half of a character, {half[0]!a}. Remove it or restore its other half."
-        )
+        raise InputError(f"{where} has half of a character, {half[0]!a}. Remove it or restore its other half.")
     return cell
 
 

@@ -35,9 +35,7 @@ class ModelFiles:
             _download(self.name, file, commit=self.folder.name)
         with path.open("rb") as stream:
             if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise CheckpointError(
-                    f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
-                )
+                raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
         return path
 
     def text(self, file: str) -> str:

@@ -92,9 +92,7 @@ def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
         yield batch
 
 
-def write_ids(
-    path: str, blocks: Iterable[np.ndarray], dtype: np.dtype, context: int | None
-) -> tuple[int, int]:
+def write_ids(path: str, blocks: Iterable[np.ndarray], dtype: np.dtype, context: int | None) -> tuple[int, int]:
     """Write raw ids or a `.npy` file. Returns how many were written, and how many filled no context."""
     row_shape = () if context is None else (context,)
     written, rest = 0, np.empty(0, dtype)
@@ -109,9 +107,7 @@ def write_ids(
                 stream.write(ids.data)
             written += len(ids)
         if context and len(rest) and not written:
-            raise InputError(
-                f"The input has {len(rest):,} tokens, too few for --context {context}. Lower it."
-            )
+            raise InputError(f"The input has {len(rest):,} tokens, too few for --context {context}. Lower it.")
         if array:
             array.finish()
     return written, len(rest)

@@ -28,9 +28,7 @@ def ctrl_spec(
     private = [token if token in whole else _private_name(token) for token in public]
     parts = (part for first, second in merges for part in (first, second, first + second))
     numbered = {token: index for index, token in enumerate(dict.fromkeys([*private, *parts]))}
-    table = [
-        public.get(token if token in whole else _public_name(token), public[unknown]) for token in numbered
-    ]
+    table = [public.get(token if token in whole else _public_name(token), public[unknown]) for token in numbered]
     # Of a merge that is listed twice, CTRL takes the later rank.
     ranked = list(dict.fromkeys(map(tuple, reversed(merges))))[::-1]
     model = {

@@ -20,9 +20,7 @@ _WITHOUT_SEGMENTS = ("gpt2", "ctrl", "roberta", "xlm-roberta", "distilbert")
 _BERTS = ("Bert", "DistilBert")
 
 
-def load_tokenizer(
-    source: Source, *, lowercase: bool | None = None, revision: str | None = None
-) -> Tokenizer:
+def load_tokenizer(source: Source, *, lowercase: bool | None = None, revision: str | None = None) -> Tokenizer:
     """Load the tokenizer of a Hugging Face name or a folder. `lowercase` overrides the checkpoint's."""
     return tokenizer_from(open_source(source, revision), lowercase)
 
@@ -36,17 +34,14 @@ def tokenizer_from(files: ModelFiles, lowercase: bool | None = None) -> Tokenize
         raise InputError(f"lowercase={lowercase!r} is not supported. Give True, False or None.")
     if not has_tokenizer(files):
         raise CheckpointError(
-            f"{files.name} has no tokenizer: it needs tokenizer.json, vocab.txt, "
-            "or vocab.json with merges.txt."
+            f"{files.name} has no tokenizer: it needs tokenizer.json, vocab.txt, or vocab.json with merges.txt."
         )
     try:
         return _build(files, lowercase)
     except (OSError, MemoryError):
         raise
     except Exception as error:  # tokenizers 0.23 raises plain Exception.
-        if isinstance(error, CheckpointError) and (
-            files.name in str(error) or str(files.folder) in str(error)
-        ):
+        if isinstance(error, CheckpointError) and (files.name in str(error) or str(files.folder) in str(error)):
             raise
         reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise CheckpointError(
@@ -90,9 +85,7 @@ def _build(files: ModelFiles, lowercase: bool | None) -> Tokenizer:
         special_ids=frozenset(token["id"] for token in added if token["special"]),
         max_length=settings.max_length,
         cuts_left=config.get("truncation_side") == "left",
-        has_segments=has_segments
-        and bool(pair.special_count)
-        and settings.model_type not in _WITHOUT_SEGMENTS,
+        has_segments=has_segments and bool(pair.special_count) and settings.model_type not in _WITHOUT_SEGMENTS,
         trims_offsets=config.get("trim_offsets", True) if family == "Roberta" else asks_to_trim,
     )
     pipeline = Pipeline(spec) if table is None else Pipeline(spec, vocab, table)
@@ -168,9 +161,7 @@ def _family_stages(
     if family == "Roberta":
         stages["post_processor"] = wrap("RobertaProcessing", "cls", "sep")
     elif not spec.get("post_processor"):
-        start, end = (
-            [{"ids": [ids[role]]}] if config.get(f"add_{role}_token") else [] for role in ("bos", "eos")
-        )
+        start, end = ([{"ids": [ids[role]]}] if config.get(f"add_{role}_token") else [] for role in ("bos", "eos"))
         first, second = ([*start, {"seq": text}, *end] for text in "AB")
         stages["post_processor"] = {"type": "TemplateProcessing", "single": first, "pair": first + second}
     return stages

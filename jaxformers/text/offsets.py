@@ -20,9 +20,7 @@ Span = tuple[int, int]
 _METASPACE = "\u2581"
 _NOT_SPACES = "\x1c\x1d\x1e\x1f"  # Spaces to Python, but not to Unicode.
 # GPT-2's words, on text whose other characters have been replaced by ASCII ones of the same class.
-_BYTE_LEVEL_WORD = re.compile(
-    r"'(?:[stmd]|re|ve|ll)| ?(?:[A-Za-z]+|\d+|[^\sA-Za-z\d]+)|\s+(?!\S)|\s+", re.ASCII
-)
+_BYTE_LEVEL_WORD = re.compile(r"'(?:[stmd]|re|ve|ll)| ?(?:[A-Za-z]+|\d+|[^\sA-Za-z\d]+)|\s+(?!\S)|\s+", re.ASCII)
 
 
 class Aligner:
@@ -85,16 +83,12 @@ class Aligner:
         at = 0
         for index, id in enumerate(ids):
             piece = pieces[id]
-            while (
-                at < len(normal) and self._is_gap(normal[at]) and not (piece and normal.startswith(piece, at))
-            ):
+            while at < len(normal) and self._is_gap(normal[at]) and not (piece and normal.startswith(piece, at)):
                 at += 1
             start = at
             if at == len(normal):
                 pass
-            elif id == pipeline.backend_unknown and not text.startswith(
-                pipeline.backend_tokens[id], origins[at][0]
-            ):
+            elif id == pipeline.backend_unknown and not text.startswith(pipeline.backend_tokens[id], origins[at][0]):
                 following = ids[index + 1] if index + 1 < len(ids) else None
                 at = self._end_of_unknown(normal, at, following, pieces)
             elif normal.startswith(piece, at):
@@ -123,11 +117,7 @@ class Aligner:
             return start + 1
         may_adjoin = kind != "wordpiece" or following in self._pipeline.added
         stopper = pieces[following] if following is not None and may_adjoin else ""
-        if (
-            stopper
-            and kind == "sentencepiece"
-            and self._pipeline.backend_tokens[following or 0][0] == _METASPACE
-        ):
+        if stopper and kind == "sentencepiece" and self._pipeline.backend_tokens[following or 0][0] == _METASPACE:
             stopper = ""
         for at in range(start + 1, len(normal)):
             ends_word = self._is_gap(normal[at]) or (kind == "wordpiece" and _is_punctuation(normal[at]))

@@ -87,9 +87,7 @@ class Cutter:
     def _leaves_ids_alone(self, text: str, at: int) -> bool:
         """The rule knows nothing of added tokens, which may hold a space or swallow one."""
         left, right = text[max(at - self._reach, 0) : at], text[at : at + self._reach]
-        whole, first, second = (
-            self._pipeline.backend.lists([part])[0] for part in (left + right, left, right)
-        )
+        whole, first, second = (self._pipeline.backend.lists([part])[0] for part in (left + right, left, right))
         return whole == first + second
 
 

@@ -35,9 +35,7 @@ class Pipeline:
     CTRL's back end has ids of its own: `vocab` is then CTRL's vocabulary, and `table` translates.
     """
 
-    def __init__(
-        self, spec: Spec, vocab: dict[str, int] | None = None, table: np.ndarray | None = None
-    ) -> None:
+    def __init__(self, spec: Spec, vocab: dict[str, int] | None = None, table: np.ndarray | None = None) -> None:
         self.backend = Backend(spec)
         self.kind: Kind = kind_of(spec) if table is None else "ctrl"
         self.normalizer: Spec | None = spec.get("normalizer")

@@ -18,11 +18,7 @@ _MOST_IDS = 1 << 22
 def word_rule(pipeline: Pipeline) -> re.Pattern[str] | None:
     """Matches that cover any text, and that have the same ids alone as in it. None if none are known."""
     for token in pipeline.added.values():
-        if (
-            token["rstrip"]
-            or re.search(r"\s", token["content"])
-            or (token["normalized"] and pipeline.normalizer)
-        ):
+        if token["rstrip"] or re.search(r"\s", token["content"]) or (token["normalized"] and pipeline.normalizer):
             return None
     if pipeline.kind == "ctrl":
         return re.compile(r" *+[^ \n]*+\n?")

@@ -92,9 +92,7 @@ class Settings:
 
 
 def read_settings(files: ModelFiles) -> Settings:
-    model = files.json("jaxformers.json", optional=True).get("config") or files.json(
-        "config.json", optional=True
-    )
+    model = files.json("jaxformers.json", optional=True).get("config") or files.json("config.json", optional=True)
     config = files.json("tokenizer_config.json", optional=True)
     if "added_tokens_decoder" not in config:
         config |= files.json("special_tokens_map.json", optional=True)

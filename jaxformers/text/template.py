@@ -45,9 +45,7 @@ class Template:
 
     def spread(self, values: Sequence[list[T]], special: T) -> list[T]:
         """Lay out one value for each token of each text, with `special` for the special tokens."""
-        return [
-            value for slot in self.slots for value in ([special] if slot.text is None else values[slot.text])
-        ]
+        return [value for slot in self.slots for value in ([special] if slot.text is None else values[slot.text])]
 
 
 def templates(post_processor: Spec | None) -> tuple[Template, Template]:
@@ -56,9 +54,7 @@ def templates(post_processor: Spec | None) -> tuple[Template, Template]:
     single, pair = [first], [first, second]
     for step in components(post_processor):
         if step["type"] == "TemplateProcessing":
-            single, pair = (
-                [slot for item in step[form] for slot in _slots(item, step)] for form in ("single", "pair")
-            )
+            single, pair = ([slot for item in step[form] for slot in _slots(item, step)] for form in ("single", "pair"))
         elif step["type"] in ("BertProcessing", "RobertaProcessing"):
             start, end = Slot(None, step["cls"][1]), Slot(None, step["sep"][1])
             single = [start, first, end]

@@ -141,9 +141,7 @@ class Tokenizer:
             batch["token_type_ids"] = padded(rows.types, 0)
         return batch
 
-    def windows(
-        self, text: str, pair: str | None = None, *, max_length: int, stride: int = 0
-    ) -> list[Window]:
+    def windows(self, text: str, pair: str | None = None, *, max_length: int, stride: int = 0) -> list[Window]:
         """Cover the last text with rows of at most `max_length` ids that overlap by `stride` tokens.
 
         The first text of a pair is repeated whole in every window.
@@ -197,9 +195,7 @@ class Tokenizer:
     ) -> EncodedRows:
         """Ragged rows. Here `max_length=None` means no limit."""
         check_choice("truncation", truncation, TRUNCATIONS)
-        columns = [_checked_texts(texts, "texts")] + (
-            [] if pairs is None else [_checked_texts(pairs, "pairs")]
-        )
+        columns = [_checked_texts(texts, "texts")] + ([] if pairs is None else [_checked_texts(pairs, "pairs")])
         if len(columns[0]) != len(columns[-1]):
             raise InputError(
                 f"There are {len(columns[0])} texts but {len(columns[1])} pairs. Give one pair for each text."
@@ -216,8 +212,7 @@ class Tokenizer:
                         rows[index] = self._truncate(row, room, truncation)
                     except InputError as error:
                         raise InputError(
-                            f"Row {index} has {length + special} tokens, over max_length={max_length}, "
-                            f"and {error}"
+                            f"Row {index} has {length + special} tokens, over max_length={max_length}, and {error}"
                         ) from None
                     truncated += 1
         typed = pairs is not None and self._conventions.has_segments
@@ -227,9 +222,7 @@ class Tokenizer:
     def _truncate(self, row: tuple[list[int], ...], room: int, truncation: str | None) -> list[list[int]]:
         kept = kept_lengths(list(map(len, row)), room, truncation, favour_first=self._pipeline.kind == "ctrl")
         left = self._conventions.cuts_left
-        return [
-            ids[len(ids) - count :] if left else ids[:count] for ids, count in zip(row, kept, strict=True)
-        ]
+        return [ids[len(ids) - count :] if left else ids[:count] for ids, count in zip(row, kept, strict=True)]
 
     def _template(self, paired: bool, add_special_tokens: bool) -> Template:
         template = self._conventions.pair if paired else self._conventions.single
@@ -259,9 +252,7 @@ class Tokenizer:
             if type(id) is not int and (isinstance(id, bool) or not isinstance(id, numbers.Integral)):
                 raise InputError(f"Expected one row of whole-number token ids, but it holds {id!r:.40}.")
             if not 0 <= int(id) < size:
-                raise InputError(
-                    f"Token id {id} is outside this vocabulary, whose ids run from 0 to {size - 1}."
-                )
+                raise InputError(f"Token id {id} is outside this vocabulary, whose ids run from 0 to {size - 1}.")
         return list(map(int, row))
 
     def _spelling(self, id: int) -> bytes:

@@ -124,9 +124,7 @@ def test_messages_name_the_cause(read, name, content, options, message):
         read(name, content, **options)
 
 
-@pytest.mark.parametrize(
-    ("name", "content"), [("a.txt", "a\n" + "x" * 101), ("a.csv", 'text\n"' + "x\n" * 99)]
-)
+@pytest.mark.parametrize(("name", "content"), [("a.txt", "a\n" + "x" * 101), ("a.csv", 'text\n"' + "x\n" * 99)])
 def test_the_size_limit(read, name, content, monkeypatch):
     monkeypatch.setattr(streams, "MAX_RECORD_CHARACTERS", 100)
     assert read("fits.txt", "x" * 100 + "\r\n") == ["x" * 100]

@@ -72,9 +72,7 @@ def awkward_texts(count=400, seed=0):
 
     def fragment():
         if rng.random() < 0.1:  # Blocks that every Unicode version in use agrees on.
-            low, high = rng.choice(
-                [(0, 0x24F), (0x391, 0x3A1), (0x400, 0x4FF), (0x2000, 0x2064), (0x4E00, 0x9FA5)]
-            )
+            low, high = rng.choice([(0, 0x24F), (0x391, 0x3A1), (0x400, 0x4FF), (0x2000, 0x2064), (0x4E00, 0x9FA5)])
             return chr(rng.randint(low, high))
         return _FRAGMENTS[int(rng.random() * len(_FRAGMENTS))]
 

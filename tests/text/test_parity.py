@@ -34,9 +34,7 @@ def aligned_texts():
 def reference_digests(name):
     """Run this to renew the stored digests."""
     tokenizer = theirs(name)
-    digests = {
-        file: digest(tokenizer.encode(corpus(file), add_special_tokens=False)) for file in (BOOK, UDHR)
-    }
+    digests = {file: digest(tokenizer.encode(corpus(file), add_special_tokens=False)) for file in (BOOK, UDHR)}
     digests["awkward"] = digest([tokenizer.encode(text) for text in awkward_texts()])
     if name != "ctrl":  # Its reference has no offsets.
         batch = tokenizer(aligned_texts(), add_special_tokens=False, return_offsets_mapping=True)
@@ -132,13 +130,9 @@ def test_decoding_and_special_tokens_match(name):
     mine, expected = ours(name), theirs(name)
     for text in awkward_texts(100):
         ids = expected.encode(text)
-        assert mine.tokenize(text) == expected.convert_ids_to_tokens(
-            expected.encode(text, add_special_tokens=False)
-        )
+        assert mine.tokenize(text) == expected.convert_ids_to_tokens(expected.encode(text, add_special_tokens=False))
         for skip in (False, True):
-            assert mine.decode(ids, skip_special_tokens=skip) == expected.decode(
-                ids, skip_special_tokens=skip
-            )
+            assert mine.decode(ids, skip_special_tokens=skip) == expected.decode(ids, skip_special_tokens=skip)
     for role in ("bos", "eos", "mask", "pad"):
         assert getattr(mine, f"{role}_token_id") == getattr(expected, f"{role}_token_id")
     assert (mine.vocab_size, mine._special_ids) == (len(expected), set(expected.all_special_ids))

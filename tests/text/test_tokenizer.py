@@ -219,9 +219,7 @@ def test_a_tokenizer_json_of_no_known_family_stands_as_it_is(tmp_path):
         "pre_tokenizer": {"type": "WhitespaceSplit"},
         "model": model,
     }
-    (window,) = load_tokenizer(write_files(tmp_path, tokenizer_json=spec)).windows(
-        "Two six  one", max_length=9
-    )
+    (window,) = load_tokenizer(write_files(tmp_path, tokenizer_json=spec)).windows("Two six  one", max_length=9)
     assert (window.ids, window.offsets) == ([2, 0, 1], [(0, 3), (4, 7), (9, 12)])
 
 

@@ -1,0 +1,49 @@
+"""The flags and the progress bar of every command that runs a model."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from jaxformers.cli.file_options import Command
+from jaxformers.files.errors import InputError
+
+T = TypeVar("T")
+
+DTYPE = click.Choice(["float32", "bfloat16", "float16", "int8"])
+
+
+def model_options(default: str, outputs: str = ".jsonl or .csv") -> Callable[[Command], Command]:
+    """Give a command the arguments `model`, `dtype` and `output`."""
+
+    def decorate(command: Command) -> Command:
+        for option in (
+            click.option("--output", "-o", help=f"A {outputs} file (default: standard output)."),
+            click.option("--dtype", type=DTYPE, help="The weights' type (default: float32, or as saved)."),
+            click.option("--model", default=default, show_default=True, help="A Hugging Face name or a folder."),
+        ):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def check_files(source: str, output: str | None) -> None:
+    """Refuse, before a model is loaded, an input that is not there or that the output would replace."""
+    if source != "-" and not Path(source).exists():
+        raise InputError(f"There is no file {source}.")
+    if source != "-" and output and Path(output).is_file() and Path(output).samefile(source):
+        raise InputError(f"{output} is also the input. Choose another --output.")
+
+
+def with_progress(results: Iterable[T], source: str, unit: str = "text") -> Iterator[T]:
+    """Show a bar on a terminal. It has a total for plain text, whose lines are quick to count."""
+    from tqdm import tqdm
+
+    total: Any = None
+    if sys.stderr.isatty() and source.endswith(".txt") and Path(source).is_file():
+        with Path(source).open("rb") as stream:
+            total = sum(block.count(b"\n") for block in iter(lambda: stream.read(2**20), b""))
+    return iter(tqdm(results, total=total, unit=unit, disable=None, leave=False))

@@ -1,0 +1,1 @@
+"""Ragged Python input in, results out: everything impure that stands around a model."""

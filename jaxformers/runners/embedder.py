@@ -1,0 +1,85 @@
+"""Texts to vectors, by a sentence-transformers recipe."""
+
+import functools
+from collections.abc import Iterable, Iterator
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxformers.batching.packing import Packed
+from jaxformers.batching.running import FlatModel
+from jaxformers.files.errors import InputError, check_choice, check_integer
+from jaxformers.models.embedding import Normalize, Recipe, unit_length
+from jaxformers.runners.runner import Input, Runner, one_or_many
+
+
+class Embedder(Runner):
+    """Embeds texts as sentence-transformers does.
+
+    >>> embedder = jf.Embedder("sentence-transformers/all-MiniLM-L6-v2")
+    >>> embedder.embed(["A cat sleeps.", "Prices rose."]).shape
+    (2, 384)
+    """
+
+    _head = "embedding"
+
+    def embed(
+        self,
+        texts: str | Iterable[Input],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+    ) -> Float[np.ndarray, "*texts width"]:
+        """One vector a text, in input order. Texts past the recipe's length limit are cut, with a warning.
+
+        Args:
+            prompt: Put before each text, such as e5's "query: ".
+            prompt_name: One of the checkpoint's own prompts. Without either, its default prompt applies.
+            dimensions: Keep only the first so many. Vectors that were of unit length are so again.
+        """
+        inputs, single = one_or_many(texts)
+        width = self._width(dimensions)
+        vectors = np.empty((len(inputs), width), np.float32)
+        for index, vector in enumerate(self._vectors(inputs, prompt, prompt_name, width)):
+            vectors[index] = vector
+        return vectors[0] if single else vectors
+
+    def _width(self, dimensions: int | None) -> int:
+        full = self._model.head.width
+        return full if dimensions is None else check_integer("dimensions", dimensions, 1, full)
+
+    def _vectors(
+        self, inputs: Iterable[Input], prompt: str | None, prompt_name: str | None, width: int
+    ) -> Iterator[np.ndarray]:
+        recipe = self._model.head.recipe
+        prompt, skip = _choose_prompt(recipe, prompt, prompt_name), 0
+        if prompt and not recipe.include_prompt and self.tokenizer is not None:
+            ids = self.tokenizer.encode(prompt)
+            skip = len(ids) - (ids[-1] in self.tokenizer._special_ids)
+        program = functools.partial(_embed, self._flat, skip=np.int32(skip), width=width)
+        prompted = (prompt + item if isinstance(item, str) else item for item in inputs)
+        return self._run_inputs(program, prompted, recipe.max_length)
+
+
+def _choose_prompt(recipe: Recipe, prompt: str | None, name: str | None) -> str:
+    if prompt is not None:
+        if name is not None or not isinstance(prompt, str):
+            raise InputError(f"Give either a text as prompt or a prompt_name, not {prompt!r} and {name!r}.")
+        return prompt
+    prompts = dict(recipe.prompts)
+    if name is not None and not prompts:
+        raise InputError(f"prompt_name={name!r}, but this checkpoint names no prompts. Give the text as prompt.")
+    check_choice("prompt_name", name, (None, *prompts))
+    return prompts.get(name or recipe.default_prompt_name or "", "")
+
+
+@functools.partial(jax.jit, static_argnames="width")
+def _embed(flat: FlatModel, packed: Packed, skip: Array, width: int) -> Array:
+    model = flat.model
+    context = model._context()
+    features, _ = model._features(packed.tokens(model.backbone.causal), packed.row_count, context)
+    vectors = model.head(features, context, skip)["embedding"][:, :width]
+    shortened_unit_vectors = width < model.head.width and model.head.recipe.stages[-1:] == (Normalize(),)
+    return unit_length(vectors) if shortened_unit_vectors else vectors

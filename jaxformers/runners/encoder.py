@@ -1,0 +1,66 @@
+"""Hidden states of ragged rows, pooled or whole."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxformers.batching.packing import Packed
+from jaxformers.batching.rows import make_rows
+from jaxformers.batching.running import FlatModel, run_rows
+from jaxformers.files.errors import InputError, check_choice
+from jaxformers.layers.pooling import pool
+from jaxformers.runners.runner import Input, Runner, one_or_many
+
+
+class Encoder(Runner):
+    """Runs any model's backbone on rows of different lengths.
+
+    >>> encoder = jf.Encoder("sentence-transformers/all-MiniLM-L6-v2")
+    >>> encoder.encode([[101, 7592, 102], [101, 102]], pooling="mean").shape
+    (2, 384)
+    """
+
+    def encode(
+        self,
+        rows: Sequence[Input],
+        token_type_ids: Sequence[Sequence[int]] | None = None,
+        position_ids: Sequence[Sequence[int]] | None = None,
+        *,
+        pooling: str | None = "first",
+        use_pooler: bool = False,
+    ) -> Float[np.ndarray, "rows width"] | list[Float[np.ndarray, "length width"]]:
+        """One vector a row, by "first", "last", "mean" or "max" pooling and then, if asked, the pooler.
+
+        With `pooling=None`, a list of each row's hidden states. A row is a list of ids, or a text.
+        """
+        check_choice("pooling", pooling, ("first", "last", "mean", "max", None))
+        config = self._model.config
+        if use_pooler and self._model.backbone.pooler is None:
+            raise InputError("use_pooler=True, but this checkpoint has no pooler. Leave it False.")
+        if use_pooler and pooling is None:
+            raise InputError("use_pooler=True needs a pooling to apply it to, but pooling is None.")
+        inputs, single = one_or_many(rows)
+        beside = [[given] if single and given is not None else given for given in (token_type_ids, position_ids)]
+        checked = make_rows(config, self._to_ids(inputs)[0], *beside)
+        for row in np.flatnonzero(checked.lengths == 0):
+            raise InputError(f"Row {row} is empty. Each row needs at least 1 token.")
+
+        program = functools.partial(_encode, self._flat, pooling=pooling, use_pooler=bool(use_pooler))
+        results = run_rows(program, checked, config.max_length, per_token=pooling is None)
+        if single:
+            return results[0]
+        return results if pooling is None else np.array(results, np.float32).reshape(-1, config.hidden_size)
+
+
+@functools.partial(jax.jit, static_argnames=("pooling", "use_pooler"))
+def _encode(flat: FlatModel, packed: Packed, pooling: str | None, use_pooler: bool) -> Array:
+    model = flat.model
+    context = model._context()
+    hidden, _ = model.backbone(packed.tokens(model.backbone.causal), None, context)
+    if pooling is None:
+        return hidden
+    pooled = pool(hidden, packed.rows, packed.row_count, pooling)
+    return model.backbone.pooler(pooled, context) if use_pooler and model.backbone.pooler else pooled

@@ -1,0 +1,214 @@
+"""Continuing and scoring text with GPT-2 and CTRL."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxformers.batching.rows import make_rows
+from jaxformers.batching.running import run_rows
+from jaxformers.decoding.driver import Continuation, Decoding, Request, group_requests
+from jaxformers.decoding.options import Options, parse_options
+from jaxformers.decoding.rules import Rules, make_rules
+from jaxformers.decoding.scoring import next_token_scores, sliding_windows
+from jaxformers.decoding.stopping import Spellings, build_stops
+from jaxformers.decoding.transcript import Transcript
+from jaxformers.files.errors import InputError, check_integer
+from jaxformers.runners.control_codes import code_id, control_codes, warn_without_code
+from jaxformers.runners.runner import Input, Runner, in_chunks, one_or_many
+
+
+@dataclass(frozen=True)
+class Generation:
+    """A prompt's continuation.
+
+    `token_ids` end with the end token, or the token that completed a stop string, if there was one; `text`
+    leaves both out, and is None without a tokenizer. `score` is the sum of the tokens' log-probabilities
+    under the model, or for beam search the length-penalised score that ranked it.
+    """
+
+    text: str | None
+    token_ids: list[int]
+    score: float
+    finish_reason: Literal["stop", "length", "window"]
+
+
+@dataclass(frozen=True)
+class Attribution:
+    """A control code's share (`score`) of the probability that all codes together give a text."""
+
+    control_code: str
+    score: float
+    log_probability: float
+
+
+class Generator(Runner):
+    """Generates and scores text with a causal language model.
+
+    >>> jf.Generator("openai-community/gpt2").generate("The capital of France is", max_new_tokens=2).text
+    ' the capital'
+    """
+
+    _head = "causal-lm"
+
+    def generate(self, prompts: Input | Iterable[Input], *, control_code: str | None = None, **options: Any) -> Any:
+        """A `Generation` for each prompt, or a list of them with `num_return_sequences` above 1.
+
+        The options have transformers' names and meanings: max_new_tokens (64), min_new_tokens, do_sample,
+        temperature, top_k (50), top_p, num_beams, num_return_sequences, length_penalty, early_stopping,
+        repetition_penalty, no_repeat_ngram_size, suppress_tokens, bad_words_ids, eos_token_id and
+        stop_strings. `seed` makes sampling repeatable, and `control_code` goes before each of CTRL's prompts.
+        """
+        inputs, single = one_or_many(prompts)
+        parsed = parse_options(options, self._model.config)
+        results = self._generate(self._prompt_ids(inputs, control_code), parsed)
+        shaped = [several if parsed.num_return_sequences > 1 else several[0] for several in results]
+        return shaped[0] if single else shaped
+
+    def stream(self, prompt: Input, *, control_code: str | None = None, **options: Any) -> Iterator[str]:
+        """The text of `generate`, piece by piece. Each token is computed only when the next piece is asked for."""
+        parsed = parse_options(options, self._model.config)
+        if parsed.num_beams > 1 or parsed.num_return_sequences > 1:
+            raise InputError("stream gives one text as it grows, so num_beams and num_return_sequences must be 1.")
+        transcript = self._transcript(parsed)
+        (ids,) = self._prompt_ids([self._only(prompt, "stream")], control_code)
+
+        def pieces() -> Iterator[str]:
+            if len(ids) == self._model.config.max_length:
+                return
+            decoding = Decoding(self._model, self._flat, [Request(ids, 0, 0)], parsed, self._rules(parsed))
+            told = 0
+            while True:
+                tokens, done = decoding.results()[0][0].token_ids, decoding.done
+                if piece := transcript.add(tokens[told:], final=done):
+                    yield piece
+                if done:
+                    return
+                told = len(tokens)
+                decoding.advance(1)
+
+        return pieces()
+
+    def score(self, texts: Input | Iterable[Input]) -> Any:
+        """For each text, an array with the log-probability of each token after the first."""
+        inputs, single = one_or_many(texts)
+        scores = list(self._scores(inputs))
+        return scores[0] if single else scores
+
+    def perplexity(self, text: Input, *, window: int | None = None, stride: int | None = None) -> float:
+        """The perplexity of a text of any length.
+
+        Args:
+            window: The tokens read at once. The default is the model's limit.
+            stride: How far the window moves. The default, half a window, gives later tokens at least half
+                a window of context.
+        """
+        ((total, count),) = self._totals([self._only(text, "perplexity")], window, stride)
+        if not count:
+            raise InputError("The text has fewer than 2 tokens, so nothing in it can be scored.")
+        return math.exp(-total / count)
+
+    def attribute(self, text: Input) -> list[Attribution]:
+        """CTRL's source attribution: the control codes, ranked by how likely each makes `text`."""
+        codes = self._control_codes("attribute")
+        (ids,), _ = self._to_ids([self._only(text, "attribute")])
+        if not len(ids):
+            raise InputError("The text is empty. attribute needs at least 1 token.")
+        totals = np.array([row.sum(dtype=np.float64) for row in self._scores([code, *ids] for code in codes.values())])
+        shares = np.exp(totals - np.logaddexp.reduce(totals))
+        ranked = map(Attribution, codes, shares.tolist(), totals.tolist())
+        return sorted(ranked, key=lambda source: -source.log_probability)
+
+    def _totals(
+        self, inputs: Sequence[Input], window: int | None = None, stride: int | None = None
+    ) -> list[tuple[float, int]]:
+        """For texts of any length, the sum of the tokens' log-probabilities and how many there are."""
+        limit = self._model.config.max_length
+        window = limit if window is None else check_integer("window", window, 2, limit)
+        stride = window // 2 if stride is None else check_integer("stride", stride, 1, window - 1)
+        rows, _ = self._to_ids(inputs)
+        spans = [(index, *span) for index, ids in enumerate(rows) for span in sliding_windows(len(ids), window, stride)]
+        totals = [0.0] * len(rows)
+        scores = self._scores(rows[index][start:end] for index, start, end, _ in spans)
+        for (index, *_, fresh), row in zip(spans, scores, strict=True):
+            totals[index] += float(row[-fresh:].sum(dtype=np.float64))
+        return [(total, max(len(ids) - 1, 0)) for total, ids in zip(totals, rows, strict=True)]
+
+    def _scores(self, inputs: Iterable[Input]) -> Iterator[Float[np.ndarray, " length-1"]]:
+        config, program = self._model.config, functools.partial(next_token_scores, self._flat)
+        for chunk in in_chunks(inputs):
+            rows = make_rows(config, self._to_ids(chunk)[0])
+            yield from (row[:-1] for row in run_rows(program, rows, config.max_length, per_token=True))
+
+    def _generate(self, prompts: list[list[int]], options: Options, first_index: int = 0) -> list[list[Generation]]:
+        config, rules, wanted = self._model.config, self._rules(options), options.num_return_sequences
+        requests = [
+            Request(prompt, first_index + index, sample)
+            for index, prompt in enumerate(prompts)
+            if len(prompt) < config.max_length
+            for sample in range(wanted if options.do_sample else 1)
+        ]
+        found: list[list[Continuation]] = [[] for _ in prompts]
+        for group in group_requests(requests, options, config):
+            decoding = Decoding(self._model, self._flat, group, options, rules)
+            while not decoding.done:
+                decoding.advance()
+            for request, continuations in zip(group, decoding.results(), strict=True):
+                found[request.number - first_index] += continuations[:wanted]
+        no_room = [Continuation([], 0.0, stopped=False)] * wanted
+        return [[self._describe(one, options) for one in several or no_room] for several in found]
+
+    def _describe(self, continuation: Continuation, options: Options) -> Generation:
+        ids, score, stopped = continuation
+        text = None if self.tokenizer is None else self._transcript(options).add(ids, final=True)
+        return Generation(
+            text,
+            ids,
+            score,
+            "stop" if stopped else "length" if len(ids) == options.max_new_tokens else "window",
+        )
+
+    def _prompt_ids(self, inputs: Sequence[Input], control_code: str | None) -> list[list[int]]:
+        config = self._model.config
+        rows, _ = self._to_ids(inputs)
+        if control_code is not None:
+            code = code_id(control_code, self._control_codes("control_code"))
+            rows = [[code, *row] for row in rows]
+        if config.bos_token_id is not None:
+            rows = [row if len(row) else [config.bos_token_id] for row in rows]
+        checked = make_rows(config, rows)
+        if (checked.lengths == 0).any():
+            raise InputError("A prompt is empty, and this model has no start token. Give at least 1 token.")
+        prompts = [
+            checked.ids[start : start + length].tolist()
+            for start, length in zip(checked.starts, checked.lengths, strict=True)
+        ]
+        if config.model_type == "ctrl" and self.tokenizer is not None:
+            warn_without_code(prompts, control_codes(self.tokenizer))
+        return prompts
+
+    def _control_codes(self, feature: str) -> dict[str, int]:
+        if self._model.config.model_type != "ctrl":
+            raise InputError(f"{feature} is for CTRL, but this is a {self._model.config.model_type} model.")
+        return control_codes(self._require_tokenizer())
+
+    def _rules(self, options: Options) -> Rules:
+        return make_rules(options, build_stops(options.stop_strings, self._spellings) if options.stop_strings else None)
+
+    @functools.cached_property
+    def _spellings(self) -> Spellings:
+        return Spellings.of(list(map(self._require_tokenizer()._spelling, range(self._model.config.vocab_size))))
+
+    def _transcript(self, options: Options) -> Transcript:
+        return Transcript(self._require_tokenizer(), options.eos_token_id, options.stop_strings)
+
+    @staticmethod
+    def _only(text: Input, method: str) -> Input:
+        inputs, single = one_or_many(text)
+        if not single:
+            raise InputError(f"{method} takes one text, or one list of token ids, but got a list of {len(inputs)}.")
+        return inputs[0]

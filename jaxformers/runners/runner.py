@@ -1,0 +1,132 @@
+"""What all runners share: a model flattened once, a tokenizer, and the way from inputs to rows."""
+
+import functools
+import numbers
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jaxformers.batching.packing import Packed
+from jaxformers.batching.rows import Rows, make_rows
+from jaxformers.batching.running import FlatModel, chunks, prefetch, run_rows
+from jaxformers.checkpoints.loading import dtype_name, load, with_dtype
+from jaxformers.files.errors import InputError
+from jaxformers.files.sources import Source, open_source
+from jaxformers.models.model import Model
+from jaxformers.text.loading import has_tokenizer, load_tokenizer, tokenizer_from
+from jaxformers.text.tokenizer import Tokenizer
+
+Input = str | Sequence[int]
+"""A text, or its token ids."""
+
+_RUNNERS = {"embedding": "Embedder", "causal-lm": "Generator"}
+
+# Enough rows to pack tightly, and few enough that memory stays flat and progress shows.
+_CHUNK_CHARACTERS = 200_000
+_CHUNK_ROWS = 2048
+
+
+class Runner:
+    """Runners hold no state between calls, so any number of threads can share one."""
+
+    _head: ClassVar[str | None] = None
+
+    def __init__(
+        self,
+        source_or_model: Source | Model,
+        *,
+        tokenizer: Tokenizer | Source | None = None,
+        dtype: str | None = None,
+    ) -> None:
+        if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
+            tokenizer = load_tokenizer(tokenizer)
+        self._given_tokenizer, self._source = tokenizer, None
+        if isinstance(source_or_model, Model):
+            model, name = source_or_model, "This model"
+        else:
+            self._source, name = source_or_model, str(source_or_model)
+            # int8 is left for later, so that it calibrates with the runner's tokenizer.
+            model = load(
+                source_or_model,
+                head=self._head and "auto",
+                dtype=None if dtype_name(dtype) == "int8" else dtype,
+            )
+        self._check_head(model, name)
+        self._model = with_dtype(model, dtype, lambda: self.tokenizer)
+        self._flat = FlatModel.of(self._model)
+
+    @property
+    def model(self) -> Model:
+        return self._model
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """The tokenizer that was given, or else the one beside the weights, if any."""
+        if self._given_tokenizer is not None or self._source is None:
+            return self._given_tokenizer
+        files = open_source(self._source)
+        return tokenizer_from(files) if has_tokenizer(files) else None
+
+    def _check_head(self, model: Model, name: str) -> None:
+        if self._head in (None, model.head_name):
+            return
+        has = f"the {model.head_name!r} head" if model.head_name else "no head"
+        fits = f"jf.{_RUNNERS[model.head_name]}, or " if model.head_name in _RUNNERS else ""
+        raise InputError(
+            f"{name} has {has}, but jf.{type(self).__name__} needs the {self._head!r} head. "
+            f"It fits {fits}jf.Encoder for pooled hidden states."
+        )
+
+    def _require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InputError("This runner has no tokenizer, so it takes token ids only. Pass tokenizer= for text.")
+        return self.tokenizer
+
+    def _to_ids(self, inputs: Sequence[Any], max_length: int | None = None) -> tuple[list[Any], int]:
+        """Tokenize the texts among `inputs`. Also returns how many were cut to `max_length`."""
+        for item in inputs:
+            if isinstance(item, bytes | Mapping) or not hasattr(item, "__len__"):
+                raise InputError(f"Expected a text or a list of token ids, not {item!r:.60}.")
+        places = [index for index, item in enumerate(inputs) if isinstance(item, str)]
+        if not places:
+            return list(inputs), 0
+        encoded = self._require_tokenizer()._encode_rows([inputs[i] for i in places], max_length=max_length)
+        rows = list(inputs)
+        for place, ids in zip(places, encoded.ids, strict=True):
+            rows[place] = ids
+        return rows, encoded.truncated
+
+    def _run_inputs(
+        self, program: Callable[[Packed], Any], inputs: Iterable[Any], limit: int, *, per_token: bool = False
+    ) -> Iterator[np.ndarray]:
+        """Each input's result, in order, cutting texts to `limit` tokens and saying how many were cut."""
+
+        def prepare(chunk: list[Any]) -> tuple[Rows, int]:
+            ids, cut = self._to_ids(chunk, limit)
+            return make_rows(self._model.config, ids), cut
+
+        truncated = 0
+        for rows, cut in prefetch(prepare, in_chunks(inputs)):
+            truncated += cut
+            yield from run_rows(program, rows, max(limit, int(rows.lengths.max())), per_token=per_token)
+        if truncated:
+            texts = "1 text was" if truncated == 1 else f"{truncated} texts were"
+            warnings.warn(f"{texts} cut to the model's limit of {limit} tokens.", stacklevel=3)
+
+
+def in_chunks(inputs: Iterable[Any]) -> Iterator[list[Any]]:
+    return chunks(inputs, lambda item: len(item) if hasattr(item, "__len__") else 0, _CHUNK_CHARACTERS, _CHUNK_ROWS)
+
+
+def one_or_many(inputs: Any) -> tuple[list[Any], bool]:
+    """`inputs` as a list, and whether it was a single text or a single list of ids."""
+    if isinstance(inputs, str):
+        return [inputs], True
+    if isinstance(inputs, bytes | Mapping | set) or not isinstance(inputs, Iterable):
+        raise InputError(f"Expected a text or a list of texts, not {type(inputs).__name__}.")
+    items = list(inputs.tolist() if hasattr(inputs, "tolist") else inputs)
+    if items and all(isinstance(item, numbers.Integral) for item in items):
+        return [items], True
+    return items, False

@@ -1,0 +1,32 @@
+import os
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+import hypothesis
+import jax
+import pytest
+
+from tests import tiny
+
+# Silent broadcasts and promotions are faults here.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_num_cpu_devices", 2)
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint(model_type, head, **config)` gives a tiny PyTorch model and its folder. Change neither."""
+    made = {}
+
+    def make(model_type, head="lm", **config):
+        key = (model_type, head, repr(config))
+        if key not in made:
+            made[key] = tiny.write(tmp_path_factory.mktemp(model_type), model_type, head, **config)
+        return made[key]
+
+    return make

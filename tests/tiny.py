@@ -1,0 +1,149 @@
+"""Tiny random checkpoints that transformers writes, and PyTorch's answers for them.
+
+Biases and norm scales are random and several matrices are square, since zeros, ones and unequal shapes
+hide most conversion faults.
+"""
+
+import json
+import string
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tests.resources import reference
+
+VOCAB, WINDOW, WIDTH = 300, 48, 32
+END = 256
+
+_DECODER = {"n_embd": WIDTH, "n_layer": 2, "n_head": 4, "n_positions": WINDOW}
+_ENCODER = {
+    "hidden_size": WIDTH,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": WIDTH,
+    "max_position_embeddings": WINDOW,
+}
+CONFIGS = {
+    "bert": _ENCODER,
+    "gpt2": _DECODER | {"n_inner": WIDTH, "bos_token_id": END, "eos_token_id": END},
+    "ctrl": _DECODER | {"dff": WIDTH},
+}
+DECODERS = ("gpt2", "ctrl")
+_AUTO_CLASSES = {
+    None: "AutoModel",
+    "masked-lm": "AutoModelForMaskedLM",
+    "causal-lm": "AutoModelForCausalLM",
+    "sequence-classification": "AutoModelForSequenceClassification",
+    "token-classification": "AutoModelForTokenClassification",
+    "question-answering": "AutoModelForQuestionAnswering",
+}
+
+
+class Tiny(NamedTuple):
+    torch: Any
+    folder: Path
+
+
+def build(model_type, head="lm", seed=0, **config):
+    """A PyTorch model. The head "lm" is whichever language head the architecture has."""
+    torch, transformers = reference("torch"), reference("transformers")
+    if head == "lm":
+        head = "causal-lm" if model_type in DECODERS else "masked-lm"
+    config = transformers.AutoConfig.for_model(model_type, **{"vocab_size": VOCAB} | CONFIGS[model_type] | config)
+    model = getattr(transformers, _AUTO_CLASSES[head]).from_config(config, attn_implementation="eager")
+    torch.manual_seed(seed)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            is_scale = weight.ndim == 1 and name.endswith("weight")
+            # CTRL multiplies its table by the root of the width, and would then only ever echo its input.
+            spread = 0.04 if name.endswith("w.weight") else min(0.25, 1.5 / weight.shape[-1] ** 0.5)
+            weight.normal_(float(is_scale), spread)
+    return model.eval()
+
+
+def write(folder, model_type, head="lm", **config):
+    model = build(model_type, head, **config)
+    model.save_pretrained(folder)
+    if model_type == "gpt2":
+        write_byte_tokenizer(folder)
+    elif model_type == "ctrl":
+        write_ctrl_tokenizer(folder)
+    else:
+        write_wordpiece_tokenizer(folder)
+    return Tiny(model, folder)
+
+
+def write_wordpiece_tokenizer(folder):
+    pieces = [*string.ascii_lowercase, *string.digits]
+    words = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        *pieces,
+        *(f"##{p}" for p in pieces),
+        *".,:?!",
+        "the",
+        "cat",
+    ]
+    (folder / "vocab.txt").write_text("\n".join(words) + "\n")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "BertTokenizer"}))
+
+
+def write_byte_tokenizer(folder):
+    """Every byte, the end token, and a few tokens of two letters."""
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    merges = [(a, b) for a in "\u0120tae" for b in "abcdefghijk"][: VOCAB - END - 1]
+    tokens = [*sorted(ByteLevel.alphabet()), "<|endoftext|>", *(a + b for a, b in merges)]
+    _write_bpe(folder, tokens, merges, "GPT2Tokenizer")
+
+
+def write_ctrl_tokenizer(folder):
+    codes = ["Ask", "Tip", "Diet"]
+    merges = [(code[:i], code[i] + "</w>" * (i == len(code) - 1)) for code in codes for i in range(1, len(code))]
+    tokens = ["<unk>", *codes, *string.ascii_letters, *(f"{c}@@" for c in string.ascii_letters)]
+    _write_bpe(folder, tokens + [f"w{i}" for i in range(VOCAB - len(tokens))], merges, "CTRLTokenizer")
+
+
+def _write_bpe(folder, tokens, merges, name):
+    (folder / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate(tokens)}))
+    (folder / "merges.txt").write_text("#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in merges), "utf-8")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": name}))
+
+
+def random_rows(lengths, seed=0, vocab=VOCAB):
+    rng = np.random.default_rng(seed)
+    return [rng.integers(2, vocab, length).tolist() for length in lengths]
+
+
+def pad(rows, left=False):
+    """(ids, mask)"""
+    ids, mask = np.zeros((2, len(rows), max(map(len, rows))), np.int64)
+    for index, row in enumerate(rows):
+        place = slice(ids.shape[1] - len(row), None) if left else slice(len(row))
+        ids[index, place], mask[index, place] = row, 1
+    return ids, mask
+
+
+def torch_outputs(model, ids, mask=None, **inputs):
+    """PyTorch's outputs as a dict of NumPy arrays, or of lists of them."""
+    torch = reference("torch")
+    # Given positions and no mask, transformers takes a row for several packed ones.
+    inputs |= {"input_ids": ids, "attention_mask": np.ones(np.shape(ids), int) if mask is None else mask}
+    with torch.no_grad():
+        out = model(**{k: v if isinstance(v, bool) else torch.tensor(np.asarray(v)) for k, v in inputs.items()})
+    tensors = {name: value for name, value in out.items() if isinstance(value, torch.Tensor | tuple)}
+    return {k: [x.numpy() for x in v] if isinstance(v, tuple) else v.numpy() for k, v in tensors.items()}
+
+
+def assert_close(actual, expected, tolerance=1e-3):
+    assert np.shape(actual) == np.shape(expected)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, equal_nan=False)
+
+
+def cosines(a, b):
+    a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+    return (a * b).sum(-1) / np.linalg.norm(a, axis=-1) / np.linalg.norm(b, axis=-1)
