@@ -24,8 +24,13 @@ _ENCODER = {
     "intermediate_size": WIDTH,
     "max_position_embeddings": WINDOW,
 }
+# Two rows of the position table come before the first token's, and there is one segment.
+_ROBERTA = _ENCODER | {"max_position_embeddings": WINDOW + 2, "type_vocab_size": 1, "layer_norm_eps": 1e-5}
 CONFIGS = {
     "bert": _ENCODER,
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
+    "distilbert": {"dim": WIDTH, "n_layers": 2, "n_heads": 4, "hidden_dim": WIDTH, "max_position_embeddings": WINDOW},
     "gpt2": _DECODER | {"n_inner": WIDTH, "bos_token_id": END, "eos_token_id": END},
     "ctrl": _DECODER | {"dff": WIDTH},
 }
@@ -69,12 +74,18 @@ def write(folder, model_type, head="lm", **config):
         write_byte_tokenizer(folder)
     elif model_type == "ctrl":
         write_ctrl_tokenizer(folder)
+    elif model_type == "roberta":
+        write_roberta_tokenizer(folder)
+    elif model_type == "xlm-roberta":
+        write_unigram_tokenizer(folder)
+    elif model_type == "distilbert":
+        write_wordpiece_tokenizer(folder, "DistilBertTokenizer")
     else:
         write_wordpiece_tokenizer(folder)
     return Tiny(model, folder)
 
 
-def write_wordpiece_tokenizer(folder):
+def write_wordpiece_tokenizer(folder, name="BertTokenizer"):
     pieces = [*string.ascii_lowercase, *string.digits]
     words = [
         "[PAD]",
@@ -89,7 +100,7 @@ def write_wordpiece_tokenizer(folder):
         "cat",
     ]
     (folder / "vocab.txt").write_text("\n".join(words) + "\n")
-    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "BertTokenizer"}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": name}))
 
 
 def write_byte_tokenizer(folder):
@@ -99,6 +110,20 @@ def write_byte_tokenizer(folder):
     merges = [(a, b) for a in "\u0120tae" for b in "abcdefghijk"][: VOCAB - END - 1]
     tokens = [*sorted(ByteLevel.alphabet()), "<|endoftext|>", *(a + b for a, b in merges)]
     _write_bpe(folder, tokens, merges, "GPT2Tokenizer")
+
+
+def write_roberta_tokenizer(folder):
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    merges = [("\u0120", letter) for letter in string.ascii_lowercase]
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", *sorted(ByteLevel.alphabet()), *(a + b for a, b in merges), "<mask>"]
+    _write_bpe(folder, tokens, merges, "RobertaTokenizer")
+
+
+def write_unigram_tokenizer(folder):
+    pieces = [*string.ascii_letters, *string.digits, *".,:?!\u2581", *(f"\u2581{c}" for c in string.ascii_letters)]
+    vocab = [(token, 0.0) for token in ("<s>", "<pad>", "</s>", "<unk>")] + [(piece, -3.0) for piece in pieces]
+    reference("transformers").XLMRobertaTokenizer(vocab=[*vocab, ("<mask>", 0.0)]).save_pretrained(folder)
 
 
 def write_ctrl_tokenizer(folder):

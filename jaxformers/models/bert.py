@@ -17,14 +17,14 @@ from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenH
 class Bert(Backbone):
     causal = False
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, has_pooler: bool = True) -> None:
         width = config.hidden_size
         self.words = Embedding(config.vocab_size, width)
         self.positions = Embedding(config.max_position_embeddings, width)
         self.segments = Embedding(config.type_vocab_size, width) if config.type_vocab_size else None
         self.norm = LayerNorm(width, config.layer_norm_eps)
         self.blocks = make_blocks(PostNormBlock, config, config.layer_norm_eps)
-        self.pooler = Linear(width, width, "tanh")
+        self.pooler = Linear(width, width, "tanh") if has_pooler else None
         self.dropout = config.embedding_dropout
 
     def __call__(

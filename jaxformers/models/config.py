@@ -71,6 +71,7 @@ class Config:
     attention_dropout: float = 0.0
     hidden_dropout: float = 0.0
     classifier_dropout: float | None = None
+    span_dropout: float = 0.0
     initializer_range: float
     tie_word_embeddings: bool
     problem_type: str | None

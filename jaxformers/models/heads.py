@@ -64,25 +64,26 @@ def _classifier_dropout(config: Config) -> float:
 class SequenceHead(nnx.Module):
     """Classifies a row from the pooler's output, or from its "first" or "last" real token."""
 
-    def __init__(self, config: Config, reads: str, *, transform: str | None = None) -> None:
+    def __init__(self, config: Config, reads: str, *, transform: str | None = None, drops_input: bool = False) -> None:
         width, decoder = config.hidden_size, reads == "last"
         self.dense = Linear(width, width, transform) if transform else None
         self.classifier = Linear(width, len(config.labels), bias=not decoder)
         self.reads, self.dropout = reads, 0.0 if decoder else _classifier_dropout(config)
+        self.input_dropout = self.dropout if drops_input else 0.0
 
     def __call__(self, features: Features, context: Context) -> dict[str, Array]:
         x = features.pooled
         if x is None or self.reads != "pooler":
             x = pool(features.hidden, features.tokens.rows, features.row_count, self.reads)
         if self.dense is not None:
-            x = self.dense(x, context)
+            x = self.dense(context.dropout(x, self.input_dropout), context)
         return {"logits": self.classifier(context.dropout(x, self.dropout), context)}
 
 
 class TokenHead(nnx.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, dropout: float | None = None) -> None:
         self.classifier = Linear(config.hidden_size, len(config.labels))
-        self.dropout = _classifier_dropout(config)
+        self.dropout = _classifier_dropout(config) if dropout is None else dropout
 
     def __call__(self, features: Features, context: Context) -> dict[str, Array]:
         logits = self.classifier(context.dropout(features.hidden, self.dropout), context)
@@ -92,7 +93,8 @@ class TokenHead(nnx.Module):
 class SpanHead(nnx.Module):
     def __init__(self, config: Config) -> None:
         self.classifier = Linear(config.hidden_size, 2)
+        self.dropout = config.span_dropout
 
     def __call__(self, features: Features, context: Context) -> dict[str, Array]:
-        logits = zero_padding(self.classifier(features.hidden, context), features.tokens)
+        logits = zero_padding(self.classifier(context.dropout(features.hidden, self.dropout), context), features.tokens)
         return {"start_logits": logits[..., 0], "end_logits": logits[..., 1]}

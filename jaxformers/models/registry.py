@@ -3,6 +3,15 @@
 from jaxformers.models.architecture import Architecture
 from jaxformers.models.bert import BERT
 from jaxformers.models.ctrl import CTRL
+from jaxformers.models.distilbert import DISTILBERT
 from jaxformers.models.gpt2 import GPT_2
+from jaxformers.models.roberta import ROBERTA, XLM_ROBERTA
 
-ARCHITECTURES: dict[str, Architecture] = {"bert": BERT, "gpt2": GPT_2, "ctrl": CTRL}
+ARCHITECTURES: dict[str, Architecture] = {
+    "bert": BERT,
+    "roberta": ROBERTA,
+    "xlm-roberta": XLM_ROBERTA,
+    "distilbert": DISTILBERT,
+    "gpt2": GPT_2,
+    "ctrl": CTRL,
+}
