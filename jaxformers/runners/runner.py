@@ -4,9 +4,13 @@ import functools
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jaxformers.batching.packing import Packed
 from jaxformers.batching.rows import Rows, make_rows
@@ -21,11 +25,29 @@ from jaxformers.text.tokenizer import Tokenizer
 Input = str | Sequence[int]
 """A text, or its token ids."""
 
-_RUNNERS = {"embedding": "Embedder", "causal-lm": "Generator"}
+_RUNNERS = {
+    "embedding": "jf.Embedder",
+    "causal-lm": "jf.Generator",
+    "masked-lm": "jf.MaskFiller",
+    "sequence-classification": "jf.Classifier",
+    "token-classification": "jf.Tagger",
+    "question-answering": "jf.Answerer",
+}
 
 # Enough rows to pack tightly, and few enough that memory stays flat and progress shows.
 _CHUNK_CHARACTERS = 200_000
 _CHUNK_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two texts that make one row."""
+
+    first: str
+    second: str
+
+    def __len__(self) -> int:
+        return len(self.first) + len(self.second)
 
 
 class Runner:
@@ -73,7 +95,9 @@ class Runner:
         if self._head in (None, model.head_name):
             return
         has = f"the {model.head_name!r} head" if model.head_name else "no head"
-        fits = f"jf.{_RUNNERS[model.head_name]}, or " if model.head_name in _RUNNERS else ""
+        fits = f"{_RUNNERS[model.head_name]}, or " if model.head_name in _RUNNERS else ""
+        if model.head_name == "sequence-classification" and len(model.config.labels) == 1:
+            fits = f"jf.Reranker, {fits}"
         raise InputError(
             f"{name} has {has}, but jf.{type(self).__name__} needs the {self._head!r} head. "
             f"It fits {fits}jf.Encoder for pooled hidden states."
@@ -83,6 +107,17 @@ class Runner:
         if self.tokenizer is None:
             raise InputError("This runner has no tokenizer, so it takes token ids only. Pass tokenizer= for text.")
         return self.tokenizer
+
+    @property
+    def _limit(self) -> int:
+        """The most tokens in a row: the model's limit, or the tokenizer's if that is lower."""
+        limit = self._model.config.max_length
+        return limit if self.tokenizer is None else min(limit, self.tokenizer.max_length or limit)
+
+    def _pair_rows(self, ids: Sequence[Any], types: Sequence[Any] | None) -> Rows:
+        """Some checkpoints with no second segment come with BERT's tokenizer, which marks one all the same."""
+        config = self._model.config
+        return make_rows(config, ids, types if config.type_vocab_size > 1 else None)
 
     def _to_ids(self, inputs: Sequence[Any], max_length: int | None = None) -> tuple[list[Any], int]:
         """Tokenize the texts among `inputs`. Also returns how many were cut to `max_length`."""
@@ -101,9 +136,16 @@ class Runner:
     def _run_inputs(
         self, program: Callable[[Packed], Any], inputs: Iterable[Any], limit: int, *, per_token: bool = False
     ) -> Iterator[np.ndarray]:
-        """Each input's result, in order, cutting texts to `limit` tokens and saying how many were cut."""
+        """Each input's result, in order, cutting texts to `limit` tokens and saying how many were cut.
+
+        The inputs are texts and lists of ids, or else all are `Pair`s.
+        """
 
         def prepare(chunk: list[Any]) -> tuple[Rows, int]:
+            if isinstance(chunk[0], Pair):
+                firsts, seconds = [pair.first for pair in chunk], [pair.second for pair in chunk]
+                encoded = self._require_tokenizer()._encode_rows(firsts, seconds, max_length=limit)
+                return self._pair_rows(encoded.ids, encoded.types), encoded.truncated
             ids, cut = self._to_ids(chunk, limit)
             return make_rows(self._model.config, ids), cut
 
@@ -114,6 +156,22 @@ class Runner:
         if truncated:
             texts = "1 text was" if truncated == 1 else f"{truncated} texts were"
             warnings.warn(f"{texts} cut to the model's limit of {limit} tokens.", stacklevel=3)
+
+
+@functools.partial(jax.jit, static_argnames="names")
+def head_outputs(flat: FlatModel, packed: Packed, names: tuple[str, ...] = ("logits",)) -> Array:
+    """One of the head's outputs, or several along a last axis."""
+    model = flat.model
+    context = model._context()
+    features, _ = model._features(packed.tokens(model.backbone.causal), packed.row_count, context)
+    outputs = model.head(features, context)
+    return outputs[names[0]] if len(names) == 1 else jnp.stack([outputs[name] for name in names], -1)
+
+
+def require_texts(name: str, values: Iterable[Any]) -> None:
+    for value in values:
+        if not isinstance(value, str):
+            raise InputError(f"{name} must be text, not {type(value).__name__} ({value!r:.40}).")
 
 
 def in_chunks(inputs: Iterable[Any]) -> Iterator[list[Any]]:

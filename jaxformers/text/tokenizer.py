@@ -16,6 +16,7 @@ from jaxformers.text import pieces, trimming
 from jaxformers.text.offsets import Aligner
 from jaxformers.text.pipeline import Pipeline
 from jaxformers.text.template import TRUNCATIONS, Template, kept_lengths
+from jaxformers.text.words import Word, whole_words
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,15 @@ class Window:
     ids: list[int]
     token_type_ids: list[int]
     offsets: list[tuple[int, int]]
+
+
+class Cover(NamedTuple):
+    """A text's windows, and where its own tokens lie in them."""
+
+    windows: list[Window]
+    ranges: list[range]  # Which of the text's tokens each window holds.
+    lead: int  # How many ids come before them in each window.
+    spans: list[tuple[int, int]]  # Each token's place in the text.
 
 
 class EncodedRows(NamedTuple):
@@ -146,6 +156,9 @@ class Tokenizer:
 
         The first text of a pair is repeated whole in every window.
         """
+        return self._cover(text, pair, max_length, stride).windows
+
+    def _cover(self, text: str, pair: str | None, max_length: int, stride: int) -> Cover:
         texts = [_checked_text(text, "text")] + ([] if pair is None else [_checked_text(pair, "pair")])
         template = self._template(pair is not None, True)
         *fixed, ids = self._bare_ids(texts)
@@ -167,7 +180,8 @@ class Tokenizer:
             segments = [segment * self._conventions.has_segments for segment in template.segments(parts)]
             offsets = template.spread([*nowhere, spans[start : start + room]], (0, 0))
             windows.append(Window(template.ids(parts), segments, offsets))
-        return windows
+        lead = template.spread([*([False] * len(row) for row in fixed), [True]], False).index(True)
+        return Cover(windows, [range(start, min(start + room, len(ids))) for start in starts], lead, spans)
 
     def encode_file(self, path: Source, *, encoding: str | None = None) -> np.ndarray:
         """The int32 ids of a text file, read in pieces, with its line ends kept and no special tokens."""
@@ -265,6 +279,10 @@ class Tokenizer:
     def _word_ids(self, text: str) -> list[int]:
         """The word of each id in `encode(text, add_special_tokens=False)`."""
         return self._aligner.word_ids(_checked_text(text, "text"))
+
+    def _words(self, text: str, spans: list[tuple[int, int]]) -> list[Word]:
+        """The whole words of a text whose tokens lie at `spans`."""
+        return whole_words(text, spans, self._word_ids(text), split_further=self._pipeline.kind != "wordpiece")
 
     def _save(self, folder: Path) -> None:
         for name, content in self._files.items():

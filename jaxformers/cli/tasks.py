@@ -1,0 +1,134 @@
+"""The commands for fine-tuned checkpoints: `classify`, `rerank`, `tag`, `answer` and `fill`."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import click
+
+import jaxformers as jf
+from jaxformers.cli.file_options import file_options, records
+from jaxformers.cli.model_options import check_files, model_options, with_progress
+from jaxformers.files.errors import InputError
+
+
+@click.command()
+@click.argument("file")
+@model_options("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+@click.option("--pairs", is_flag=True, help="Read pairs, such as text and text_pair. Two --column flags imply it.")
+@file_options
+def classify(file: str, model: str, dtype: str | None, output: str | None, pairs: bool, **reading: Any) -> None:
+    """Give each line or record of FILE a label. "-" is standard input."""
+    from jaxformers.runners.runner import Pair
+
+    check_files(file, output)
+    pairs = pairs or len(reading["column"]) > 1
+    rows, echoed = itertools.tee(_pairs(file, reading) if pairs else records(file, **reading))
+    results = jf.Classifier(model, dtype=dtype)._classifications(Pair(*row) if pairs else row[0] for row in rows)
+    described = (dict(zip(("text", "text_pair"), row, strict=False)) for row in echoed)
+    _write(output, (next(described) | dataclasses.asdict(result) for result in with_progress(results, file)))
+
+
+@click.command()
+@click.argument("query")
+@click.argument("file")
+@model_options("cross-encoder/ms-marco-MiniLM-L6-v2")
+@click.option("--top-k", type=click.IntRange(1), help="Keep only the best so many.")
+@file_options
+def rerank(
+    query: str, file: str, model: str, dtype: str | None, output: str | None, top_k: int | None, **reading: Any
+) -> None:
+    """Sort the lines or records of FILE by their relevance to QUERY, best first."""
+    check_files(file, output)
+    documents = list(_texts(file, reading))
+    reranker = jf.Reranker(model, dtype=dtype)
+
+    def ranked() -> Iterator[dict[str, Any]]:
+        for one in reranker._ranking(list(with_progress(reranker._logits(query, documents), file)))[:top_k]:
+            yield dataclasses.asdict(one) | {"text": documents[one.index]}
+
+    _write(output, ranked())
+
+
+@click.command()
+@click.argument("file")
+@model_options("dslim/bert-base-NER")
+@file_options
+def tag(file: str, model: str, dtype: str | None, output: str | None, **reading: Any) -> None:
+    """Find the entities in each line or record of FILE, however long. "-" is standard input."""
+    check_files(file, output)
+    texts, echoed = itertools.tee(_texts(file, reading))
+    results = with_progress(jf.Tagger(model, dtype=dtype)._entities(texts), file)
+    _write(output, ({"text": next(echoed), "entities": _dicts(entities)} for entities in results))
+
+
+@click.command()
+@click.argument("file")
+@model_options("distilbert/distilbert-base-cased-distilled-squad")
+@click.option("--question", help="Ask this of each line or record, which is then only a context.")
+@click.option("--whole", is_flag=True, help="With --question, take all the lines or records as one context.")
+@file_options
+def answer(
+    file: str, model: str, dtype: str | None, output: str | None, question: str | None, whole: bool, **reading: Any
+) -> None:
+    """Answer the question in each record of FILE from its context, or ask --question of a text."""
+    from jaxformers.files.records import format_of
+    from jaxformers.runners.runner import Pair
+
+    check_files(file, output)
+    if question is not None:
+        contexts = ["\n".join(_texts(file, reading))] if whole else _texts(file, reading)
+        pairs = (Pair(question, context) for context in contexts)
+    elif whole or format_of(file, reading["format"]) == "text":
+        raise InputError("Give --question, or a CSV, TSV or JSON Lines file with a question and a context a record.")
+    else:
+        pairs = (Pair(*row) for row in _pairs(file, reading))
+    asked, echoed = itertools.tee(pairs)
+    results = jf.Answerer(model, dtype=dtype)._answers(asked)
+    answers = (
+        {"question": next(echoed).first, "answer": one.text, "start": one.start, "end": one.end, "score": one.score}
+        for one in with_progress(results, "-" if whole else file)
+    )
+    _write(output, answers)
+
+
+@click.command()
+@click.argument("text", required=False)
+@model_options("google-bert/bert-base-uncased")
+@click.option("--file", help='Fill each line or record of this file instead. "-" is standard input.')
+@click.option("--top-k", type=int, default=5, show_default=True, help="Candidates for each mask.")
+@file_options
+def fill(
+    text: str | None, model: str, dtype: str | None, output: str | None, file: str | None, top_k: int, **reading: Any
+) -> None:
+    """Give the likeliest tokens for each mask in TEXT: [MASK] for BERT, <mask> for RoBERTa."""
+    if (text is None) == (file is None):
+        raise InputError("Give either a TEXT with a mask in it, or --file.")
+    check_files(file or "-", output)
+    texts, echoed = itertools.tee([text or ""] if file is None else _texts(file, reading))
+    results = with_progress(jf.MaskFiller(model, dtype=dtype)._fills(texts, top_k), file or "-")
+    _write(output, ({"text": next(echoed), "masks": list(map(_dicts, masks))} for masks in results))
+
+
+def _texts(file: str, reading: dict[str, Any]) -> Iterator[str]:
+    return (text for (text,) in records(file, **reading))
+
+
+def _pairs(file: str, reading: dict[str, Any]) -> Iterator[tuple[str, ...]]:
+    if len(reading["column"]) == 1:
+        raise InputError("--column is given once, but a pair has 2 texts. Give it once for each.")
+    options: dict[str, Any] = reading | {"column": reading["column"] or (None, None)}
+    return records(file, most_columns=2, **options)
+
+
+def _dicts(results: Iterable[Any]) -> list[dict[str, Any]]:
+    return list(map(dataclasses.asdict, results))
+
+
+def _write(output: str | None, results: Iterable[dict[str, Any]]) -> None:
+    from jaxformers.files.outputs import open_writer
+
+    with open_writer(output) as writer:
+        for result in results:
+            writer.write(result)

@@ -1,0 +1,102 @@
+"""The span of a context that answers a question."""
+
+import bisect
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxformers.files.errors import InputError
+from jaxformers.runners.results import Mark, Result, highlighted, softmax
+from jaxformers.runners.runner import Pair, require_texts
+from jaxformers.runners.windowed import Document, WindowedRunner, WindowLogits
+
+# In tokens, as in BERT's SQuAD recipe, which most checkpoints were trained by.
+_WINDOW, _OVERLAP, _LONGEST_ANSWER = 384, 128, 30
+_SHOWN_CHARACTERS = 400  # On each side of an answer in a notebook.
+
+
+@dataclass(frozen=True, repr=False)
+class Answer(Result):
+    """Whole words of the context, which `start` and `end` slice. `score` is the span's probability.
+
+    >>> answer = jf.Answer("Oslo", 3, 7, 0.98)
+    >>> "In Oslo."[answer.start : answer.end]
+    'Oslo'
+    """
+
+    text: str
+    start: int
+    end: int
+    score: float
+
+    # Not a field, so that it stays out of comparisons and `dataclasses.asdict`.
+    _context = ""
+
+    def _repr_html_(self) -> str:
+        first, stop = max(self.start - _SHOWN_CHARACTERS, 0), self.end + _SHOWN_CHARACTERS
+        before = "\u2026" * (0 < first < len(self._context)) + self._context[first : self.start]
+        after = self._context[self.end : stop] + "\u2026" * (stop < len(self._context))
+        return highlighted(before + self.text + after, [Mark(len(before), len(before + self.text), "", self.score)])
+
+
+class Answerer(WindowedRunner):
+    """Answers a question with a span of a context of any length.
+
+    >>> answerer = jf.Answerer("distilbert/distilbert-base-cased-distilled-squad")
+    >>> answerer.answer("Where did Ada live?", "Ada Lovelace lived in London.").text
+    'London'
+    """
+
+    _head = "question-answering"
+
+    def answer(self, question: str, context: str) -> Answer:
+        """The best span of up to 30 tokens. A context with no words gives an empty answer, with score 0."""
+        require_texts("The question", [question])
+        require_texts("The context", [context])
+        (answer,) = self._answers([Pair(question, context)])
+        return answer
+
+    def _answers(self, pairs: Iterable[Pair]) -> Iterator[Answer]:
+        for document, logits in self._run_documents(pairs, self._with_question, ("start_logits", "end_logits")):
+            answer = self._best(document, logits) if document.words else Answer("", 0, 0, 0.0)
+            object.__setattr__(answer, "_context", document.text)
+            yield answer
+
+    def _with_question(self, pair: Pair) -> Document:
+        window = min(_WINDOW, self._limit)
+        taken = len(self._require_tokenizer().encode(pair.first, ""))
+        if taken > (most := window * 3 // 4):
+            raise InputError(
+                f"The question {pair.first[:40]!r}... takes {taken} tokens, but the limit is {most}. "
+                "Shorten it, and check that it has not changed places with the context."
+            )
+        stride = min(_OVERLAP, (window - taken) // 2)
+        return self._document(pair.second, question=pair.first, max_length=window, stride=stride)
+
+    def _best(self, document: Document, logits: WindowLogits) -> Answer:
+        text, cover, words = document
+        contexts = [window[cover.lead :][: len(held)] for window, held in zip(logits, cover.ranges, strict=True)]
+        # Windows compete by logits. Probabilities sum to 1 even in a window that holds no answer.
+        spans = [_best_span(context) for context in contexts]
+        at = max(range(len(spans)), key=lambda index: spans[index][0])
+        _, first, last = spans[at]
+
+        # A model points at [CLS] when it sees no answer, so that place takes its share of the probability.
+        has_class_token = cover.lead > 0 and cover.windows[at].ids[0] in self._require_tokenizer()._special_ids
+        starts, ends = softmax(np.concatenate([contexts[at], logits[at][: int(has_class_token)]]).T)
+
+        first_tokens = [word.token for word in words]
+        opening, closing = (
+            words[max(bisect.bisect_right(first_tokens, cover.ranges[at][token]) - 1, 0)] for token in (first, last)
+        )
+        return Answer(text[opening.start : closing.end], opening.start, closing.end, float(starts[first] * ends[last]))
+
+
+def _best_span(logits: Float[np.ndarray, "tokens 2"]) -> tuple[float, int, int]:
+    """The highest sum of a start and an end logit, with its first and last token."""
+    ends = np.pad(logits[:, 1], (0, _LONGEST_ANSWER - 1), constant_values=-np.inf)
+    sums = logits[:, :1] + np.lib.stride_tricks.sliding_window_view(ends, _LONGEST_ANSWER)
+    first, further = divmod(int(sums.argmax()), _LONGEST_ANSWER)
+    return float(sums[first, further]), first, first + further

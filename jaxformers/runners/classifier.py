@@ -1,0 +1,75 @@
+"""A label for each text, or each pair of texts."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxformers.files.errors import InputError
+from jaxformers.runners.results import Result, sigmoid, softmax
+from jaxformers.runners.runner import Input, Pair, Runner, head_outputs, one_or_many, require_texts
+
+
+@dataclass(frozen=True, repr=False)
+class Classification(Result):
+    """The best label with its score, and every label's score in the checkpoint's order.
+
+    >>> jf.Classification("spam", 0.75, {"ham": 0.25, "spam": 0.75}).scores["ham"]
+    0.25
+    """
+
+    label: str
+    score: float
+    scores: dict[str, float]
+
+
+class Classifier(Runner):
+    """Classifies texts or pairs, with the checkpoint's labels.
+
+    >>> classifier = jf.Classifier("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    >>> classifier.classify("A quiet, moving film.").label
+    'POSITIVE'
+    """
+
+    _head = "sequence-classification"
+
+    def classify(
+        self, texts: str | Iterable[Input], pairs: str | Iterable[str] | None = None
+    ) -> Classification | list[Classification]:
+        """One result a text, in input order. Rows past the model's limit are cut, with a warning.
+
+        Scores are a softmax; a sigmoid for a multi-label checkpoint or one with a single label; and the
+        raw outputs for a regression.
+
+        Args:
+            pairs: The second text for each of `texts`, such as the hypothesis for a premise.
+        """
+        inputs, single = one_or_many(texts)
+        for item in inputs:
+            if isinstance(item, list | tuple) and item and isinstance(item[0], str):
+                raise InputError(f"{item!r:.60} is not one text. Give pairs as two lists: classify(texts, pairs).")
+        if pairs is not None:
+            seconds, _ = one_or_many(pairs)
+            if len(seconds) != len(inputs):
+                raise InputError(f"There are {len(inputs)} texts but {len(seconds)} pairs. Give one for each text.")
+            require_texts("Each half of a pair", [*inputs, *seconds])
+            inputs = list(map(Pair, inputs, seconds))
+        results = list(self._classifications(inputs))
+        return results[0] if single else results
+
+    def _classifications(self, inputs: Iterable[Input | Pair]) -> Iterator[Classification]:
+        return map(
+            self._classification, self._run_inputs(functools.partial(head_outputs, self._flat), inputs, self._limit)
+        )
+
+    def _classification(self, logits: Float[np.ndarray, " labels"]) -> Classification:
+        labels, problem = self._model.config.labels, self._model.config.problem_type
+        if problem == "regression":
+            scores = logits.tolist()
+        else:
+            independent = problem == "multi_label_classification" or len(labels) == 1
+            scores = (sigmoid if independent else softmax)(logits).tolist()
+        best = int(logits.argmax())
+        return Classification(labels[best], scores[best], dict(zip(labels, scores, strict=True)))

@@ -1,0 +1,109 @@
+"""The likeliest tokens for each mask in a text."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxformers.batching.packing import Packed
+from jaxformers.batching.rows import make_rows
+from jaxformers.batching.running import FlatModel, chunks, run_rows
+from jaxformers.files.errors import InputError, check_integer
+from jaxformers.models.inputs import too_long
+from jaxformers.runners.results import Result
+from jaxformers.runners.runner import Runner, require_texts
+
+# Small chunks, since every token's hidden state is held until its chunk is done.
+_CHUNK_CHARACTERS, _CHUNK_ROWS = 20_000, 256
+# Masks are scored in blocks of one size, which compiles once.
+_MASKS_AT_ONCE = 16
+
+
+@dataclass(frozen=True, repr=False)
+class Candidate(Result):
+    """A token as text, and its probability.
+
+    >>> jf.Candidate("paris", 0.416789)
+    Candidate(token='paris', score=0.4168)
+    """
+
+    token: str
+    score: float
+
+
+class MaskFiller(Runner):
+    """Predicts masked tokens.
+
+    >>> filler = jf.MaskFiller("google-bert/bert-base-uncased")
+    >>> filler.fill("The capital of France is [MASK].")[0][0].token
+    'paris'
+    """
+
+    _head = "masked-lm"
+
+    def fill(self, text: str, top_k: int = 5) -> list[list[Candidate]]:
+        """For each mask, its `top_k` candidates, best first. Each is predicted with the other masks in place."""
+        require_texts("What is filled", [text])
+        if not text.strip():
+            raise self._no_mask(text)
+        (masks,) = self._fills([text], top_k)
+        return masks
+
+    def _fills(self, texts: Iterable[str], top_k: int) -> Iterator[list[list[Candidate]]]:
+        """A blank text has no masks here, so that a file's blank lines keep their rows."""
+        config, tokenizer = self._model.config, self._require_tokenizer()
+        # Some tables are padded with rows that no token has.
+        known = min(config.vocab_size, tokenizer.vocab_size)
+        top_k = check_integer("top_k", top_k, 1, known)
+        program = functools.partial(_hidden_states, self._flat)
+        for chunk in chunks(texts, len, _CHUNK_CHARACTERS, _CHUNK_ROWS):
+            rows = tokenizer._encode_rows(chunk).ids
+            places = [self._mask_places(text, ids) for text, ids in zip(chunk, rows, strict=True)]
+            states = run_rows(program, make_rows(config, rows), config.max_length, per_token=True)
+            at_masks = np.concatenate([hidden[masks] for hidden, masks in zip(states, places, strict=True)])
+            candidates = self._candidates(at_masks, top_k, known)
+            yield from (list(itertools.islice(candidates, len(masks))) for masks in places)
+
+    def _mask_places(self, text: str, ids: list[int]) -> list[int]:
+        mask = self._require_tokenizer().mask_token_id
+        places = [place for place, id in enumerate(ids) if id == mask]
+        if not places and text.strip():
+            raise self._no_mask(text)
+        if len(ids) > self._model.config.max_length:
+            raise too_long(f"The text {text[:40]!r}...", len(ids), self._model.config.max_length)
+        return places
+
+    def _no_mask(self, text: str) -> InputError:
+        tokenizer = self._require_tokenizer()
+        if tokenizer.mask_token_id is None:
+            return InputError("This tokenizer has no mask token. Pass the model's own as tokenizer=.")
+        mask = tokenizer.decode([tokenizer.mask_token_id])
+        return InputError(f"The text {text[:60]!r} has no mask. Write {mask} where a token is missing.")
+
+    def _candidates(
+        self, states: Float[np.ndarray, "masks width"], top_k: int, known: int
+    ) -> Iterator[list[Candidate]]:
+        decode = self._require_tokenizer().decode
+        for start in range(0, len(states), _MASKS_AT_ONCE):
+            block = states[start : start + _MASKS_AT_ONCE]
+            padded = np.pad(block, ((0, _MASKS_AT_ONCE - len(block)), (0, 0)))
+            scores, ids = (np.asarray(x)[: len(block)].tolist() for x in _likeliest(self._flat, padded, top_k, known))
+            for mask_ids, mask_scores in zip(ids, scores, strict=True):
+                yield [Candidate(decode([id]), score) for id, score in zip(mask_ids, mask_scores, strict=True)]
+
+
+@jax.jit
+def _hidden_states(flat: FlatModel, packed: Packed) -> Float[Array, "lines length width"]:
+    model = flat.model
+    return model.backbone(packed.tokens(model.backbone.causal), None, model._context())[0]
+
+
+@functools.partial(jax.jit, static_argnames=("top_k", "known"))
+def _likeliest(
+    flat: FlatModel, states: Float[Array, "masks width"], top_k: int, known: int
+) -> tuple[Float[Array, "masks top_k"], Int[Array, "masks top_k"]]:
+    return jax.lax.top_k(jax.nn.softmax(flat.model._word_logits(states))[:, :known], top_k)

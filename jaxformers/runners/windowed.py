@@ -1,0 +1,49 @@
+"""Running documents of any length, as overlapping windows packed together."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxformers.batching.rows import Rows
+from jaxformers.batching.running import prefetch, run_rows
+from jaxformers.runners.runner import Runner, head_outputs, in_chunks
+from jaxformers.text.tokenizer import Cover
+from jaxformers.text.words import Word
+
+T = TypeVar("T")
+
+WindowLogits = list[Float[np.ndarray, "length classes"]]
+
+
+class Document(NamedTuple):
+    text: str
+    cover: Cover
+    words: list[Word]
+
+
+class WindowedRunner(Runner):
+    def _document(self, text: str, *, question: str | None = None, max_length: int, stride: int) -> Document:
+        tokenizer = self._require_tokenizer()
+        first, second = (text, None) if question is None else (question, text)
+        cover = tokenizer._cover(first, second, max_length, stride)
+        return Document(text, cover, tokenizer._words(text, cover.spans))
+
+    def _run_documents(
+        self, inputs: Iterable[T], to_document: Callable[[T], Document], outputs: tuple[str, ...]
+    ) -> Iterator[tuple[Document, WindowLogits]]:
+        """Each input's document, with the head's outputs for each of its windows."""
+
+        def prepare(chunk: list[T]) -> tuple[list[Document], Rows]:
+            documents = list(map(to_document, chunk))
+            windows = [window for document in documents for window in document.cover.windows]
+            return documents, self._pair_rows([w.ids for w in windows], [w.token_type_ids for w in windows])
+
+        program = functools.partial(head_outputs, self._flat, names=outputs)
+        for documents, rows in prefetch(prepare, in_chunks(inputs)):
+            logits = iter(run_rows(program, rows, self._limit, per_token=True))
+            for document in documents:
+                yield document, list(itertools.islice(logits, len(document.cover.windows)))
