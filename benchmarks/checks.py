@@ -84,6 +84,28 @@ def text(c: Comparison) -> Verdict:
     return Verdict(bool(c.answer) and not c.exact, f"first {_shared(c.answer, want)} characters agree")
 
 
+def labels(c: Comparison) -> Verdict:
+    """Each text's label and its score."""
+    pairs = list(zip(c.answer, c.reference, strict=True))
+    same = float(np.mean([got[0] == want[0] for got, want in pairs]))
+    if not c.exact:
+        return Verdict(same > 0.75, f"{same:.1%} of labels agree")
+    error = max(abs(got[1] - want[1]) for got, want in pairs)
+    return Verdict(same == 1 and error <= TOLERANCE, f"{same:.1%} of labels agree, error {error:.0e}")
+
+
+def ranking(c: Comparison) -> Verdict:
+    """Scores by document index."""
+    if c.answer.keys() != c.reference.keys():
+        return Verdict(False, "wrong documents")
+    got, want = (np.array([scores[i] for i in c.reference]) for scores in (c.answer, c.reference))
+    if c.exact:
+        error = float(np.abs(got - want).max())
+        return Verdict(error <= TOLERANCE, f"error {error:.0e}")
+    correlation = float(np.corrcoef(_ranks(got), _ranks(want))[0, 1])
+    return Verdict(correlation > 0.5, f"rank correlation {correlation:.4f}")
+
+
 def _shapes(rows: Sequence) -> list[tuple[int, ...]]:
     return [np.shape(row) for row in rows]
 

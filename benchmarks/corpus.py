@@ -38,6 +38,10 @@ class Corpus:
         blocks = (block.split() for block in re.split(r"\n\s*\n", self.text))
         return self._first(count, [" ".join(words) for words in blocks if len(words) >= 5], "paragraphs")
 
+    def sentences(self, count: int) -> list[str]:
+        sentences = re.split(r"(?<=[.!?]) ", " ".join(self.text.split()))
+        return self._first(count, sentences, "sentences")
+
     def tokens(self, model: str, count: int) -> list[int]:
         """The first tokens, with whitespace collapsed."""
         # Every word is at least one token, so the rest of a long file need not be tokenized.

@@ -82,6 +82,24 @@ _ALL = [
     variant("gpt2/window-end", prompts(length=950), prompt_alone="gpt2/first-token-950"),
     gpt2("gpt2/first-token-950", prompts(length=950, new=1), rounds=3),
     gpt2("accuracy/gpt2-perplexity", windows, method="score", check=checks.perplexity, rounds=0),
+    Workload(
+        "classify/300-sentences",
+        lambda c: {"texts": c.sentences(300)},
+        model="distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        task="Classifier",
+        method="classify",
+        check=checks.labels,
+        rate=(300, "texts"),
+    ),
+    Workload(
+        "rerank/300-paragraphs",
+        lambda c: {"query": "What did they say about the war?", "documents": c.paragraphs(300)},
+        model="cross-encoder/ms-marco-MiniLM-L6-v2",
+        task="Reranker",
+        method="rerank",
+        check=checks.ranking,
+        rate=(300, "texts"),
+    ),
 ]
 WORKLOADS = {workload.name: workload for workload in _ALL}
 

@@ -18,12 +18,12 @@ class Engine:
     module: str
     packages: tuple[str, ...]  # whose versions are reported
     dtypes: tuple[str, ...]
-    tasks: tuple[str, ...] = ("Encoder", "Embedder", "Generator")
+    tasks: tuple[str, ...] = ("Encoder", "Embedder", "Generator", "Classifier", "Reranker")
 
 
 ENGINES = {
     OURS: Engine("ours", ("jaxformers", "jax", "flax"), DTYPES),
     REFERENCE: Engine("pytorch", ("torch", "transformers", "sentence-transformers"), ("float32", "bfloat16")),
-    "ctranslate2": Engine("ct2", ("ctranslate2",), ("float32", "int8")),
+    "ctranslate2": Engine("ct2", ("ctranslate2",), ("float32", "int8"), ("Encoder", "Embedder", "Generator")),
     "onnxruntime": Engine("ort", ("onnxruntime",), ("float32", "int8"), ("Encoder", "Embedder")),
 }

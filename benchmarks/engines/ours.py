@@ -10,7 +10,7 @@ import jaxformers as jf
 Rows = list[list[int]]
 
 # The package loads its names lazily. Touching them here keeps imports out of the load time, as for peers.
-_RUNNERS = jf.Encoder, jf.Embedder, jf.Generator
+_RUNNERS = jf.Encoder, jf.Embedder, jf.Generator, jf.Classifier, jf.Reranker
 
 
 class Encoder:
@@ -45,3 +45,19 @@ class Generator:
 
     def score(self, rows: Rows) -> list[np.ndarray]:
         return [np.asarray(scores) for scores in self.runner.score(rows)]
+
+
+class Classifier:
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        self.runner = jf.Classifier(str(source), dtype=dtype)
+
+    def classify(self, texts: list[str]) -> list[tuple[str, float]]:
+        return [(result.label, float(result.score)) for result in self.runner.classify(texts)]
+
+
+class Reranker:
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        self.runner = jf.Reranker(str(source), dtype=dtype)
+
+    def rerank(self, query: str, documents: list[str]) -> dict[int, float]:
+        return {int(result.index): float(result.score) for result in self.runner.rerank(query, documents)}

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from sentence_transformers import SentenceTransformer
-from transformers import BertModel, GPT2LMHeadModel
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from transformers import AutoModelForSequenceClassification, BertModel, GPT2LMHeadModel, pipeline
 
 from benchmarks.engines import THREADS
 from benchmarks.engines.base import BatchedEncoder, Rows, padded
@@ -68,3 +68,26 @@ class Generator:
             logits = self.model(ids[None], use_cache=False).logits[0, :-1].float()
             scores.append(logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].numpy())
         return scores
+
+
+class Classifier:
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        model = AutoModelForSequenceClassification.from_pretrained(source, **options(dtype))
+        self.pipeline = pipeline("text-classification", model, tokenizer=str(source), device="cpu")
+
+    @torch.inference_mode()
+    def classify(self, texts: list[str]) -> list[tuple[str, float]]:
+        # The pipeline batches texts as they come. Sorting them first spares it most of its padding.
+        order = sorted(range(len(texts)), key=lambda i: len(texts[i]))
+        results = self.pipeline([texts[i] for i in order], batch_size=32, truncation=True)
+        return [(results[i]["label"], results[i]["score"]) for i in np.argsort(order)]
+
+
+class Reranker:
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        self.model = CrossEncoder(str(source), device="cpu", model_kwargs=options(dtype))
+
+    @torch.inference_mode()
+    def rerank(self, query: str, documents: list[str]) -> dict[int, float]:
+        ranking = self.model.rank(query, documents, batch_size=32, show_progress_bar=False)
+        return {int(entry["corpus_id"]): float(entry["score"]) for entry in ranking}
