@@ -76,7 +76,8 @@ def _calibrated(weight: jax.Array, channels: Channels | None) -> Int8Matrix:
     mean = channels.total / channels.tokens
     spread = np.sqrt(np.maximum(channels.squares / channels.tokens - mean**2, 0))
     # SmoothQuant's even split, on root mean squares: after the rotation those, not peaks, set the error.
-    gain = np.sqrt(_floored(np.asarray(_column_sizes(weight))) / _floored(spread))
+    # A channel that was quiet in calibration may not be so later, so its gain is limited.
+    gain = np.sqrt(_floored(np.asarray(_column_sizes(weight)), 1e-4) / _floored(spread, 0.1))
     return to_int8(weight, mean.astype(np.float32), gain.astype(np.float32))
 
 
@@ -85,9 +86,8 @@ def _column_sizes(weight: jax.Array) -> jax.Array:
     return jnp.sqrt(jnp.square(weight.astype(jnp.float32)).mean(0))
 
 
-def _floored(sizes: np.ndarray) -> np.ndarray:
-    """A channel that was quiet in calibration may not be so later, and must not get a huge gain."""
-    return np.maximum(sizes, 0.1 * sizes.mean()) if sizes.any() else np.ones_like(sizes)
+def _floored(sizes: np.ndarray, share_of_median: float) -> np.ndarray:
+    return np.maximum(sizes, share_of_median * np.median(sizes[sizes > 0])) if sizes.any() else np.ones_like(sizes)
 
 
 @functools.cache
