@@ -1,0 +1,36 @@
+"""What transformers generates."""
+
+from tests.resources import reference
+
+
+def transformers_generate(model, prompt, **options):
+    """[(token ids, beam score or None)] for one prompt alone."""
+    torch = reference("torch")
+    ids = torch.tensor([prompt])
+    out = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        pad_token_id=1,
+        return_dict_in_generate=True,
+        output_scores=True,
+        **options,
+    )
+    rows = out.sequences[:, len(prompt) :].tolist()
+    if options.get("num_beams", 1) == 1:
+        return [(rows[0], None)]
+    lengths = (out.beam_indices >= 0).sum(-1).tolist()
+    return [(row[:n], score) for row, n, score in zip(rows, lengths, out.sequences_scores.tolist(), strict=True)]
+
+
+def assert_same_generations(ours, theirs):
+    ours = ours if isinstance(ours, list) else [ours]
+    assert [one.token_ids for one in ours] == [ids for ids, _ in theirs]
+    assert all(score is None or abs(one.score - score) < 1e-3 for one, (_, score) in zip(ours, theirs, strict=True))
+
+
+def torch_scores(model, ids):
+    """The log-probability of each token after the first."""
+    torch = reference("torch")
+    with torch.no_grad():
+        logits = model(torch.tensor([ids])).logits[0, :-1]
+    return logits.log_softmax(-1)[range(len(ids) - 1), ids[1:]].numpy()

@@ -1,0 +1,39 @@
+import jax
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxformers.decoding.stopping import STOPPED, Spellings, Stops, build_stops
+from jaxformers.decoding.transcript import Transcript
+
+PIECES = [b"a", b"b", b"ab", b"bab", b" ", b"", b"\xc3", b"\xa9", b"\xa9a"]
+SPELLINGS = Spellings.of(PIECES)
+STOPS = st.lists(st.text("ab \xe9", min_size=1, max_size=4), min_size=1, max_size=3)
+TOKENS = st.lists(st.integers(0, len(PIECES) - 1), max_size=12)
+advance = jax.jit(Stops.advance)
+
+
+class Speller:
+    _spaces_after_words = False
+    _spelling = PIECES.__getitem__
+
+
+@given(STOPS, TOKENS)
+def test_the_automaton_stops_exactly_when_a_stop_string_has_appeared(strings, tokens):
+    stops, state, text = build_stops(strings, SPELLINGS), np.zeros(1, np.int32), b""
+    for token in tokens:
+        state, text = advance(stops, state, np.array([token])), text + PIECES[token]
+        assert (state[0] == STOPPED) == any(string.encode() in text for string in strings)
+
+
+@given(STOPS, TOKENS)
+def test_streamed_pieces_join_to_the_text_before_the_stop(strings, tokens):
+    spelt, pieces, transcript = b"", [], Transcript(Speller(), (), strings)
+    for index, token in enumerate(tokens):
+        spelt += PIECES[token]
+        final = index == len(tokens) - 1 or any(string.encode() in spelt for string in strings)
+        pieces.append(transcript.add([token], final=final))
+        if final:
+            break
+    text = spelt.decode(errors="replace")
+    assert "".join(pieces) == text[: min((text.find(s) for s in strings if s in text), default=None)]

@@ -1,0 +1,58 @@
+// Runs one kernel of the tile code without XLA, for sanitizers and emulators.
+// Usage: run_tiles KERNEL OUTPUT_COUNT NUMBER... -- FILE...   The result goes to standard output.
+// Every buffer has its exact size, so that a sanitizer sees any access past its end.
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+
+using namespace jaxformers;
+
+struct OneThread final : Workers {
+  int64_t count() const override { return 3; }
+  void run(int64_t tasks, Task task, const void* closure) const override {
+    while (tasks--) task(closure, tasks);
+  }
+  void* scratch(size_t bytes) const override {
+    std::free(memory);
+    if (posix_memalign(&memory, 64, bytes)) std::abort();
+    return memory;
+  }
+  ~OneThread() { std::free(memory); }
+  mutable void* memory = nullptr;
+};
+
+int main(int count, char** arguments) {
+  const std::string kernel = arguments[1];
+  std::vector<float> out(std::atoll(arguments[2]));
+  std::vector<double> n;
+  int at = 3;
+  while (std::string(arguments[at]) != "--") n.push_back(std::atof(arguments[at++]));
+  std::vector<std::vector<uint8_t>> files;
+  while (++at < count) {
+    FILE* file = std::fopen(arguments[at], "rb");
+    std::fseek(file, 0, SEEK_END);
+    auto& bytes = files.emplace_back(std::ftell(file));
+    std::rewind(file);
+    if (!bytes.empty() && !std::fread(bytes.data(), bytes.size(), 1, file)) return 1;
+    std::fclose(file);
+  }
+  auto floats = [&](int index) { return reinterpret_cast<const float*>(files[index].data()); };
+  auto size = [&](int index) { return static_cast<int64_t>(n[index]); };
+
+  const OneThread workers;
+  const Kernels& kernels = INSTRUCTION_SET;
+  if (kernel == "attention") {
+    kernels.attention({size(0), size(1), size(2), size(3), size(4), floats(0), floats(1), floats(2), files[3].data(),
+                       float(n[5]), out.data()}, workers);
+  } else if (kernel == "layer_norm") {
+    kernels.layer_norm({size(0), size(1), floats(0), floats(3), floats(1), floats(2), float(n[2]), out.data()}, workers);
+  } else {
+    const Product p{size(0), size(1), size(2), floats(0), floats(files.size() - 1), Activation(size(3)), out.data()};
+    if (kernel == "int8") kernels.int8_product(p, {files[1].data(), floats(2), floats(3), floats(4), floats(5)}, workers);
+    else kernels.float_product(p, files[1].data(), FloatType(size(4)), workers);
+  }
+  std::fwrite(out.data(), sizeof(float), out.size(), stdout);
+}

@@ -1,0 +1,157 @@
+"""The products, attention and layer norm: every back end against an independent calculation."""
+
+import functools
+import platform
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import scipy.special
+
+from jaxformers.kernels.attention import attention
+from jaxformers.kernels.cpu import calls, library
+from jaxformers.kernels.int8 import to_int8
+from jaxformers.kernels.linear import linear, take_rows
+from jaxformers.kernels.norm import layer_norm
+from tests.kernels.cases import all_cases, assert_matches, attention_case, normal
+from tests.tiny import assert_close
+
+needs_native = pytest.mark.skipif(bool(library.why_unavailable()), reason="the native kernels are not built")
+each_back_end = pytest.mark.parametrize("implementation", ["xla", pytest.param("native", marks=needs_native)])
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(1)
+
+
+@pytest.fixture
+def matrices(rng):
+    weight = normal(rng, 70, 200) / np.float32(14)
+    return weight, to_int8(weight, normal(rng, 200), np.exp(normal(rng, 200) / 2))
+
+
+@pytest.mark.skipif(not shutil.which("g++") or platform.machine() != "x86_64", reason="needs g++ on x86-64")
+def test_with_a_compiler_the_install_built_the_kernels():
+    assert library.why_unavailable() is None
+
+
+@pytest.mark.parametrize("instruction_set", ["avx512_vnni", "avx2", "arm_dotprod"])
+def test_each_instruction_set_matches_the_reference(instruction_set):
+    if not library.select(instruction_set):
+        pytest.skip(f"this CPU or build lacks {instruction_set}")
+    try:
+        for name, (case, expected) in all_cases().items():
+            assert_matches(case.run("native"), expected, name)
+    finally:
+        library.select()
+
+
+@each_back_end
+def test_activations_are_exact_over_the_whole_range(implementation):
+    x = np.concatenate([np.linspace(-12, 12, 2001), [-1e4, 1e4, -1e15, 1e15]]).astype(np.float32)
+    wide = x.astype(np.float64)
+    exact = {
+        "gelu": wide * scipy.special.ndtr(wide),
+        "gelu_tanh": wide / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (wide + 0.044715 * wide**3))),
+        "silu": wide * scipy.special.expit(wide),
+    }
+    for activation, expected in exact.items():
+        y = linear(x[:, None], np.ones((1, 1), np.float32), activation=activation, implementation=implementation)
+        np.testing.assert_allclose(y[:, 0], expected, rtol=1e-6, atol=2e-6)
+
+
+@each_back_end
+def test_layer_norm_of_a_row_with_a_huge_mean(implementation, rng):
+    x = normal(rng, 2, 768) + 2000
+    ones, wide = np.ones(768, np.float32), x.astype(np.float64)
+    expected = (wide - wide.mean(-1, keepdims=True)) / wide.std(-1, keepdims=True)
+    assert_close(layer_norm(x, ones, 0 * ones, epsilon=1e-12, implementation=implementation), expected)
+
+
+@each_back_end
+@pytest.mark.parametrize("queries", [2, 40])
+def test_attention_with_huge_scores_and_fully_masked_rows(implementation, queries, rng):
+    q, k, v, visible = attention_case(rng, queries, 40, 2, 16).operands
+    q, k = np.round(q * 300), np.round(k * 300)
+    scores = np.where(visible[:, None], np.einsum("bqhd,bkhd->bhqk", q, k, dtype=float) / 4, -1e300)
+    expected = np.einsum("bhqk,bkhd->bqhd", scipy.special.softmax(scores, -1), v) * visible.any(-1)[..., None, None]
+    run = functools.partial(attention, scale=0.25, implementation=implementation)
+    assert scores.max() > np.finfo(np.float16).max
+    assert_close(run(q, k, v, visible), expected, 1e-5)
+    assert np.isfinite(jax.grad(lambda q: run(q, k, v, visible).sum())(q)).all()
+
+
+@each_back_end
+def test_int8_is_close_to_float_and_rows_stand_alone(implementation, matrices, rng):
+    weight, matrix = matrices
+    x = normal(rng, 5, 200)
+    run = functools.partial(linear, weight=matrix, implementation=implementation)
+    assert_close(run(x), x @ weight.T, 0.1)
+    neighbours = x.copy()
+    neighbours[1], neighbours[2], neighbours[3, 150] = 1e30, matrix.center, np.nan
+    result = np.asarray(run(neighbours))
+    np.testing.assert_array_equal(result[[0, 4]], np.asarray(run(x))[[0, 4]])
+    assert_close(result[2], weight @ matrix.center, 1e-5)  # All zero once centred.
+    assert np.isfinite(result[1]).all() and np.isnan(result[3]).all()
+
+
+def test_int8_rows_are_the_tables(matrices):
+    weight, matrix = matrices
+    ids = np.array([[0, 63], [64, 69]])
+    assert_close(take_rows(matrix, ids), weight[ids], 0.01)
+
+
+@each_back_end
+def test_int8_under_vmap_and_grad(implementation, matrices, rng):
+    matrix = matrices[1]
+    rounded_weight = np.asarray(take_rows(matrix, np.arange(70)))
+    x, slope = normal(rng, 3, 4, 200), normal(rng, 3, 4, 70)
+    run = functools.partial(linear, implementation=implementation)
+    expected = run(x, matrix)
+    assert_close(jax.jit(jax.vmap(run, (0, None)))(x, matrix), expected, 1e-5)
+    stacked = jax.tree.map(lambda leaf: np.stack([leaf] * 3), matrix)
+    assert_close(jax.vmap(run)(x, stacked), expected, 1e-5)
+    assert_close(jax.grad(lambda x: (run(x, matrix) * slope).sum())(x), slope @ rounded_weight, 1e-4)
+
+
+@needs_native
+def test_the_kernel_is_chosen_when_lowering(matrices):
+    def lowered(platform, **options):
+        function = jax.jit(functools.partial(linear, **options))
+        return (
+            function.trace(np.zeros((2, 200), np.float32), matrices[1]).lower(lowering_platforms=(platform,)).as_text()
+        )
+
+    assert "jaxformers_int8" in lowered("cpu")
+    assert not any(
+        "jaxformers_int8" in text for text in (lowered("cuda"), lowered("tpu"), lowered("cpu", implementation="xla"))
+    )
+
+
+def _valid_calls():
+    def zeros(*shape, dtype=np.float32):
+        return np.zeros(shape, dtype)
+
+    int8 = [zeros(1, 1, 32, 64, 4, dtype=np.uint8), zeros(1, 1, 64), zeros(8), zeros(8), zeros(4)]
+    product, heads = {"activation": np.int32(0)}, [zeros(1, 2, 2, 4)] * 3
+    return [
+        ("int8_product", (2, 4), [zeros(2, 8), zeros(4), *int8], product),
+        ("float_product", (2, 4), [zeros(2, 8), zeros(4), zeros(4, 8)], product),
+        ("attention", (1, 2, 2, 4), [*heads, zeros(1, 2, 2, dtype=bool)], {"scale": np.float32(1)}),
+        ("layer_norm", (2, 8), [zeros(2, 8), zeros(2, 8), zeros(8), zeros(8)], {"epsilon": np.float32(1)}),
+    ]
+
+
+@needs_native
+@pytest.mark.parametrize(("target", "shape", "operands", "attributes"), _valid_calls(), ids=lambda x: str(x)[:14])
+def test_every_wrong_shape_or_type_is_refused(target, shape, operands, attributes):
+    calls._call(target, shape, *operands, **attributes).block_until_ready()
+    wrong = [((shape[0] + 1, *shape[1:]), operands)]
+    for index, operand in enumerate(operands):
+        for changed in (operand[..., :-1], operand.astype(np.int16), operand[None]):
+            wrong.append((shape, [*operands[:index], changed, *operands[index + 1 :]]))
+    for result, given in wrong:
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="INVALID_ARGUMENT"):
+            calls._call(target, result, *given, **attributes).block_until_ready()

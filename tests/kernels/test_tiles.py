@@ -1,0 +1,74 @@
+"""The tile code on its own: under AddressSanitizer and UBSan, and for Arm under an emulator."""
+
+import json
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from jaxformers.kernels.attention import attention
+from jaxformers.kernels.cpu import library
+from jaxformers.kernels.norm import layer_norm
+from tests.kernels.cases import ACTIVATIONS, all_cases, assert_matches
+
+SOURCES = Path(library.__file__).parent
+SETS = json.loads((SOURCES / "instruction_sets.json").read_text())
+
+
+def build(folder, compiler, name, flags):
+    program = folder / "run_tiles"
+    sources = [SOURCES / "tiles.cc", Path(__file__).with_name("run_tiles.cc")]
+    command = [compiler, "-std=c++17", f"-DINSTRUCTION_SET={name}", f"-I{SOURCES}", *flags, *sources, "-o", program]
+    subprocess.run(command, check=True)
+    return program
+
+
+def describe(case):
+    """The kernel's name and numbers, as run_tiles.cc reads them."""
+    first, second = case.operands[:2]
+    if case.kernel is attention:
+        return "attention", [*first.shape[:2], *second.shape[1:], case.options["scale"]]
+    if case.kernel is layer_norm:
+        return "layer_norm", [*first.shape, case.options["epsilon"]]
+    numbers = [*first.shape, second.shape[0], ACTIVATIONS.index(case.options["activation"])]
+    if second.dtype == "int8":
+        return "int8", numbers
+    return "float", [*numbers, ("float32", "bfloat16", "float16").index(str(second.dtype))]
+
+
+def check_all_cases(command, folder):
+    for name, (case, expected) in all_cases().items():
+        kernel, numbers = describe(case)
+        arrays = jax.tree.leaves(case.operands, is_leaf=lambda operand: operand is None)
+        files = [folder / str(index) for index in range(len(arrays))]
+        for file, array in zip(files, arrays, strict=True):
+            file.write_bytes(b"" if array is None else np.asarray(array).tobytes())
+        ran = subprocess.run(
+            [*command, kernel, *map(str, [expected.size, *numbers]), "--", *files], capture_output=True
+        )
+        assert (ran.returncode, ran.stderr.decode()) == (0, ""), name
+        assert_matches(np.frombuffer(ran.stdout, np.float32).reshape(expected.shape), expected, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SETS.get(platform.machine(), {}))
+def test_clean_under_sanitizers(name, tmp_path):
+    runs_here = library.select(name)
+    library.select()
+    if not runs_here or not shutil.which("g++"):
+        pytest.skip(f"needs g++ and a CPU with {name}")
+    flags = [*SETS[platform.machine()][name], "-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    check_all_cases([build(tmp_path, "g++", name, flags)], tmp_path)
+
+
+@pytest.mark.slow
+def test_arm_matches_the_reference(tmp_path):
+    compiler, emulator = shutil.which("aarch64-linux-gnu-g++"), shutil.which("qemu-aarch64")
+    if not compiler or not emulator:
+        pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")
+    program = build(tmp_path, compiler, "arm_dotprod", [*SETS["aarch64"]["arm_dotprod"], "-O2", "-static"])
+    check_all_cases([emulator, "-cpu", "max", program], tmp_path)
