@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+NATIVE := $(wildcard jaxformers/kernels/cpu/*.h jaxformers/kernels/cpu/*.cc) setup.py
+
+.PHONY: demo test test-all test-rest lint bench
+
+demo: .venv/installed
+	$(BIN)/python examples/demo.py
+
+test: .venv/installed-dev
+	$(PYTEST) -m "not hub and not slow"
+
+test-all: test test-rest
+
+# Real checkpoints, sanitizers, the Arm emulator and the long runs.
+test-rest: .venv/installed-dev
+	$(PYTEST) -m "hub or slow"
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Flags go in ARGS: make bench ARGS="--only gpt2 --dtypes int8"
+bench: .venv/installed .venv-bench/installed
+	$(BIN)/python -m benchmarks --peers .venv-bench/bin/python $(ARGS)
+
+# Dependency groups need pip 25.1.
+.venv/created .venv-bench/created:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet "pip>=25.1"
+	touch $@
+
+.venv/installed: .venv/created pyproject.toml $(NATIVE)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --group dev
+	touch $@
+
+.venv-bench/installed: .venv-bench/created pyproject.toml
+	.venv-bench/bin/pip install --quiet --group bench
+	touch $@
