@@ -16,7 +16,7 @@ from jaxformers.kernels.cpu import calls
 _FULL = jax.lax.Precision.HIGHEST
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "implementation"))
+@functools.partial(jax.jit, static_argnames=("scale", "dtype", "implementation"))
 def attention(
     query: Float[Array, "batch queries heads depth"],
     key: Float[Array, "batch keys heads depth"],
@@ -24,6 +24,7 @@ def attention(
     visible: Bool[Array, "batch queries keys"],
     *,
     scale: float,
+    dtype: str = "float32",
     implementation: Implementation | None = None,
 ) -> Float[Array, "batch queries heads depth"]:
     """Each query's average of the values it sees. A query that sees none gives zeros."""

@@ -22,6 +22,10 @@ def check_implementation(implementation: str | None, operation: str, offered: tu
         raise InputError(f"The native kernels cannot run: {reason}. Or use implementation=None.")
 
 
+def check_model_implementation(implementation: str | None) -> None:
+    check_implementation(implementation, "A model", ("xla", "native"))
+
+
 def dispatch(
     implementation: Implementation | None,
     reference: Callable[..., Array],
