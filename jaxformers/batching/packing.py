@@ -54,14 +54,19 @@ def tokens_per_batch() -> int:
     return 1024 if jax.default_backend() == "cpu" else 16384
 
 
-def pack(rows: Rows, limit: int, *, full_lines_only: bool = False) -> Iterator[Batch]:
+def pack(rows: Rows, limit: int, *, shares: int = 1, full_lines_only: bool = False) -> Iterator[Batch]:
     """Batches that hold every row once. `limit` is the length of the longest row allowed.
 
+    With `shares`, each batch has a multiple of so many lines, evenly filled, for as many devices.
     `full_lines_only` is for work done once, where compiling a further shape costs more than padding does.
     """
     limit = max(limit, _SHORTEST)
     full = min(_LINE, limit)
     sizes = np.maximum(rows.lengths, _SHORTEST)
+    if shares > 1:
+        lines = _fill_lines(sizes, min(full, bucket(-(-int(sizes.sum()) // shares) + int(sizes.max(initial=0)), limit)))
+        yield from _in_batches(rows, lines, sizes, limit, shares)
+        return
     full_lines = []
     for line in _fill_lines(sizes, full):
         length = bucket(int(sizes[line].sum()), limit)
@@ -71,9 +76,15 @@ def pack(rows: Rows, limit: int, *, full_lines_only: bool = False) -> Iterator[B
             full_lines.append(line)
         else:
             yield _batch(rows, [line], length)
-    while full_lines:
-        count = 2 ** (min(len(full_lines), max(tokens_per_batch() // full, 1)).bit_length() - 1)
-        yield _batch(rows, [full_lines.pop() for _ in range(count)], full)
+    yield from _in_batches(rows, full_lines, sizes, limit, shares)
+
+
+def _in_batches(rows: Rows, lines: list[list[int]], sizes: np.ndarray, limit: int, shares: int) -> Iterator[Batch]:
+    most = max(tokens_per_batch() // min(_LINE, limit), 1)
+    while lines:
+        count = shares * 2 ** (min(-(-len(lines) // shares), most).bit_length() - 1)
+        taken, lines = lines[:count], lines[count:]
+        yield _batch(rows, taken, bucket(max(int(sizes[line].sum()) for line in taken), limit), count)
 
 
 def _fill_lines(sizes: np.ndarray, room: int) -> list[list[int]]:
@@ -93,7 +104,7 @@ def _fill_lines(sizes: np.ndarray, room: int) -> list[list[int]]:
     return lines
 
 
-def _batch(rows: Rows, lines: list[list[int]], length: int) -> Batch:
+def _batch(rows: Rows, lines: list[list[int]], length: int, count: int = 1) -> Batch:
     members = np.concatenate(lines)
     lengths = rows.lengths[members]
     starts = np.concatenate(
@@ -103,9 +114,9 @@ def _batch(rows: Rows, lines: list[list[int]], length: int) -> Batch:
     source, target = np.repeat(rows.starts[members], lengths) + within, np.repeat(starts, lengths) + within
 
     def spread(values: np.ndarray, padding: int = 0) -> np.ndarray:
-        placed = np.full(len(lines) * length, padding, np.int32)
+        placed = np.full(count * length, padding, np.int32)
         placed[target] = values
-        return placed.reshape(len(lines), length)
+        return placed.reshape(count, length)
 
     packed = Packed(
         spread(rows.ids[source]),

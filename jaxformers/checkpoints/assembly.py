@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxformers.checkpoints.filling import by_plain_name, fill, resolve_tied
@@ -16,6 +17,7 @@ from jaxformers.models.architecture import Architecture
 from jaxformers.models.config import OTHER_KEYS, SHARED_KEYS, Config
 from jaxformers.models.embedding import EmbeddingHead, Recipe
 from jaxformers.models.model import Model
+from jaxformers.models.placement import check_mesh
 from jaxformers.models.registry import ARCHITECTURES
 
 # transformers accepts these names for any architecture, beside its own.
@@ -103,6 +105,7 @@ def assemble(
     dtype: str,
     key: Array | None,
     implementation: Implementation | None,
+    mesh: Mesh | None = None,
 ) -> Model:
     config, tensors = checkpoint.config, dict(checkpoint.tensors)
     architecture = ARCHITECTURES[config.model_type]
@@ -116,6 +119,9 @@ def assemble(
         tensors |= {tensor.name: tensor for tensor in stages}
     has_pooler = any(name.startswith(("pooler.", "backbone.pooler.")) for name in tensors)
     model = empty_model(config, head, recipe, has_pooler, implementation)
+    if mesh is not None:
+        check_mesh(mesh, config)
+        model.mesh = mesh
     plan = saved_weights(model) if checkpoint.saved_dtype else stored_weights(model)
 
     fresh = {}
@@ -125,7 +131,11 @@ def assemble(
                 f"{checkpoint.name} has {f'the {own_head!r} head' if own_head else 'no head'}, not the {head!r} "
                 "head. To add a new, untrained one, pass key=jax.random.key(0)."
             )
-        new = ("head.",) if has_pooler else ("head.", "backbone.pooler.")
+        if not isinstance(key, jax.Array):
+            raise InputError(f"key={key!r} is not a random key. Give one such as jax.random.key(0).")
+        # For another number of labels, the trained layers below the classifier are kept.
+        new: tuple[str, ...] = ("head.classifier." if head == checkpoint.head else "head.",)
+        new += () if has_pooler else ("backbone.pooler.",)
         fresh = {path: jax.random.fold_in(key, i) for i, path in enumerate(plan) if path.startswith(new)}
 
     wanted = {name for path, stored in plan.items() if path not in fresh for name in stored.names}

@@ -13,6 +13,7 @@ from jaxformers.files.errors import CheckpointError
 from jaxformers.models.architecture import Architecture
 from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
+from jaxformers.models.placement import placer
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import named_weights, storage_dtype
 
@@ -50,6 +51,7 @@ def fill(
         ],
         unknown=[tensor.name for name, tensor in tensors.items() if name not in wanted],
     )
+    place = placer(model)
     # Largest first: the passing second copy of a big table is gone before the rest has arrived.
     for path, weight in sorted(named_weights(model).items(), key=lambda item: -item[1].get_value().size):
         stored = plan[path]
@@ -60,7 +62,7 @@ def fill(
         if isinstance(value, np.ndarray):
             value = np.ascontiguousarray(value, storage_dtype(value, dtype))
         # Waiting keeps host copies from piling up behind transfers that have not finished.
-        weight.set_value(jax.block_until_ready(jax.device_put(value)))
+        weight.set_value(jax.block_until_ready(place(path, value)))
 
 
 def report(source: str, **problems: list[str]) -> None:

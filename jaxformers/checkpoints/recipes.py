@@ -3,8 +3,9 @@
 import dataclasses
 from typing import Any
 
+from jaxformers.checkpoints.formats import list_tensors
 from jaxformers.checkpoints.names import dense_stage_name
-from jaxformers.checkpoints.tensors import Tensor, list_tensors
+from jaxformers.checkpoints.tensors import Tensor
 from jaxformers.files.errors import InputError, check_choice, check_integer
 from jaxformers.files.sources import ModelFiles
 from jaxformers.models.embedding import Dense, Normalize, Recipe

@@ -41,6 +41,11 @@ def save(model: Model, folder: Source, *, tokenizer: Tokenizer | None = None, ov
     'int8'
     """
     check_writable(model, tokenizer)
+    with atomic_folder(folder, overwrite=overwrite) as draft:
+        write_saved(model, draft, tokenizer)
+
+
+def write_saved(model: Model, folder: Path, tokenizer: Tokenizer | None) -> None:
     tensors: dict[str, Any] = {}
     for path, weight in named_weights(model).items():
         value = weight.get_value()
@@ -56,12 +61,11 @@ def save(model: Model, folder: Source, *, tokenizer: Tokenizer | None = None, ov
         "recipe": _recipe_to_json(model.head.recipe) if model.head_name == "embedding" else None,
         "config": model.config.to_dict(),
     }
-    with atomic_folder(folder, overwrite=overwrite) as draft:
-        write_safetensors(draft / _WEIGHTS, tensors)
-        if tokenizer is not None:
-            tokenizer._save(draft)
-        # Last, so that even the hidden draft of a killed save does not load.
-        write_json(draft / MANIFEST, manifest)
+    write_safetensors(folder / _WEIGHTS, tensors)
+    if tokenizer is not None:
+        tokenizer._save(folder)
+    # Last, so that even the hidden draft of a killed save does not load.
+    write_json(folder / MANIFEST, manifest)
 
 
 def check_writable(model: Any, tokenizer: Any) -> None:
@@ -88,13 +92,18 @@ def open_saved(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Checkp
         check_integer("format_version", version, 1, FORMAT_VERSION)
         check_choice("dtype", manifest["dtype"], DTYPES)
         check_choice("block_size", manifest["block_size"], (BLOCK if manifest["dtype"] == "int8" else None,))
-        config = read_config(dict(manifest["config"]), overrides, files.name)
+        config = read_config(dict(manifest["config"]), None, files.name)
         check_choice("head", manifest["head"], (None, "embedding", *ARCHITECTURES[config.model_type].heads))
         recipe = _recipe_from_json(manifest["recipe"], config) if manifest["head"] == "embedding" else None
-    except (InputError, KeyError, TypeError, AttributeError) as error:
+    except CheckpointError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else error
         raise CheckpointError(f"{MANIFEST} in {files.name} cannot be used: {problem}") from None
     tensors = _join_int8(read_safetensors(files, _WEIGHTS), files.name)
+    if any(tensor.dtype == "calibrated int8" for tensor in tensors.values()) != (manifest["dtype"] == "int8"):
+        raise CheckpointError(f"{MANIFEST} in {files.name} says {manifest['dtype']}, but {_WEIGHTS} is not.")
+    config = read_config(config.to_dict(), overrides, files.name)
     read_recipe: Any = None if recipe is None else lambda: (recipe, [])
     return Checkpoint(files.name, config, tensors, manifest["head"], read_recipe, saved_dtype=manifest["dtype"])
 

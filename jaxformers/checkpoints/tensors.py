@@ -25,13 +25,21 @@ class Tensor:
     read: Callable[[], Any]
 
 
+def in_memory(name: str, array: np.ndarray) -> Tensor:
+    return Tensor(name, array.shape, array.dtype.name, lambda: array)
+
+
+def damaged(path: Path, reason: object) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged or cut short ({reason}). Download or copy it again.")
+
+
 def read_safetensors(files: ModelFiles, file: str) -> list[Tensor]:
     path = files.path(file)
     try:
         # Mapping the file, which is the default, would count each weight twice towards peak memory.
         opened: Any = safe_open(path, "numpy", backend="pread")
     except SafetensorError as error:
-        raise CheckpointError(f"{path} is damaged or cut short ({error}). Download or copy it again.") from None
+        raise damaged(path, error) from None
 
     def describe(name: str) -> Tensor:
         view = opened.get_slice(name)
@@ -48,23 +56,3 @@ def write_safetensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str
     except SafetensorError as error:
         raise OSError(f"Could not write {path.name}: {error}") from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # It comes out readable by its owner alone.
-
-
-_READERS: dict[str, Callable[[ModelFiles, str], list[Tensor]]] = {"model.safetensors": read_safetensors}
-
-
-def list_tensors(files: ModelFiles, folder: str = "") -> list[Tensor]:
-    """The tensors of the first weights file, or set of shards, that `folder` has."""
-    for name, read in _READERS.items():
-        if folder + name in files:
-            return read(files, folder + name)
-        if (index := f"{folder}{name}.index.json") in files:
-            return [tensor for shard in _shards(files, index) for tensor in read(files, folder + shard)]
-    raise CheckpointError(f"{files.name} has no weights: expected {' or '.join(folder + n for n in _READERS)}.")
-
-
-def _shards(files: ModelFiles, index: str) -> list[str]:
-    placed = files.json(index).get("weight_map")
-    if not isinstance(placed, dict) or not all(isinstance(shard, str) for shard in placed.values()):
-        raise CheckpointError(f"{index} in {files.name} has no weight_map from tensors to files.")
-    return sorted(set(placed.values()))

@@ -8,15 +8,18 @@ from collections.abc import Sequence
 import click
 
 from jaxformers import __version__
+from jaxformers.cli.convert import convert
 from jaxformers.cli.embed import embed
 from jaxformers.cli.file_options import note
 from jaxformers.cli.generate import generate, score
 from jaxformers.cli.info import info
+from jaxformers.cli.parity import parity
+from jaxformers.cli.tasks import answer, classify, fill, rerank, tag
 from jaxformers.cli.tokenize import detokenize, tokenize
 
 
 @click.group(
-    commands=[embed, generate, score, tokenize, detokenize, info],
+    commands=[embed, generate, score, classify, rerank, tag, answer, fill, tokenize, detokenize, convert, parity, info],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="jaxformers")

@@ -13,6 +13,7 @@ from jaxformers.decoding import loop
 from jaxformers.decoding.options import Options
 from jaxformers.decoding.rules import Rules
 from jaxformers.decoding.search import Results, Search
+from jaxformers.layers.sharding import axis_size
 from jaxformers.models.config import Config
 from jaxformers.models.model import Model
 
@@ -67,13 +68,14 @@ class Decoding:
         self._flat, self._config, self._rules, self._options = flat, model.config, rules, options
         self._live = np.arange(len(requests))  # The request on each line of the state.
         self._results: dict[int, list[Continuation]] = {}
-        search = _start(requests, options, model.config)
+        self._shares = axis_size(model.mesh, "data")
+        search = _start(requests, self._lines_for(len(requests)), options, model.config)
         lines, beams, horizon = search.tokens.shape
 
         cache = model._empty_cache(lines, horizon * beams)
         last_hidden = np.zeros((lines, model.config.hidden_size), np.float32)
         rows = make_rows(model.config, [request.prompt for request in requests])
-        for packed, members, _ in pack(rows, model.config.max_length):
+        for packed, members, _ in pack(rows, model.config.max_length, shares=self._shares):
             hidden, present = loop.read_prompts(flat, packed)
             line = np.where(packed.rows >= 0, members[packed.rows], -1).astype(np.int32)
             places = jax.device_put((line, packed.positions * beams))
@@ -107,15 +109,18 @@ class Decoding:
             ]
         return [self._results[request] for request in sorted(self._results)]
 
+    def _lines_for(self, requests: int) -> int:
+        return self._shares * _power_of_two(-(-requests // self._shares))
+
     def _fit(self) -> int:
         """Drop finished lines and grow the horizon where that is due. Returns the steps there is room for."""
         lines, beams, horizon = self._search.tokens.shape
         active = np.flatnonzero(~np.asarray(self._search.done))
         longest = int(np.asarray(self._search.lengths)[active].max())
         wanted = max(horizon, horizon_for(longest + 1, self._config))
-        if wanted > horizon or _power_of_two(len(active)) < lines:
+        if wanted > horizon or self._lines_for(len(active)) < lines:
             self.results()
-            kept = np.resize(active, _power_of_two(len(active))).astype(np.int32)
+            kept = np.resize(active, self._lines_for(len(active))).astype(np.int32)
 
             def resize(x: Any) -> np.ndarray:
                 x = np.asarray(x)[kept]
@@ -128,9 +133,9 @@ class Decoding:
         return wanted - longest
 
 
-def _start(requests: Sequence[Request], options: Options, config: Config) -> Any:
+def _start(requests: Sequence[Request], lines: int, options: Options, config: Config) -> Any:
     """The state before any new token. Lines past the requests are finished from the start."""
-    lines, beams = _power_of_two(len(requests)), options.num_beams
+    beams = options.num_beams
     horizon = horizon_for(max(len(request.prompt) for request in requests) + 1, config)
     tokens, lengths = np.zeros((lines, beams, horizon), np.int32), np.ones(lines, np.int32)
     streams = np.zeros((lines, 4), np.uint32)

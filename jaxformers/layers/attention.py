@@ -8,6 +8,7 @@ from jaxformers.kernels.attention import attention, attention_weights, weighted_
 from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.context import Context
 from jaxformers.layers.linear import Linear
+from jaxformers.layers.sharding import by_heads
 from jaxformers.layers.tokens import Tokens
 
 
@@ -17,8 +18,8 @@ class Attention(nnx.Module):
     def __init__(self, width: int, heads: int, scale: float, dropout: float) -> None:
         # One product gives all three, ordered [head, (query, key, value), depth], so that cutting its
         # outputs into equal parts cuts between heads.
-        self.qkv = Linear(width, 3 * width)
-        self.out = Linear(width, width)
+        self.qkv = Linear(width, 3 * width, sides=("outputs",))
+        self.out = Linear(width, width, sides=("inputs", "outputs"))
         self.heads, self.scale, self.dropout = heads, scale, dropout
 
     def __call__(
@@ -30,7 +31,7 @@ class Attention(nnx.Module):
         query, key, value = (context.tap(self, self.points[i], qkv[:, :, :, i]) for i in range(3))
         seen = LayerCache(key, value)
         if past is not None and tokens.slots is not None:
-            seen = past.write(jnp.arange(batch)[:, None], tokens.slots, seen)
+            seen = by_heads(_remember, context.mesh, batch)((past, seen), tokens.slots)
 
         if context.is_hooked(self, "weights") or context.drops(self.dropout):
             # A fused kernel never holds the weights, so they are spelt out when something needs them.
@@ -38,5 +39,12 @@ class Attention(nnx.Module):
             weights = context.tap(self, "weights", context.dropout(weights, self.dropout))
             heads = weighted_values(weights, seen.values)
         else:
-            heads = attention(query, *seen, tokens.visible, scale=self.scale, implementation=context.implementation)
+            options = {"dtype": str(self.qkv.weight.get_value().dtype), "implementation": context.implementation}
+            attend = by_heads(lambda qkv, mask: attention(*qkv, mask, scale=self.scale, **options), context.mesh, batch)
+            heads = attend((query, *seen), tokens.visible)
         return self.out(context.tap(self, "heads", heads).reshape(x.shape), context), seen
+
+
+def _remember(caches: tuple[LayerCache, LayerCache], slots: Array) -> LayerCache:
+    past, new = caches
+    return past.write(jnp.arange(len(slots))[:, None], slots, new)

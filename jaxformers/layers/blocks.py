@@ -17,8 +17,8 @@ Hidden = Float[Array, "batch length width"]
 
 class FeedForward(nnx.Module):
     def __init__(self, width: int, inner: int, activation: str) -> None:
-        self.up = Linear(width, inner, activation)
-        self.down = Linear(inner, width)
+        self.up = Linear(width, inner, activation, sides=("outputs",))
+        self.down = Linear(inner, width, sides=("inputs", "outputs"))
 
     def __call__(self, x: Hidden, context: Context) -> Hidden:
         return self.down(self.up(x, context), context)

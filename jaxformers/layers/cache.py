@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax.sharding import Sharding
 from jaxtyping import Array, Float, Int
 
 
@@ -30,6 +31,6 @@ class Cache(NamedTuple):
         return self.layers[0].keys.shape[1]
 
 
-def empty_layers(count: int, shape: tuple[int, int, int, int]) -> tuple[LayerCache, ...]:
+def empty_layers(count: int, shape: tuple[int, int, int, int], sharding: Sharding | None) -> tuple[LayerCache, ...]:
     # Separate arrays, since one buffer cannot be donated twice.
-    return tuple(LayerCache(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32)) for _ in range(count))
+    return tuple(LayerCache(*(jnp.zeros(shape, jnp.float32, device=sharding) for _ in "kv")) for _ in range(count))

@@ -1,10 +1,11 @@
-"""What one forward pass carries besides its activations: the back end, dropout's key and the hooks."""
+"""What one forward pass carries besides its activations: the back end, the mesh, dropout's key and the hooks."""
 
 from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxformers.kernels.backends import Implementation
@@ -14,6 +15,11 @@ Hook = Callable[[Array], Array]
 
 def module_name(path: tuple) -> str:
     return ".".join(map(str, path))
+
+
+def automatic(mesh: Mesh | None) -> Mesh | None:
+    """The same devices and names, with axes along which the compiler chooses the shardings."""
+    return None if mesh is None else Mesh(mesh.devices, mesh.axis_names)
 
 
 def activation_points(root: nnx.Module) -> dict[str, tuple[int, str]]:
@@ -36,6 +42,7 @@ class Context:
         hooks: Mapping[str, Hook] | None = None,
     ) -> None:
         self.implementation = implementation
+        self.mesh = automatic(getattr(root, "mesh", None))
         self._key, self._draws = key, 0
         points = activation_points(root) if hooks else {}
         self._hooks = {points[name]: hook for name, hook in (hooks or {}).items()}

@@ -1,13 +1,15 @@
 """Layers that hold weights: products, embedding tables and norms."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxformers.kernels.linear import linear, take_rows
 from jaxformers.kernels.norm import layer_norm
 from jaxformers.layers.context import Context
+from jaxformers.layers.sharding import Side, by_lines, look_up, product
 
 
 def placeholder(*shape: int) -> nnx.Param:
@@ -20,28 +22,40 @@ class Linear(nnx.Module):
 
     points = ("input", "output")
 
-    def __init__(self, inputs: int, outputs: int, activation: str = "identity", *, bias: bool = True) -> None:
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        activation: str = "identity",
+        *,
+        bias: bool = True,
+        sides: tuple[Side, ...] = (),
+    ) -> None:
+        """`sides` are those along which a mesh may split the weight, best first."""
         self.weight = placeholder(outputs, inputs)
         self.bias = placeholder(outputs) if bias else None
-        self.activation = activation
+        self.activation, self.sides = activation, sides
 
     def __call__(self, x: Float[Array, "*rows inputs"], context: Context) -> Float[Array, "*rows outputs"]:
-        y = linear(
-            context.tap(self, "input", x),
-            self.weight.get_value(),
-            None if self.bias is None else self.bias.get_value(),
-            activation=self.activation,
-            implementation=context.implementation,
-        )
+        bias = None if self.bias is None else self.bias.get_value()
+        y = product(context.tap(self, "input", x), self.weight.get_value(), bias, self.activation, self.sides, context)
         return context.tap(self, "output", y)
 
 
 class Embedding(nnx.Module):
+    sides: tuple[Side, ...] = ("inputs",)  # Vocabularies seldom divide evenly. Widths do.
+
     def __init__(self, count: int, width: int) -> None:
         self.weight = placeholder(count, width)
 
-    def __call__(self, ids: Int[Array, "*ids"]) -> Float[Array, "*ids width"]:
-        return take_rows(self.weight.get_value(), ids)
+    def __call__(self, ids: Int[Array, "*ids"], context: Context) -> Float[Array, "*ids width"]:
+        return look_up(self.weight.get_value(), ids, self.sides, context.mesh)
+
+    def project(
+        self, x: Float[Array, "*rows width"], bias: Float[Array, " count"] | None, context: Context
+    ) -> Float[Array, "*rows count"]:
+        """The product of `x` with every row of the table."""
+        return product(x, self.weight.get_value(), bias, "identity", self.sides, context)
 
 
 class LayerNorm(nnx.Module):
@@ -56,11 +70,5 @@ class LayerNorm(nnx.Module):
         context: Context,
         residual: Float[Array, "*rows width"] | None = None,
     ) -> Float[Array, "*rows width"]:
-        return layer_norm(
-            x,
-            self.weight.get_value(),
-            self.bias.get_value(),
-            residual,
-            epsilon=self.epsilon,
-            implementation=context.implementation,
-        )
+        norm = functools.partial(layer_norm, epsilon=self.epsilon, implementation=context.implementation)
+        return by_lines(norm, context.mesh, x)(x, self.weight.get_value(), self.bias.get_value(), residual)

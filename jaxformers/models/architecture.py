@@ -32,8 +32,8 @@ class Backbone(nnx.Module):
     ) -> tuple[Hidden, tuple[LayerCache, ...]]:
         raise NotImplementedError
 
-    def embed_words(self, tokens: Tokens) -> Hidden:
-        return self.words(tokens.ids) if tokens.embeds is None else tokens.embeds
+    def embed_words(self, tokens: Tokens, context: Context) -> Hidden:
+        return self.words(tokens.ids, context) if tokens.embeds is None else tokens.embeds
 
 
 def make_blocks(kind: type[Block], config: Config, epsilon: float) -> nnx.List:

@@ -30,9 +30,9 @@ class Bert(Backbone):
     def __call__(
         self, tokens: Tokens, past: Sequence[LayerCache] | None, context: Context
     ) -> tuple[Hidden, tuple[LayerCache, ...]]:
-        x = self.embed_words(tokens) + self.positions(tokens.positions)
+        x = self.embed_words(tokens, context) + self.positions(tokens.positions, context)
         if self.segments is not None:
-            x += self.segments(jnp.zeros_like(tokens.ids) if tokens.types is None else tokens.types)
+            x += self.segments(jnp.zeros_like(tokens.ids) if tokens.types is None else tokens.types, context)
         x = context.dropout(self.norm(x, context), self.dropout)
         return run_blocks(self.blocks, x, tokens, past, context)
 

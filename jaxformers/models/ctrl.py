@@ -40,9 +40,9 @@ class Ctrl(Backbone):
     def __call__(
         self, tokens: Tokens, past: Sequence[LayerCache] | None, context: Context
     ) -> tuple[Hidden, tuple[LayerCache, ...]]:
-        x = self.embed_words(tokens)
+        x = self.embed_words(tokens, context)
         if tokens.types is not None:
-            x += self.words(tokens.types)
+            x += self.words(tokens.types, context)
         width = x.shape[-1]
         x = x * math.sqrt(width) + sinusoids(tokens.positions, width)
         x, present = run_blocks(self.blocks, context.dropout(x, self.dropout), tokens, past, context)

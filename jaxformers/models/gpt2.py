@@ -26,9 +26,9 @@ class GPT2(Backbone):
     def __call__(
         self, tokens: Tokens, past: Sequence[LayerCache] | None, context: Context
     ) -> tuple[Hidden, tuple[LayerCache, ...]]:
-        x = self.embed_words(tokens) + self.positions(tokens.positions)
+        x = self.embed_words(tokens, context) + self.positions(tokens.positions, context)
         if tokens.types is not None:
-            x += self.words(tokens.types)
+            x += self.words(tokens.types, context)
         x, present = run_blocks(self.blocks, context.dropout(x, self.dropout), tokens, past, context)
         return self.norm(x, context), present
 

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxformers.kernels.linear import linear
 from jaxformers.layers.blocks import Hidden
 from jaxformers.layers.context import Context
 from jaxformers.layers.linear import Embedding, LayerNorm, Linear, placeholder
@@ -49,12 +48,8 @@ class LanguageHead(nnx.Module):
     ) -> Float[Array, "*rows vocab"]:
         if self.dense is not None and self.norm is not None:
             hidden = self.norm(self.dense(hidden, context), context)
-        return linear(
-            context.tap(self, "features", hidden),
-            (self.decoder or words).weight.get_value(),
-            None if self.bias is None else self.bias.get_value(),
-            implementation=context.implementation,
-        )
+        bias = None if self.bias is None else self.bias.get_value()
+        return (self.decoder or words).project(context.tap(self, "features", hidden), bias, context)
 
 
 def _classifier_dropout(config: Config) -> float:

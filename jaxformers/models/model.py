@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from jaxformers.files.errors import InputError, check_integer
@@ -15,6 +17,7 @@ from jaxformers.kernels.backends import Implementation
 from jaxformers.layers.cache import Cache, LayerCache, empty_layers
 from jaxformers.layers.context import Context, Hook
 from jaxformers.layers.pooling import pool
+from jaxformers.layers.sharding import heads_spec
 from jaxformers.layers.tokens import Tokens
 from jaxformers.models.architecture import Backbone
 from jaxformers.models.config import Config
@@ -61,6 +64,7 @@ class Model(nnx.Module):
         self.backbone = backbone
         self.head_name, self.head = head_name, head
         self.implementation = implementation
+        self.mesh: Mesh | None = None
 
     @property
     def dtype(self) -> str:
@@ -107,7 +111,10 @@ class Model(nnx.Module):
 
     def _empty_cache(self, lines: int, slots: int) -> tuple[LayerCache, ...]:
         heads = self.config.num_attention_heads
-        return empty_layers(len(self.backbone.blocks), (lines, slots, heads, self.config.hidden_size // heads))
+        sharding = NamedSharding(self.mesh, heads_spec(self.mesh, lines)) if self.mesh else None
+        return empty_layers(
+            len(self.backbone.blocks), (lines, slots, heads, self.config.hidden_size // heads), sharding
+        )
 
     def _context(self, key: Array | None = None, hooks: Mapping[str, Hook] | None = None) -> Context:
         return Context(self, self.implementation, key, hooks)
@@ -167,4 +174,15 @@ def forward(
     )
 
 
-_compiled = jax.jit(forward, static_argnums=(4, 5))
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _compiled(model: Model, inputs: Inputs, cache: Cache | None, key: Array | None, *wanted: bool) -> Output:
+    return with_automatic_axes(lambda *arguments: forward(*arguments, *wanted), model, inputs, cache, key)
+
+
+def with_automatic_axes(function: Callable[..., Any], model: Model, *arguments: Any) -> Any:
+    """`function(model, *arguments)`, also where the model's mesh has explicit axes. Results are then replicated."""
+    mesh = model.mesh
+    if mesh is None or not mesh.explicit_axes:
+        return function(model, *arguments)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=P())(model, *arguments)

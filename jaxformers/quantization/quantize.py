@@ -14,6 +14,7 @@ from jaxformers.kernels.cpu.library import why_unavailable
 from jaxformers.kernels.int8 import Int8Matrix, to_int8
 from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
+from jaxformers.models.placement import on_mesh, with_mesh
 from jaxformers.models.weights import copy_model, named_weights
 from jaxformers.quantization.calibration import Channels, calibration_rows, measure
 from jaxformers.text.tokenizer import Tokenizer
@@ -35,6 +36,7 @@ def quantize(model: Model, calibration: Iterable[Any] | None = None, *, tokenize
         raise InputError(f"quantize takes a model from jf.load, not {type(model).__name__}.")
     if model.dtype == "int8":
         raise InputError("This model is int8 already. To calibrate anew, start from its float weights.")
+    mesh, model = model.mesh, with_mesh(model)
     inputs = _quantized_weights(model)
     rows = calibration_rows(calibration, tokenizer, model.config)
     measured = measure(model, rows, tuple(point for point in inputs.values() if point))
@@ -50,7 +52,7 @@ def quantize(model: Model, calibration: Iterable[Any] | None = None, *, tokenize
         else:
             weight.set_value(value.astype(np.float32))
     warn_if_slow()
-    return quantized
+    return on_mesh(quantized, mesh)
 
 
 def _quantized_weights(model: Model) -> dict[str, str | None]:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxformers.batching.packing import Packed
 from jaxformers.batching.rows import make_rows
-from jaxformers.batching.running import FlatModel, run_rows
+from jaxformers.batching.running import FlatModel
 from jaxformers.files.errors import InputError, check_choice
 from jaxformers.layers.pooling import pool
 from jaxformers.runners.runner import Input, Runner, one_or_many
@@ -49,7 +49,7 @@ class Encoder(Runner):
             raise InputError(f"Row {row} is empty. Each row needs at least 1 token.")
 
         program = functools.partial(_encode, self._flat, pooling=pooling, use_pooler=bool(use_pooler))
-        results = run_rows(program, checked, config.max_length, per_token=pooling is None)
+        results = self._run_rows(program, checked, config.max_length, per_token=pooling is None)
         if single:
             return results[0]
         return results if pooling is None else np.array(results, np.float32).reshape(-1, config.hidden_size)

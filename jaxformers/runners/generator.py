@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxformers.batching.rows import make_rows
-from jaxformers.batching.running import run_rows
 from jaxformers.decoding.driver import Continuation, Decoding, Request, group_requests
 from jaxformers.decoding.options import Options, parse_options
 from jaxformers.decoding.rules import Rules, make_rules
@@ -142,7 +141,7 @@ class Generator(Runner):
         config, program = self._model.config, functools.partial(next_token_scores, self._flat)
         for chunk in in_chunks(inputs):
             rows = make_rows(config, self._to_ids(chunk)[0])
-            yield from (row[:-1] for row in run_rows(program, rows, config.max_length, per_token=True))
+            yield from (row[:-1] for row in self._run_rows(program, rows, config.max_length, per_token=True))
 
     def _generate(self, prompts: list[list[int]], options: Options, first_index: int = 0) -> list[list[Generation]]:
         config, rules, wanted = self._model.config, self._rules(options), options.num_return_sequences

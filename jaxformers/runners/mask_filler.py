@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxformers.batching.packing import Packed
 from jaxformers.batching.rows import make_rows
-from jaxformers.batching.running import FlatModel, chunks, run_rows
+from jaxformers.batching.running import FlatModel, chunks
 from jaxformers.files.errors import InputError, check_integer
 from jaxformers.models.inputs import too_long
 from jaxformers.runners.results import Result
@@ -63,7 +63,7 @@ class MaskFiller(Runner):
         for chunk in chunks(texts, len, _CHUNK_CHARACTERS, _CHUNK_ROWS):
             rows = tokenizer._encode_rows(chunk).ids
             places = [self._mask_places(text, ids) for text, ids in zip(chunk, rows, strict=True)]
-            states = run_rows(program, make_rows(config, rows), config.max_length, per_token=True)
+            states = self._run_rows(program, make_rows(config, rows), config.max_length, per_token=True)
             at_masks = np.concatenate([hidden[masks] for hidden, masks in zip(states, places, strict=True)])
             candidates = self._candidates(at_masks, top_k, known)
             yield from (list(itertools.islice(candidates, len(masks))) for masks in places)

@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxformers.files.errors import InputError, check_choice
-from jaxformers.files.sources import open_source
 from jaxformers.models.model import Model
 from jaxformers.runners.results import Result, sigmoid
 from jaxformers.runners.runner import Pair, Runner, head_outputs, one_or_many, require_texts
@@ -69,16 +68,9 @@ class Reranker(Runner):
 
     @functools.cached_property
     def _activation(self) -> Callable[[np.ndarray], np.ndarray]:
-        """sentence-transformers has kept this setting in three places. The newest comes first."""
         config = self._model.config.to_dict()
-        settings = {}
-        if self._source is not None:
-            settings = open_source(self._source).json("config_sentence_transformers.json", optional=True)
-        path = (
-            settings.get("activation_fn")
-            or (config.get("sentence_transformers") or {}).get("activation_fn")
-            or config.get("sbert_ce_default_activation_function")
-        )
+        newer = (config.get("sentence_transformers") or {}).get("activation_fn")
+        path = newer or config.get("sbert_ce_default_activation_function")
         name = str(path or "Sigmoid").rpartition(".")[2]
         check_choice("The checkpoint's activation_fn", name, _ACTIVATIONS)
         return _ACTIVATIONS[name]

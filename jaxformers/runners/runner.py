@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxformers.batching.packing import Packed
@@ -18,7 +19,9 @@ from jaxformers.batching.running import FlatModel, chunks, prefetch, run_rows
 from jaxformers.checkpoints.loading import dtype_name, load, with_dtype
 from jaxformers.files.errors import InputError
 from jaxformers.files.sources import Source, open_source
+from jaxformers.layers.sharding import axis_size
 from jaxformers.models.model import Model
+from jaxformers.models.placement import with_mesh
 from jaxformers.text.loading import has_tokenizer, load_tokenizer, tokenizer_from
 from jaxformers.text.tokenizer import Tokenizer
 
@@ -61,7 +64,10 @@ class Runner:
         *,
         tokenizer: Tokenizer | Source | None = None,
         dtype: str | None = None,
+        mesh: Mesh | None = None,
     ) -> None:
+        if isinstance(mesh, Mesh) and mesh.is_multi_process:
+            raise InputError("A runner's mesh must hold this process's devices only: use jax.local_devices().")
         if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
             tokenizer = load_tokenizer(tokenizer)
         self._given_tokenizer, self._source = tokenizer, None
@@ -74,9 +80,10 @@ class Runner:
                 source_or_model,
                 head=self._head and "auto",
                 dtype=None if dtype_name(dtype) == "int8" else dtype,
+                mesh=mesh,
             )
         self._check_head(model, name)
-        self._model = with_dtype(model, dtype, lambda: self.tokenizer)
+        self._model = with_mesh(with_dtype(model, dtype, lambda: self.tokenizer), mesh)
         self._flat = FlatModel.of(self._model)
 
     @property
@@ -133,6 +140,11 @@ class Runner:
             rows[place] = ids
         return rows, encoded.truncated
 
+    def _run_rows(
+        self, program: Callable[[Packed], Any], rows: Rows, limit: int, *, per_token: bool
+    ) -> list[np.ndarray]:
+        return run_rows(program, rows, limit, per_token=per_token, shares=axis_size(self._model.mesh, "data"))
+
     def _run_inputs(
         self, program: Callable[[Packed], Any], inputs: Iterable[Any], limit: int, *, per_token: bool = False
     ) -> Iterator[np.ndarray]:
@@ -152,7 +164,7 @@ class Runner:
         truncated = 0
         for rows, cut in prefetch(prepare, in_chunks(inputs)):
             truncated += cut
-            yield from run_rows(program, rows, max(limit, int(rows.lengths.max())), per_token=per_token)
+            yield from self._run_rows(program, rows, max(limit, int(rows.lengths.max())), per_token=per_token)
         if truncated:
             texts = "1 text was" if truncated == 1 else f"{truncated} texts were"
             warnings.warn(f"{texts} cut to the model's limit of {limit} tokens.", stacklevel=3)

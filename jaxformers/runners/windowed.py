@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxformers.batching.rows import Rows
-from jaxformers.batching.running import prefetch, run_rows
+from jaxformers.batching.running import prefetch
 from jaxformers.runners.runner import Runner, head_outputs, in_chunks
 from jaxformers.text.tokenizer import Cover
 from jaxformers.text.words import Word
@@ -44,6 +44,6 @@ class WindowedRunner(Runner):
 
         program = functools.partial(head_outputs, self._flat, names=outputs)
         for documents, rows in prefetch(prepare, in_chunks(inputs)):
-            logits = iter(run_rows(program, rows, self._limit, per_token=True))
+            logits = iter(self._run_rows(program, rows, self._limit, per_token=True))
             for document in documents:
                 yield document, list(itertools.islice(logits, len(document.cover.windows)))

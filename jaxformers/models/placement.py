@@ -1,0 +1,64 @@
+"""Placing a model's weights on a mesh."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxformers.files.errors import InputError
+from jaxformers.layers.context import automatic, module_name
+from jaxformers.layers.sharding import Side, axis_size, matrix_spec, split_side
+from jaxformers.models.config import Config
+from jaxformers.models.model import Model
+from jaxformers.models.weights import copy_model, named_weights
+
+
+def check_mesh(mesh: Any, config: Config) -> None:
+    if not isinstance(mesh, Mesh):
+        raise InputError(f"mesh must come from jax.make_mesh or jax.sharding.Mesh, not be a {type(mesh).__name__}.")
+    if not {"data", "model"} & set(mesh.axis_names):
+        raise InputError(f'The mesh has the axes {mesh.axis_names}. Name one "data" or "model".')
+    if config.num_attention_heads % (ways := axis_size(mesh, "model")):
+        raise InputError(
+            f'The model has {config.num_attention_heads} attention heads, which the mesh\'s "model" axis of {ways} '
+            "does not divide. Give that axis a size that does."
+        )
+
+
+def placer(model: Model) -> Callable[[str, Any], Any]:
+    """`place(path, value)`, which gives each device of the model's mesh only its share of a weight."""
+    sides: dict[str, tuple[Side, ...]] = {
+        module_name((*path, "weight")): getattr(module, "sides", ()) for path, module in nnx.iter_modules(model)
+    }
+
+    def place(path: str, value: Any) -> Any:
+        if (mesh := model.mesh) is None:
+            return jax.device_put(value)
+        is_matrix = len(value.shape) == 2
+        specs = matrix_spec(value, split_side(value, sides.get(path, ()), mesh)) if is_matrix else P()
+        return jax.device_put(value, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
+
+    return place
+
+
+def on_mesh(model: Model, mesh: Mesh | None) -> Model:
+    """`model` on `mesh`. Weights that already lie where they should are not copied."""
+    if mesh is None:
+        return model
+    check_mesh(mesh, model.config)
+    placed = copy_model(model)
+    placed.mesh = mesh
+    place = placer(placed)
+    for path, weight in named_weights(placed).items():
+        weight.set_value(place(path, weight.get_value()))
+    return placed
+
+
+def with_mesh(model: Model, mesh: Mesh | None = None) -> Model:
+    """`model` on `mesh`, or on its own, with the automatic axes that our compiled programs are written for."""
+    if mesh is not None:
+        check_mesh(mesh, model.config)
+    return on_mesh(model, automatic(mesh or model.mesh))
