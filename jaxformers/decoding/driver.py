@@ -16,6 +16,7 @@ from jaxformers.decoding.search import Results, Search
 from jaxformers.layers.sharding import axis_size
 from jaxformers.models.config import Config
 from jaxformers.models.model import Model
+from jaxformers.models.placement import own_mesh
 
 _FIRST_HORIZON = 128
 _CACHE_BYTES = 2**30
@@ -65,10 +66,15 @@ class Decoding:
     def __init__(
         self, model: Model, flat: FlatModel, requests: Sequence[Request], options: Options, rules: Rules
     ) -> None:
-        self._flat, self._config, self._rules, self._options = flat, model.config, rules, options
+        self._model, self._flat, self._rules, self._options = model, flat, rules, options
         self._live = np.arange(len(requests))  # The request on each line of the state.
         self._results: dict[int, list[Continuation]] = {}
         self._shares = axis_size(model.mesh, "data")
+        with own_mesh(model):
+            self._cache, self._search = self._read_prompts(requests)
+
+    def _read_prompts(self, requests: Sequence[Request]) -> tuple[loop.Layers, Search]:
+        model, flat, options = self._model, self._flat, self._options
         search = _start(requests, self._lines_for(len(requests)), options, model.config)
         lines, beams, horizon = search.tokens.shape
 
@@ -81,18 +87,18 @@ class Decoding:
             places = jax.device_put((line, packed.positions * beams))
             cache = tuple(loop.store(layer, *places, new) for layer, new in zip(cache, present, strict=True))
             last_hidden[members] = np.asarray(hidden)[: len(members)]
-        self._cache = cache
-        self._search = loop.first_token(flat, search, last_hidden, rules, options.mode)
+        return cache, loop.first_token(flat, search, last_hidden, self._rules, options.mode)
 
     @property
     def done(self) -> bool:
         return bool(np.asarray(self._search.done).all())
 
     def advance(self, steps: int = _STEPS_PER_CALL) -> None:
-        room = self._fit()
-        self._cache, self._search = loop.advance(
-            self._flat, self._cache, self._search, self._rules, np.int32(min(steps, room)), self._options.mode
-        )
+        with own_mesh(self._model):
+            steps = min(steps, self._fit())
+            self._cache, self._search = loop.advance(
+                self._flat, self._cache, self._search, self._rules, np.int32(steps), self._options.mode
+            )
 
     def results(self) -> list[list[Continuation]]:
         """For each request, its best continuations so far."""
@@ -117,7 +123,7 @@ class Decoding:
         lines, beams, horizon = self._search.tokens.shape
         active = np.flatnonzero(~np.asarray(self._search.done))
         longest = int(np.asarray(self._search.lengths)[active].max())
-        wanted = max(horizon, horizon_for(longest + 1, self._config))
+        wanted = max(horizon, horizon_for(longest + 1, self._model.config))
         if wanted > horizon or self._lines_for(len(active)) < lines:
             self.results()
             kept = np.resize(active, self._lines_for(len(active))).astype(np.int32)

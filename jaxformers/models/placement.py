@@ -1,5 +1,6 @@
 """Placing a model's weights on a mesh."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -62,3 +63,8 @@ def with_mesh(model: Model, mesh: Mesh | None = None) -> Model:
     if mesh is not None:
         check_mesh(mesh, model.config)
     return on_mesh(model, automatic(mesh or model.mesh))
+
+
+def own_mesh(model: Model) -> contextlib.AbstractContextManager:
+    """Around a call of our compiled programs, which must not see a mesh that the caller has set."""
+    return jax.set_mesh(model.mesh) if model.mesh else contextlib.nullcontext()

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxformers.batching.rows import Rows
 from jaxformers.files.errors import InputError
 from jaxformers.kernels.cpu.library import why_unavailable
 from jaxformers.kernels.int8 import Int8Matrix, to_int8
 from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
-from jaxformers.models.placement import on_mesh, with_mesh
+from jaxformers.models.placement import on_mesh, own_mesh, with_mesh
 from jaxformers.models.weights import copy_model, named_weights
 from jaxformers.quantization.calibration import Channels, calibration_rows, measure
 from jaxformers.text.tokenizer import Tokenizer
@@ -36,9 +37,15 @@ def quantize(model: Model, calibration: Iterable[Any] | None = None, *, tokenize
         raise InputError(f"quantize takes a model from jf.load, not {type(model).__name__}.")
     if model.dtype == "int8":
         raise InputError("This model is int8 already. To calibrate anew, start from its float weights.")
-    mesh, model = model.mesh, with_mesh(model)
-    inputs = _quantized_weights(model)
     rows = calibration_rows(calibration, tokenizer, model.config)
+    with own_mesh(placed := with_mesh(model)):
+        quantized = _quantize(placed, rows)
+    warn_if_slow()
+    return on_mesh(quantized, model.mesh)
+
+
+def _quantize(model: Model, rows: Rows) -> Model:
+    inputs = _quantized_weights(model)
     measured = measure(model, rows, tuple(point for point in inputs.values() if point))
     for point, channels in measured.items():
         if not np.isfinite(channels.squares).all():
@@ -51,8 +58,7 @@ def quantize(model: Model, calibration: Iterable[Any] | None = None, *, tokenize
             weight.set_value(jax.block_until_ready(_calibrated(value, measured.get(inputs[path] or ""))))
         else:
             weight.set_value(value.astype(np.float32))
-    warn_if_slow()
-    return on_mesh(quantized, mesh)
+    return quantized
 
 
 def _quantized_weights(model: Model) -> dict[str, str | None]:

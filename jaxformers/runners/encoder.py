@@ -49,7 +49,7 @@ class Encoder(Runner):
             raise InputError(f"Row {row} is empty. Each row needs at least 1 token.")
 
         program = functools.partial(_encode, self._flat, pooling=pooling, use_pooler=bool(use_pooler))
-        results = self._run_rows(program, checked, config.max_length, per_token=pooling is None)
+        results = self._run_rows(program, checked, per_token=pooling is None)
         if single:
             return results[0]
         return results if pooling is None else np.array(results, np.float32).reshape(-1, config.hidden_size)

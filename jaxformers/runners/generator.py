@@ -17,6 +17,7 @@ from jaxformers.decoding.scoring import next_token_scores, sliding_windows
 from jaxformers.decoding.stopping import Spellings, build_stops
 from jaxformers.decoding.transcript import Transcript
 from jaxformers.files.errors import InputError, check_integer
+from jaxformers.models.placement import own_mesh
 from jaxformers.runners.control_codes import code_id, control_codes, warn_without_code
 from jaxformers.runners.runner import Input, Runner, in_chunks, one_or_many
 
@@ -141,7 +142,7 @@ class Generator(Runner):
         config, program = self._model.config, functools.partial(next_token_scores, self._flat)
         for chunk in in_chunks(inputs):
             rows = make_rows(config, self._to_ids(chunk)[0])
-            yield from (row[:-1] for row in self._run_rows(program, rows, config.max_length, per_token=True))
+            yield from (row[:-1] for row in self._run_rows(program, rows, per_token=True))
 
     def _generate(self, prompts: list[list[int]], options: Options, first_index: int = 0) -> list[list[Generation]]:
         config, rules, wanted = self._model.config, self._rules(options), options.num_return_sequences
@@ -196,7 +197,9 @@ class Generator(Runner):
         return control_codes(self._require_tokenizer())
 
     def _rules(self, options: Options) -> Rules:
-        return make_rules(options, build_stops(options.stop_strings, self._spellings) if options.stop_strings else None)
+        with own_mesh(self._model):
+            stops = build_stops(options.stop_strings, self._spellings) if options.stop_strings else None
+            return make_rules(options, stops)
 
     @functools.cached_property
     def _spellings(self) -> Spellings:

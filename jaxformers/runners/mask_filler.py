@@ -14,6 +14,7 @@ from jaxformers.batching.rows import make_rows
 from jaxformers.batching.running import FlatModel, chunks
 from jaxformers.files.errors import InputError, check_integer
 from jaxformers.models.inputs import too_long
+from jaxformers.models.placement import own_mesh
 from jaxformers.runners.results import Result
 from jaxformers.runners.runner import Runner, require_texts
 
@@ -63,7 +64,7 @@ class MaskFiller(Runner):
         for chunk in chunks(texts, len, _CHUNK_CHARACTERS, _CHUNK_ROWS):
             rows = tokenizer._encode_rows(chunk).ids
             places = [self._mask_places(text, ids) for text, ids in zip(chunk, rows, strict=True)]
-            states = self._run_rows(program, make_rows(config, rows), config.max_length, per_token=True)
+            states = self._run_rows(program, make_rows(config, rows), per_token=True)
             at_masks = np.concatenate([hidden[masks] for hidden, masks in zip(states, places, strict=True)])
             candidates = self._candidates(at_masks, top_k, known)
             yield from (list(itertools.islice(candidates, len(masks))) for masks in places)
@@ -91,7 +92,9 @@ class MaskFiller(Runner):
         for start in range(0, len(states), _MASKS_AT_ONCE):
             block = states[start : start + _MASKS_AT_ONCE]
             padded = np.pad(block, ((0, _MASKS_AT_ONCE - len(block)), (0, 0)))
-            scores, ids = (np.asarray(x)[: len(block)].tolist() for x in _likeliest(self._flat, padded, top_k, known))
+            with own_mesh(self._model):
+                best = _likeliest(self._flat, padded, top_k, known)
+            scores, ids = (np.asarray(x)[: len(block)].tolist() for x in best)
             for mask_ids, mask_scores in zip(ids, scores, strict=True):
                 yield [Candidate(decode([id]), score) for id, score in zip(mask_ids, mask_scores, strict=True)]
 

@@ -21,7 +21,7 @@ from jaxformers.files.errors import InputError
 from jaxformers.files.sources import Source, open_source
 from jaxformers.layers.sharding import axis_size
 from jaxformers.models.model import Model
-from jaxformers.models.placement import with_mesh
+from jaxformers.models.placement import own_mesh, with_mesh
 from jaxformers.text.loading import has_tokenizer, load_tokenizer, tokenizer_from
 from jaxformers.text.tokenizer import Tokenizer
 
@@ -66,8 +66,6 @@ class Runner:
         dtype: str | None = None,
         mesh: Mesh | None = None,
     ) -> None:
-        if isinstance(mesh, Mesh) and mesh.is_multi_process:
-            raise InputError("A runner's mesh must hold this process's devices only: use jax.local_devices().")
         if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
             tokenizer = load_tokenizer(tokenizer)
         self._given_tokenizer, self._source = tokenizer, None
@@ -84,6 +82,8 @@ class Runner:
             )
         self._check_head(model, name)
         self._model = with_mesh(with_dtype(model, dtype, lambda: self.tokenizer), mesh)
+        if self._model.mesh and self._model.mesh.is_multi_process:
+            raise InputError("A runner's mesh must hold this process's devices only: use jax.local_devices().")
         self._flat = FlatModel.of(self._model)
 
     @property
@@ -140,10 +140,10 @@ class Runner:
             rows[place] = ids
         return rows, encoded.truncated
 
-    def _run_rows(
-        self, program: Callable[[Packed], Any], rows: Rows, limit: int, *, per_token: bool
-    ) -> list[np.ndarray]:
-        return run_rows(program, rows, limit, per_token=per_token, shares=axis_size(self._model.mesh, "data"))
+    def _run_rows(self, program: Callable[[Packed], Any], rows: Rows, *, per_token: bool) -> list[np.ndarray]:
+        shares = axis_size(self._model.mesh, "data")
+        with own_mesh(self._model):
+            return run_rows(program, rows, self._model.config.max_length, per_token=per_token, shares=shares)
 
     def _run_inputs(
         self, program: Callable[[Packed], Any], inputs: Iterable[Any], limit: int, *, per_token: bool = False
@@ -164,7 +164,7 @@ class Runner:
         truncated = 0
         for rows, cut in prefetch(prepare, in_chunks(inputs)):
             truncated += cut
-            yield from self._run_rows(program, rows, max(limit, int(rows.lengths.max())), per_token=per_token)
+            yield from self._run_rows(program, rows, per_token=per_token)
         if truncated:
             texts = "1 text was" if truncated == 1 else f"{truncated} texts were"
             warnings.warn(f"{texts} cut to the model's limit of {limit} tokens.", stacklevel=3)

@@ -44,6 +44,6 @@ class WindowedRunner(Runner):
 
         program = functools.partial(head_outputs, self._flat, names=outputs)
         for documents, rows in prefetch(prepare, in_chunks(inputs)):
-            logits = iter(self._run_rows(program, rows, self._limit, per_token=True))
+            logits = iter(self._run_rows(program, rows, per_token=True))
             for document in documents:
                 yield document, list(itertools.islice(logits, len(document.cover.windows)))

@@ -95,3 +95,12 @@ def test_a_mesh_that_does_not_fit_is_named(checkpoint):
     ]:
         with pytest.raises(ValueError, match=message):
             jf.Encoder(checkpoint("bert").folder, mesh=mesh)
+
+
+def test_runners_and_calibration_work_while_the_caller_has_set_an_explicit_mesh(checkpoint):
+    mesh, bert, gpt2 = make_mesh("both", explicit=True), checkpoint("bert").folder, checkpoint("gpt2").folder
+    options = {"max_new_tokens": 3, "stop_strings": "zz"}
+    expected = jf.MaskFiller(bert).fill("the [MASK]")[0][0].token, jf.Generator(gpt2).generate("a", **options).text
+    with jax.set_mesh(mesh):
+        filled = jf.MaskFiller(bert, mesh=mesh, dtype="int8").fill("the [MASK]")[0][0].token
+        assert (filled, "".join(jf.Generator(gpt2, mesh=mesh).stream("a", **options))) == expected
