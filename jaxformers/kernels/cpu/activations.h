@@ -35,8 +35,8 @@ INLINE Floats gelu_tanh(Floats x) {
 INLINE void finish(const Product& p, const float* sums, int64_t row, int64_t column, int64_t width) {
   const float* bias = p.bias ? p.bias + column : nullptr;
   float* out = p.out + row * p.outputs + column;
-  auto with = [&](auto activation) {
-    each_vector(width, [&](int64_t at, int64_t count) {
+  auto with = [&](auto activation) INLINED {
+    each_vector(width, [&](int64_t at, int64_t count) INLINED {
       store(out + at, activation(load(sums + at, count) + (bias ? load(bias + at, count) : Floats{})), count);
     });
   };

@@ -28,7 +28,7 @@ INLINE void float_tile(const Product& p, const Weight* const (&w)[kFloatColumns]
   const float* x = p.x + row * p.inputs + start;
   constexpr int kFetchedBytes = kFloatColumns * kLanes * sizeof(Weight) / (kRows < kFloatRows ? 1 : 2);
   Floats dots[kRows][kFloatColumns] = {};
-  each_vector(size, [&](int64_t at, int64_t count) __attribute__((always_inline)) {
+  each_vector(size, [&](int64_t at, int64_t count) INLINED {
     Floats inputs[kRows];
     UNROLL for (int r = 0; r < kRows; ++r) inputs[r] = load(x + r * p.inputs + at, count);
     UNROLL for (int line = 0; line < kFetchedBytes; line += 64) __builtin_prefetch((void*)(ahead + line), 0, 2);

@@ -17,13 +17,9 @@ struct QuantizedBlock {
 
 template <int kDistance>
 INLINE Floats mix_lanes(Floats x) {
-  Floats partner, sign;
-  UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-    partner[lane] = x[lane ^ kDistance];
-    sign[lane] = lane & kDistance ? -1 : 1;
-  }
-  if constexpr (2 * kDistance < kLanes) return mix_lanes<2 * kDistance>(x * sign + partner);
-  return x * sign + partner;
+  x = x * (upper_lanes<kDistance>() ? splat(-1) : splat(1)) + partners<kDistance>(x);
+  if constexpr (2 * kDistance < kLanes) return mix_lanes<2 * kDistance>(x);
+  return x;
 }
 
 // The fast Walsh-Hadamard transform of one block.
@@ -50,7 +46,7 @@ INLINE void quantize(const float* x, const float* center, const float* gain, int
   Bits sum = {};
   UNROLL for (int v = 0; v < kVectors; ++v) {
     const Ints rounded = nearest(smoothed[v] * inverse);
-    store(block.values + v * kLanes, __builtin_convertvector(rounded, Bytes));
+    store(block.values + v * kLanes, to_bytes(rounded));
     sum += (Bits)rounded;
   }
   // The first element is the sum of them all, so this is NaN if any input is not finite.

@@ -12,7 +12,8 @@
 #include <arm_neon.h>
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define INLINE inline INLINED
 #define UNROLL _Pragma("GCC unroll 32")
 
 namespace jaxformers {
@@ -44,6 +45,8 @@ INLINE Ints dot4(Ints sum, Ints w, Ints x) { return (Ints)_mm512_dpbusd_epi32((_
 INLINE Ints nearest(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
 INLINE Floats from_float16(Halves x) { return _mm512_cvtph_ps((__m256i)x); }
 INLINE Floats from_bfloat16(Halves x) { return (Floats)((Bits)_mm512_cvtepu16_epi32((__m256i)x) << 16); }
+INLINE Floats from_bytes(Bytes x) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32((__m128i)x)); }
+INLINE Bytes to_bytes(Ints x) { return (Bytes)_mm512_cvtepi32_epi8((__m512i)x); }
 INLINE float largest(Floats x) { return _mm512_reduce_max_ps(x); }
 INLINE float total(Floats x) { return _mm512_reduce_add_ps(x); }
 INLINE Four sum4(Floats a, Floats b, Floats c, Floats d) {
@@ -67,6 +70,11 @@ INLINE Ints dot4(Ints sum, Ints w, Ints x) {
 INLINE Ints nearest(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
 INLINE Floats from_float16(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
 INLINE Floats from_bfloat16(Halves x) { return (Floats)((Bits)_mm256_cvtepu16_epi32((__m128i)x) << 16); }
+INLINE Floats from_bytes(Bytes x) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)x))); }
+INLINE Bytes to_bytes(Ints x) {
+  __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+  return (Bytes)_mm_packs_epi16(shorts, shorts)[0];
+}
 INLINE float largest(Floats x) {
   __m128 four = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
   __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
@@ -86,6 +94,8 @@ INLINE Ints dot4(Ints sum, Ints w, Ints x) { return vdotq_s32(sum, (int8x16_t)((
 INLINE Ints nearest(Floats x) { return vcvtnq_s32_f32(x); }
 INLINE Floats from_float16(Halves x) { return vcvt_f32_f16((float16x4_t)x); }
 INLINE Floats from_bfloat16(Halves x) { return (Floats)vshll_n_u16(x, 16); }
+INLINE Floats from_bytes(Bytes x) { return __builtin_convertvector(x, Floats); }
+INLINE Bytes to_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
 INLINE float largest(Floats x) { return vmaxvq_f32(x); }
 INLINE float total(Floats x) { return vaddvq_f32(x); }
 INLINE Four sum4(Floats a, Floats b, Floats c, Floats d) { return vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)); }
@@ -98,6 +108,32 @@ INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }  // b if either is NaN.
 INLINE Floats abs(Floats x) { return (Floats)((Bits)x & 0x7fffffffu); }
+
+// Each lane's partner, `kDistance` lanes away, and which lanes are the upper of their pair.
+template <int kDistance>
+INLINE Floats partners(Floats x) {
+  Floats swapped;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) swapped[lane] = x[lane ^ kDistance];
+  return swapped;
+}
+
+template <int kDistance>
+INLINE Ints upper_lanes() {
+  Ints upper;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) upper[lane] = lane & kDistance;
+  return upper != 0;
+}
+
+template <int kDistance = 1>
+INLINE void transpose(Floats (&x)[kLanes]) {
+  UNROLL for (int i = 0; i < kLanes; ++i)
+    if (!(i & kDistance)) {
+      const Floats a = x[i], b = x[i | kDistance];
+      x[i] = upper_lanes<kDistance>() ? partners<kDistance>(b) : a;
+      x[i | kDistance] = upper_lanes<kDistance>() ? b : partners<kDistance>(a);
+    }
+  if constexpr (2 * kDistance < kLanes) transpose<2 * kDistance>(x);
+}
 
 // Stops the compiler from loading a vector again for each of its uses.
 INLINE Floats in_register(Floats x) {
