@@ -17,6 +17,7 @@ from jaxformers.files.errors import CheckpointError, InputError, check_choice, c
 from jaxformers.files.sources import ModelFiles, Source
 from jaxformers.kernels.activations import ACTIVATIONS
 from jaxformers.kernels.int8 import BLOCK, Int8Matrix, to_int8
+from jaxformers.layers.lora import has_lora
 from jaxformers.layers.pooling import POOLINGS
 from jaxformers.models.config import Config
 from jaxformers.models.embedding import Dense, Normalize, Recipe
@@ -71,6 +72,8 @@ def write_saved(model: Model, folder: Path, tokenizer: Tokenizer | None) -> None
 def check_writable(model: Any, tokenizer: Any) -> None:
     if not isinstance(model, Model):
         raise InputError(f"Expected a model from jf.load, not {type(model).__name__}.")
+    if has_lora(model):
+        raise InputError("This model has LoRA. Use jf.training.merge_lora first, or jf.training.save_lora instead.")
     if not isinstance(tokenizer, Tokenizer | None):
         raise InputError(f"tokenizer must come from jf.load_tokenizer, not be a {type(tokenizer).__name__}.")
 

@@ -38,7 +38,8 @@ def write_pytorch(model: Model, folder: Path, tokenizer: Tokenizer | None) -> No
                 stacklevel=4,
             )
 
-    shards, placed = _shards(plan, np.dtype(model.dtype).itemsize), {}
+    shards = _shards(plan, np.dtype(model.dtype).itemsize)
+    placed: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         placed |= _write_shard(model, shard, folder / file)

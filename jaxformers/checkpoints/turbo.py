@@ -64,7 +64,8 @@ def npz_config(files: ModelFiles, file: str, tensors: list[Tensor], overrides: A
         return {"model_type": "bert"} | files.json("config.json") | {"architectures": ["BertModel"]}
     if not noted and not (isinstance(overrides, Mapping) and "num_attention_heads" in overrides):
         raise CheckpointError(
-            f"{file} does not say how many attention heads it has. Put the model's config.json beside it, or pass "
+            f"{files.folder / file} does not say how many attention heads it has. "
+            "Put the model's config.json beside it, or pass "
             'config={"num_attention_heads": 12}, the number for BERT-base.'
         )
     shapes = {tensor.name: tensor.shape for tensor in tensors if len(tensor.shape) == 2}

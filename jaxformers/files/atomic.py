@@ -78,6 +78,15 @@ def check_folder_target(path: Source, *, overwrite: bool) -> Path:
     return target
 
 
+def check_file_target(path: Source, *, overwrite: bool) -> Path:
+    target = Path(path).expanduser()
+    if target.exists() and not target.is_file():
+        raise InputError(f"{path} is a folder or a device, but this format is one file. Give a file's name.")
+    if target.exists() and not overwrite:
+        raise already_exists(path)
+    return target
+
+
 def already_exists(path: Source) -> InputError:
     return InputError(f"{path} already exists. To replace it, pass overwrite=True (or --overwrite).")
 

@@ -20,16 +20,22 @@ class ModelFiles:
     name: str
     folder: Path
     on_hub: frozenset[str] = frozenset()
+    weights: str | None = None
+    """Set when the source is a single `.npz` file in `folder`."""
 
     def __contains__(self, file: str) -> bool:
-        return file in self.on_hub or (self.folder / file).is_file()
+        # Path.is_file raises for a name that is too long, which a damaged index can hold.
+        return file in self.on_hub or os.path.isfile(self.folder / file)  # noqa: PTH113
 
-    def path(self, file: str) -> Path:
+    def require(self, file: str) -> None:
         relative = PurePosixPath(file.replace("\\", "/"))
         if relative.is_absolute() or ".." in relative.parts or ":" in file:
             raise CheckpointError(f"{self.name} names the file {file!r}, which is outside its folder.")
         if file not in self:
             raise CheckpointError(f"{self.name} has no file {file}.")
+
+    def path(self, file: str) -> Path:
+        self.require(file)
         path = self.folder / file
         if not path.is_file():
             _download(self.name, file, commit=self.folder.name)
@@ -68,6 +74,10 @@ def open_source(source: Source, revision: str | None = None) -> ModelFiles:
         if revision is not None:
             raise CheckpointError(f"revision={revision!r} is for Hub names, but {name} is a folder.")
         return ModelFiles(name, folder)
+    if folder.is_file() and folder.suffix == ".npz":
+        return ModelFiles(name, folder.parent, weights=folder.name)
+    if name.endswith(".npz") and not folder.exists():
+        raise CheckpointError(f"There is no file {name}.")
     if folder.is_file():
         raise CheckpointError(f"{name} is a file. Give the folder that holds the model: {folder.parent}")
     if not isinstance(source, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:

@@ -1,0 +1,1 @@
+"""Layer-by-layer comparison with PyTorch."""

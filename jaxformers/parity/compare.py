@@ -1,0 +1,61 @@
+"""`jf.check_parity`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from jaxformers.checkpoints.agreement import OUTPUTS, TOLERANCES, Tally, padded, trial_rows, unpadded
+from jaxformers.checkpoints.loading import load, with_dtype
+from jaxformers.files.errors import InputError, check_number
+from jaxformers.files.sources import Source, open_source
+from jaxformers.models.model import Model
+from jaxformers.parity.reference import Reference, by_layer, check_reference
+from jaxformers.parity.report import ParityReport
+from jaxformers.text.loading import has_tokenizer, tokenizer_from
+from jaxformers.text.tokenizer import Tokenizer
+
+_BATCH = 4
+
+
+def check_parity(
+    source: Source | Model,
+    texts: Iterable[str] | None = None,
+    *,
+    reference: Source | None = None,
+    dtype: str | None = None,
+    tokenizer: Tokenizer | None = None,
+    tolerance: float | None = None,
+) -> ParityReport:
+    """Run a checkpoint here and in PyTorch, and compare every layer and output. Needs the PyTorch extra.
+
+    Args:
+        source: A Hugging Face name, a folder, or a loaded model.
+        texts: The default is a few built-in ones, or random ids if there is no tokenizer.
+        reference: The name or folder that PyTorch reads, in float32. The default is `source`.
+        tolerance: On the largest error for float32 (1e-3), and on the relative error for other types.
+
+    >>> report = jf.check_parity("sentence-transformers/all-MiniLM-L6-v2")
+    >>> assert report.passed, report
+    """
+    if tolerance is not None:
+        check_number("tolerance", tolerance, above=0)
+    folders = [open_source(one) for one in (source, reference) if one is not None and not isinstance(one, Model)]
+    if not folders or isinstance(reference, Model) or (isinstance(source, Model) and reference is None):
+        raise InputError("PyTorch needs files to read. Give the checkpoint's name or folder as reference=.")
+    check_reference(folders[-1])
+    tokenizer = tokenizer or next((tokenizer_from(files) for files in folders if has_tokenizer(files)), None)
+    model = source if isinstance(source, Model) else load(source, dtype=None if dtype == "int8" else dtype)
+    model = with_dtype(model, dtype, lambda: tokenizer)
+
+    rows = trial_rows(model.config, tokenizer, texts)
+    rows.sort(key=lambda row: len(row["input_ids"]))
+    theirs, tally = Reference(folders[-1], model), Tally()
+    for start in range(0, len(rows), _BATCH):
+        group = rows[start : start + _BATCH]
+        # Few lengths, so few programs to compile.
+        length = min(1 << (len(group[-1]["input_ids"]) - 1).bit_length(), model.config.max_length)
+        batch: dict[str, Any] = padded(group, length)
+        output = model(**batch, output_hidden_states=True)
+        ours = by_layer(output.hidden_states or ()) | {name: getattr(output, name) for name in OUTPUTS}
+        for row, actual in zip(group, unpadded(ours, group), strict=True):
+            tally.add(actual, theirs(row))
+    return ParityReport(model.dtype, tolerance or TOLERANCES[model.dtype], tally.differences())

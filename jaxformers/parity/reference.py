@@ -1,0 +1,114 @@
+"""A checkpoint as PyTorch runs it: read by transformers itself, one unpadded row at a time."""
+
+import contextlib
+import importlib.util
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxformers.checkpoints.agreement import OUTPUTS, Row
+from jaxformers.checkpoints.formats import weights_file
+from jaxformers.checkpoints.loading import open_checkpoint
+from jaxformers.checkpoints.saved import MANIFEST
+from jaxformers.checkpoints.torch_files import import_extra
+from jaxformers.files.errors import CheckpointError, InputError
+from jaxformers.files.sources import ModelFiles
+from jaxformers.models.model import Model
+from jaxformers.models.registry import ARCHITECTURES
+
+
+def by_layer(hidden_states: Sequence[Any]) -> dict[str, Any]:
+    return {f"layer {index - 1}" if index else "embeddings": state for index, state in enumerate(hidden_states)}
+
+
+def check_reference(files: ModelFiles) -> None:
+    if MANIFEST in files or not weights_file(files).startswith(("model.safetensors", "pytorch_model.bin")):
+        raise InputError(
+            f"PyTorch cannot read {files.name}. Give the checkpoint that it was made from as reference= "
+            "(or --reference)."
+        )
+    for module in ("torch", "transformers"):
+        import_extra(module, "A parity check")
+
+
+class Reference:
+    """PyTorch's float32 counterpart of `model`, with the weights and config of `files`."""
+
+    def __init__(self, files: ModelFiles, model: Model) -> None:
+        checkpoint = open_checkpoint(files)  # Which also downloads what transformers will read.
+        ours, theirs = ((c.model_type, c.num_hidden_layers, c.vocab_size) for c in (model.config, checkpoint.config))
+        if ours != theirs:
+            raise InputError(
+                f"The model's type, layers and vocabulary are {ours}, but those of {files.name} are {theirs}. "
+                "Give the checkpoint that it was made from."
+            )
+        architecture = ARCHITECTURES[model.config.model_type]
+        head = architecture.heads.get(model.head_name or "")
+        has_pooler = model.backbone.pooler is not None and any(n.startswith("pooler.") for n in checkpoint.tensors)
+        self._model = _load(files, (head or architecture).torch_class)
+        self._pooler = getattr(self._model.base_model, "pooler", None) if has_pooler else None
+        if has_pooler and self._pooler is None:
+            self._pooler = _load(files, architecture.torch_class).pooler
+        self._recipe = None
+        if model.head_name == "embedding":
+            if checkpoint.read_recipe is None or importlib.util.find_spec("sentence_transformers") is None:
+                lacking = "sentence-transformers installed" if checkpoint.read_recipe else "a recipe in the reference"
+                warnings.warn(f"The embedding is not compared: that needs {lacking}.", stacklevel=3)
+            else:
+                checkpoint.read_recipe()
+                self._recipe = _load_recipe(files)
+
+    def __call__(self, row: Row) -> Row:
+        import torch
+
+        inputs = {name: torch.tensor(ids[None], dtype=torch.long) for name, ids in row.items()}
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        with torch.no_grad():
+            output = self._model(**inputs, output_hidden_states=True, return_dict=True)
+            found = by_layer(output.hidden_states) | {name: output.get(name) for name in OUTPUTS}
+            found["pooler_output"] = None if self._pooler is None else self._pooler(output.hidden_states[-1])
+            if self._recipe is not None:
+                found["embedding"] = self._recipe(inputs)["sentence_embedding"]
+        return {name: value[0].numpy() for name, value in found.items() if value is not None}
+
+
+def _load(files: ModelFiles, torch_class: str) -> Any:
+    import torch
+    import transformers
+
+    with _quietly(files):
+        model, loading = getattr(transformers, torch_class).from_pretrained(
+            files.folder, dtype=torch.float32, attn_implementation="eager", weights_only=True, output_loading_info=True
+        )
+    if missing := sorted(name for name in loading["missing_keys"] if "pooler." not in name):
+        raise CheckpointError(
+            f"{files.name} lacks {', '.join(missing)}, which PyTorch would make up. "
+            "Give a reference with the same head as the model."
+        )
+    return model.eval()
+
+
+def _load_recipe(files: ModelFiles) -> Any:
+    from sentence_transformers import SentenceTransformer
+
+    with _quietly(files):
+        return SentenceTransformer(str(files.folder), device="cpu", local_files_only=True).float().eval()
+
+
+@contextlib.contextmanager
+def _quietly(files: ModelFiles) -> Iterator[None]:
+    """transformers reports unused heads at length, which would bury the result."""
+    from transformers import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    with warnings.catch_warnings(action="ignore"):
+        logging.disable_progress_bar()
+        try:
+            yield
+        except Exception as error:
+            raise CheckpointError(f"PyTorch could not load {files.name}: {error}") from error
+        finally:
+            logging.set_verbosity(verbosity)
+            if bars:
+                logging.enable_progress_bar()
