@@ -14,11 +14,17 @@ def info() -> None:
     import jax
 
     from jaxformers.kernels.cpu import library
+    from jaxformers.kernels.gpu import cards
 
     lines = {"jaxformers": __version__, "python": platform.python_version()}
     lines |= {name: metadata.version(name) for name in ("jax", "jaxlib", "flax", "tokenizers")}
     lines["devices"] = ", ".join(f"{device.device_kind} {device.id}" for device in jax.devices())
-    if jax.default_backend() != "cpu":
+    if cards.card():
+        chosen = [f"Pallas for {', '.join(cards.default_kernels())}"] if cards.default_kernels() else []
+        if cards.has_cudnn_attention() and "attention" not in cards.default_kernels():
+            chosen.append("cuDNN for bfloat16 attention")
+        lines["kernels"] = "; ".join([*chosen, "XLA for the rest"]) if chosen else "XLA"
+    elif jax.default_backend() != "cpu":
         lines["kernels"] = "XLA"
     elif reason := library.why_unavailable():
         lines["kernels"] = f"XLA only, so int8 is slower than float32. No native kernels: {reason}"
@@ -26,5 +32,10 @@ def info() -> None:
         lines["kernels"] = (
             f"native ({library.select()}) for attention, layer norm, int8, float16 and small products; XLA for the rest"
         )
+    if reason := cards.why_no_pallas():
+        lines["pallas"] = f"no kernels: {reason}"
+    else:
+        measured = "" if cards.default_kernels() else "; none is the default, since none has measured faster here"
+        lines["pallas"] = f'implementation="pallas" takes every kernel{measured}'
     for name, value in lines.items():
         click.echo(f"{name + ':':12}{value}")

@@ -5,6 +5,7 @@ ancestry of beams are all expressed in it, so one operation serves them all.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,12 @@ from jaxtyping import Array, Bool, Float
 
 from jaxformers.kernels.backends import Implementation, dispatch
 from jaxformers.kernels.cpu import calls
+from jaxformers.kernels.gpu import cudnn
+from jaxformers.kernels.gpu.cards import DEEPEST_HEAD, PallasKernel
 
 _FULL = jax.lax.Precision.HIGHEST
+# A decoding step would spend longer rounding the float32 cache than a fused kernel could save.
+_FEWEST_FUSED_QUERIES = 16
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "dtype", "implementation"))
@@ -27,9 +32,22 @@ def attention(
     dtype: str = "float32",
     implementation: Implementation | None = None,
 ) -> Float[Array, "batch queries heads depth"]:
-    """Each query's average of the values it sees. A query that sees none gives zeros."""
+    """Each query's average of the values it sees. A query that sees none gives zeros.
+
+    With a 16-bit `dtype`, a GPU may round the operands of both products to it. The softmax stays in float32.
+    """
     reference, native = (functools.partial(run, scale=scale) for run in (_reference, calls.attention))
-    return dispatch(implementation, reference, native, query, key, value, visible)
+    options: dict[str, Any] = {"scale": scale, "dtype": dtype}
+    _, queries, _, depth = query.shape
+    fusing_pays = isinstance(queries, int) and queries >= _FEWEST_FUSED_QUERIES and depth <= DEEPEST_HEAD
+    return dispatch(
+        implementation,
+        reference,
+        *(query, key, value, visible),
+        native=native,
+        pallas=PallasKernel("attention", options, fusing_pays) if dtype in ("bfloat16", "float16") else None,
+        cudnn=functools.partial(cudnn.attention, **options) if fusing_pays and cudnn.applies(dtype, depth) else None,
+    )
 
 
 def _reference(query: Array, key: Array, value: Array, visible: Array, *, scale: float) -> Array:

@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from jaxformers.files.errors import InputError, check_choice
 from jaxformers.kernels.cpu.library import why_unavailable
+from jaxformers.kernels.gpu import cards
 
 Implementation = Literal["xla", "native", "pallas"]
 
@@ -20,30 +21,46 @@ def check_implementation(implementation: str | None, operation: str, offered: tu
         raise InputError(f"{operation} has no {implementation!r} kernel. Use None, or {choices}.")
     if implementation == "native" and (reason := why_unavailable()):
         raise InputError(f"The native kernels cannot run: {reason}. Or use implementation=None.")
+    if implementation == "pallas" and (reason := cards.why_no_pallas()):
+        raise InputError(f"The Pallas kernels cannot run: {reason}. Use implementation=None.")
 
 
 def check_model_implementation(implementation: str | None) -> None:
-    check_implementation(implementation, "A model", ("xla", "native"))
+    check_implementation(implementation, "A model", get_args(Implementation))
 
 
 def dispatch(
     implementation: Implementation | None,
     reference: Callable[..., Array],
-    native: Callable[..., Array],
     *operands: Any,
+    native: Callable[..., Array] | None = None,
     native_pays: bool = True,
+    pallas: cards.PallasKernel | None = None,
+    cudnn: Callable[..., Array] | None = None,
 ) -> Array:
-    """Run `native` where it is asked for, or is the default and faster. Derivatives come from `reference`."""
-    check_implementation(implementation, "This operation", ("xla", "native"))
-    if implementation == "xla" or (implementation is None and (why_unavailable() or not native_pays)):
+    """Run the kernel that is asked for, or by default the fastest known. Derivatives come from `reference`.
+
+    A model gives all its operations one name, so those with no kernel of that name run `reference`.
+    """
+    check_model_implementation(implementation)
+    named = {"native": native, "pallas": pallas}.get(implementation or "")
+    by_platform: dict[str, Any] = {}
+    if implementation is None:
+        if native and native_pays and not why_unavailable():
+            by_platform["cpu"] = native
+        if pallas and pallas.pays and pallas.name in cards.default_kernels():
+            by_platform["cuda"] = pallas
+        elif cudnn:
+            by_platform["cuda"] = cudnn
+    if not named and not by_platform:
         return reference(*operands)
 
     @jax.custom_jvp
     def run(*operands: Any) -> Array:
-        if implementation == "native":
-            return native(*operands)
+        if named:
+            return named(*operands)
         # The choice is made when lowering, so one traced function serves every platform.
-        return jax.lax.platform_dependent(*operands, cpu=native, default=reference)
+        return jax.lax.platform_dependent(*operands, **by_platform, default=reference)
 
     run.defjvp(lambda primals, tangents: jax.jvp(reference, primals, tangents))
     return run(*operands)

@@ -32,10 +32,10 @@ def linear(
     return dispatch(
         implementation,
         functools.partial(_reference, activation=activation),
-        functools.partial(calls.linear, activation=activation),
         x,
         weight,
         None if bias is None else bias.astype(jnp.float32),
+        native=functools.partial(calls.linear, activation=activation),
         native_pays=isinstance(rows, int) and rows <= _NATIVE_ROWS.get(str(weight.dtype), math.inf),
     )
 

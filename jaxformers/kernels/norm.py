@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxformers.kernels.backends import Implementation, dispatch
 from jaxformers.kernels.cpu import calls
+from jaxformers.kernels.gpu.cards import PallasKernel
 
 
 @functools.partial(jax.jit, static_argnames=("epsilon", "implementation"))
@@ -22,7 +23,9 @@ def layer_norm(
 ) -> Float[Array, "*rows width"]:
     """Normalise `x + residual` along the last axis."""
     reference, native = (functools.partial(run, epsilon=epsilon) for run in (_reference, calls.layer_norm))
-    return dispatch(implementation, reference, native, x, scale.astype(x.dtype), bias.astype(x.dtype), residual)
+    pallas = PallasKernel("layer_norm", {"epsilon": epsilon})
+    operands = (x, scale.astype(x.dtype), bias.astype(x.dtype), residual)
+    return dispatch(implementation, reference, *operands, native=native, pallas=pallas)
 
 
 def _reference(x: Array, scale: Array, bias: Array, residual: Array | None, *, epsilon: float) -> Array:

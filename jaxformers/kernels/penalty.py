@@ -1,13 +1,16 @@
 """CTRL's repetition penalty."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from jaxformers.files.errors import InputError, check_number
-from jaxformers.kernels.backends import Implementation, check_implementation
+from jaxformers.kernels.backends import Implementation, check_implementation, dispatch
 from jaxformers.kernels.checks import as_integers, check_range, is_traced
+from jaxformers.kernels.gpu.cards import PallasKernel
 
 
 def penalize_previous_tokens(
@@ -26,7 +29,7 @@ def penalize_previous_tokens(
     >>> jf.kernels.penalize_previous_tokens(np.array([[4.0, -1.0, 1.0]]), [[0, 1, 1]], 2.0).tolist()
     [[2.0, -2.0, 1.0]]
     """
-    check_implementation(implementation, "penalize_previous_tokens", ("xla",))
+    check_implementation(implementation, "penalize_previous_tokens", ("xla", "pallas"))
     scores, ids = jnp.asarray(scores), as_integers("previous_ids", previous_ids)
     if not jnp.issubdtype(scores.dtype, jnp.floating):
         scores = scores.astype(jnp.float32)
@@ -40,11 +43,16 @@ def penalize_previous_tokens(
         check_number("penalty", np.asarray(penalty).item(), above=0)
     check_range("previous_ids", ids, scores.shape[-1], "the vocabulary size", where=counted)
     ids = jnp.where(counted, jnp.asarray(ids, jnp.int32), -1)
-    return _penalize(scores, ids, jnp.asarray(penalty, scores.dtype))
+    return _penalize(scores, ids, jnp.asarray(penalty, scores.dtype), implementation)
 
 
-@jax.jit
-def _penalize(scores: Array, ids: Array, penalty: Array) -> Array:
+@functools.partial(jax.jit, static_argnames="implementation")
+def _penalize(scores: Array, ids: Array, penalty: Array, implementation: Implementation | None) -> Array:
+    pallas = PallasKernel("penalize_previous_tokens", pays=scores.dtype.itemsize <= 4)
+    return dispatch(implementation, _reference, scores, ids, penalty, pallas=pallas)
+
+
+def _reference(scores: Array, ids: Array, penalty: Array) -> Array:
     def one_row(scores: Array, ids: Array) -> Array:
         # Every copy of a repeated id writes the same value, so it counts once.
         old = scores.at[ids].get(mode="clip")

@@ -1,0 +1,1 @@
+"""Kernels for NVIDIA cards: Pallas on Mosaic GPU, and cuDNN's attention."""
