@@ -30,7 +30,7 @@ def write_stablehlo(model: Model, stream: BinaryIO) -> None:
     portable.implementation, portable.mesh = "xla", None
 
     def program(ids: Array, mask: Array, types: Array | None = None) -> dict[str, Array]:
-        output = forward(portable, Inputs(ids, mask != 0, types, None, None))
+        output = forward(jax.tree.map(jax.numpy.asarray, portable), Inputs(ids, mask != 0, types, None, None))
         return {name: value for name, value in vars(output).items() if value is not None}
 
     shape = jax.export.symbolic_shape("batch, length", constraints=[f"length <= {model.config.max_length}"])
