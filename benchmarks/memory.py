@@ -41,9 +41,8 @@ def embed(lines: int, folder: Path) -> None:
     _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
     if status or len(np.load(folder / "out.npy", mmap_mode="r")) != lines:
         raise SystemExit("embed failed")
-    print(
-        f"Embedding {lines} short lines in int8: {time.perf_counter() - start:.0f} s, peak {usage.ru_maxrss // 1024} MB."
-    )
+    seconds = time.perf_counter() - start
+    print(f"Embedding {lines} short lines in int8: {seconds:.0f} s, peak {usage.ru_maxrss // 1024} MB.")
 
 
 def main() -> None:

@@ -65,16 +65,15 @@ def _round_blocks(
 def to_int8(
     weight: Float[Array, "outputs inputs"], center: Float[Array, " inputs"], gain: Float[Array, " inputs"]
 ) -> Int8Matrix:
-    weight = weight.astype(jnp.float32)
-    values, scales = _round_blocks(jnp.pad(weight / gain[None] / BLOCK, ((0, -len(weight) % PANEL), (0, 0))))
-    blocks = scales.shape[-1]
-    return Int8Matrix(
-        values=(values + _ZERO).astype(jnp.uint8).reshape(-1, PANEL, blocks, BLOCK // 4, 4).transpose(0, 2, 3, 1, 4),
-        scales=scales.reshape(-1, PANEL, blocks).transpose(0, 2, 1),
-        center=center,
-        gain=gain,
-        offset=jnp.dot(weight, center, precision=_FULL),
-    )
+    def one_panel(start: Array) -> tuple[Array, Array, Array]:
+        rows = weight.at[start + jnp.arange(PANEL)].get(mode="fill", fill_value=0).astype(jnp.float32)
+        values, scales = _round_blocks(rows / gain[None] / BLOCK)
+        stored = (values + _ZERO).astype(jnp.uint8).reshape(PANEL, -1, BLOCK // 4, 4)
+        return stored.transpose(1, 2, 0, 3), scales.T, jnp.dot(rows, center, precision=_FULL)
+
+    # A panel at a time, since float copies of a large table would double the peak memory of converting.
+    values, scales, offset = jax.lax.map(one_panel, jnp.arange(0, len(weight), PANEL))
+    return Int8Matrix(values, scales, center, gain, offset.ravel()[: len(weight)])
 
 
 def int8_rows(matrix: Int8Matrix, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:

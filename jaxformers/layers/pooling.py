@@ -4,13 +4,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxformers.layers.tokens import Size
+
 POOLINGS = ("first", "last", "mean", "max", "mean_sqrt_length", "weighted_mean")
 
 
 def pool(
     hidden: Float[Array, "batch length width"],
     rows: Int[Array, "batch length"],
-    count: int,
+    count: Size,
     pooling: str,
     skip: Int[Array, ""] | int = 0,
 ) -> Float[Array, "count width"]:

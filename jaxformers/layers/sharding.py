@@ -19,6 +19,7 @@ from jaxformers.kernels.activations import ACTIVATIONS
 from jaxformers.kernels.int8 import BLOCK, PANEL, Int8Matrix
 from jaxformers.kernels.linear import Matrix, linear, take_rows
 from jaxformers.layers.context import Context
+from jaxformers.layers.tokens import Size
 
 Side = Literal["outputs", "inputs"]
 
@@ -27,7 +28,7 @@ def axis_size(mesh: Mesh | None, axis: str) -> int:
     return 1 if mesh is None else mesh.shape.get(axis, 1)
 
 
-def axis_if_even(mesh: Mesh | None, axis: str, size: int) -> str | None:
+def axis_if_even(mesh: Mesh | None, axis: str, size: Size) -> str | None:
     """`axis`, if the mesh has it and it divides `size`. Otherwise None, which replicates."""
     return axis if axis_size(mesh, axis) > 1 and size % axis_size(mesh, axis) == 0 else None
 
@@ -50,7 +51,7 @@ def matrix_spec(weight: Any, side: Side | None) -> Any:
     return P(outputs, inputs)
 
 
-def _spec(mesh: Mesh | None, shape: tuple[int, ...], last: str | None = None) -> P:
+def _spec(mesh: Mesh | None, shape: tuple[Size, ...], last: str | None = None) -> P:
     """Lines over "data", and the last axis over `last`."""
     lines = [axis_if_even(mesh, "data", shape[0]), *[None] * (len(shape) - 2)] if len(shape) > 1 else []
     return P(*lines, last)
@@ -92,12 +93,12 @@ def by_lines(norm: Callable[..., Array], mesh: Mesh | None, x: Array) -> Callabl
     return _on_shares(norm, mesh, (lines, P(), P(), lines), lines)
 
 
-def heads_spec(mesh: Mesh | None, lines: int) -> P:
+def heads_spec(mesh: Mesh | None, lines: Size) -> P:
     """For queries, keys, values and the cache: [lines, tokens, heads, depth]."""
     return P(axis_if_even(mesh, "data", lines), None, "model" if axis_size(mesh, "model") > 1 else None)
 
 
-def by_heads(function: Callable[..., Any], mesh: Mesh | None, lines: int) -> Callable[..., Any]:
+def by_heads(function: Callable[..., Any], mesh: Mesh | None, lines: Size) -> Callable[..., Any]:
     """For `function(arrays by head, arrays by line)`, whose results are by head."""
     heads = heads_spec(mesh, lines)
     return _on_shares(function, mesh, (heads, P(heads[0])), heads)

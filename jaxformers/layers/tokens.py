@@ -1,9 +1,12 @@
 """A batch of tokens as the layers see it, whether it came padded, packed or one step at a time."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
+
+Size = Any
+"""An array's size: an int, or a symbol while a program is exported."""
 
 
 class Tokens(NamedTuple):

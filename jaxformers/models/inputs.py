@@ -105,7 +105,7 @@ def to_tokens(config: Config, inputs: Inputs, causal: bool, cache: Cache | None)
     real = inputs.real
     # Counting real tokens only makes padding, on either side, change nothing.
     rank = jnp.cumsum(real, -1, dtype=jnp.int32) - 1
-    rows = jnp.where(real, jnp.arange(len(real), dtype=jnp.int32)[:, None], -1)
+    rows = jnp.where(real, jnp.arange(real.shape[0], dtype=jnp.int32)[:, None], -1)
     if cache is None:
         slots, visible = None, within_rows(rows, causal)
     else:

@@ -52,7 +52,8 @@ def _quantize(model: Model, rows: Rows) -> Model:
             raise InputError(f"{point} is not finite on the calibration data. Check the model's weights.")
 
     quantized = copy_model(model)
-    for path, weight in named_weights(quantized).items():
+    # Largest first, while the fewest int8 matrices stand beside the float ones.
+    for path, weight in sorted(named_weights(quantized).items(), key=lambda item: -item[1].get_value().size):
         value = weight.get_value()
         if path in inputs:
             weight.set_value(jax.block_until_ready(_calibrated(value, measured.get(inputs[path] or ""))))

@@ -145,8 +145,10 @@ def test_stablehlo_in_other_types(checkpoint, tmp_path, model_type, head, dtype,
 
     expected = tiny.torch_outputs(original.base_model, IDS)["last_hidden_state"]
     assert tiny.cosines(run(IDS), expected).min() > cosine
-    with pytest.raises(ValueError, match="48"):
+    with pytest.raises(ValueError) as refusal:
         run(np.ones((1, tiny.WINDOW + 1), int))
+    # Some versions of JAX name the limit only in the error's cause.
+    assert f"length <= {tiny.WINDOW}" in f"{refusal.value} {refusal.value.__cause__}"
 
 
 def test_refusals_write_nothing(checkpoint, tmp_path, monkeypatch):

@@ -94,8 +94,9 @@ for step in itertools.count():
         if not os.fork():
             lines = itertools.count()
             def trace(frame, event, argument):
-                if frame.f_code.co_filename.endswith(("atomic.py", "tensors.py")) or "write_json" == frame.f_code.co_name:
-                    if frame.f_code.co_name != "<dictcomp>" and next(lines) == step:
+                code = frame.f_code
+                if code.co_filename.endswith(("atomic.py", "tensors.py")) or code.co_name == "write_json":
+                    if code.co_name != "<dictcomp>" and next(lines) == step:
                         os.kill(os.getpid(), signal.SIGKILL)
                     return trace
             sys.settrace(trace)
