@@ -1,7 +1,9 @@
 """Transformer blocks, and the loop over them."""
 
+import functools
 from collections.abc import Iterable, Sequence
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
@@ -28,13 +30,15 @@ class Block(nnx.Module):
     """Attention, then a feed-forward layer, each with a norm and a residual connection."""
 
     points = ("input", "output")
+    remat = False
+    """Whether the backward pass recomputes this block's activations rather than keeping them."""
 
     def __init__(
         self, attention: Attention, feed_forward: FeedForward, width: int, epsilon: float, dropout: float
     ) -> None:
         self.attention, self.attention_norm = attention, LayerNorm(width, epsilon)
         self.feed_forward, self.feed_forward_norm = feed_forward, LayerNorm(width, epsilon)
-        self.dropout = dropout
+        self.attended_dropout = self.dropout = dropout
 
 
 class PostNormBlock(Block):
@@ -44,7 +48,7 @@ class PostNormBlock(Block):
         self, x: Hidden, tokens: Tokens, past: LayerCache | None, context: Context
     ) -> tuple[Hidden, LayerCache]:
         attended, seen = self.attention(x, tokens, past, context)
-        x = self.attention_norm(context.dropout(attended, self.dropout), context, residual=x)
+        x = self.attention_norm(context.dropout(attended, self.attended_dropout), context, residual=x)
         fed = self.feed_forward(x, context)
         return self.feed_forward_norm(context.dropout(fed, self.dropout), context, residual=x), seen
 
@@ -56,7 +60,7 @@ class PreNormBlock(Block):
         self, x: Hidden, tokens: Tokens, past: LayerCache | None, context: Context
     ) -> tuple[Hidden, LayerCache]:
         attended, seen = self.attention(self.attention_norm(x, context), tokens, past, context)
-        x = x + context.dropout(attended, self.dropout)
+        x = x + context.dropout(attended, self.attended_dropout)
         fed = self.feed_forward(self.feed_forward_norm(x, context), context)
         return x + context.dropout(fed, self.dropout), seen
 
@@ -73,7 +77,11 @@ def run_blocks(
         x = jnp.where(tokens.invalid[:, None, None], jnp.nan, x)
     present = []
     for index, block in enumerate(blocks):
-        x, seen = block(context.tap(block, "input", x), tokens, None if past is None else past[index], context)
+        run = functools.partial(block, tokens=tokens, past=None if past is None else past[index], context=context)
+        # What a hook keeps could not leave a recomputed block.
+        x, seen = (jax.checkpoint(run) if block.remat and not context.has_hooks else run)(
+            context.tap(block, "input", x)
+        )
         x = context.tap(block, "output", x)
         present.append(seen)
     return x, tuple(present)

@@ -47,6 +47,10 @@ class Context:
         points = activation_points(root) if hooks else {}
         self._hooks = {points[name]: hook for name, hook in (hooks or {}).items()}
 
+    @property
+    def has_hooks(self) -> bool:
+        return bool(self._hooks)
+
     def is_hooked(self, module: nnx.Module, point: str) -> bool:
         return (id(module), point) in self._hooks
 

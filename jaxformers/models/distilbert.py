@@ -7,7 +7,10 @@ from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenH
 
 
 def _backbone(config: Config) -> Bert:
-    return Bert(config, has_pooler=False)
+    backbone = Bert(config, has_pooler=False)
+    for block in backbone.blocks:
+        block.attended_dropout = 0.0  # Unlike BERT, it drops only the feed-forward layer's output.
+    return backbone
 
 
 DISTILBERT = Architecture(

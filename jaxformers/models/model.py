@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx import reprlib
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
@@ -23,6 +24,7 @@ from jaxformers.models.architecture import Backbone
 from jaxformers.models.config import Config
 from jaxformers.models.heads import Features, zero_padding
 from jaxformers.models.inputs import Inputs, check_inputs, to_tokens
+from jaxformers.models.summary import summarize
 
 
 @jax.tree_util.register_dataclass
@@ -70,6 +72,15 @@ class Model(nnx.Module):
     def dtype(self) -> str:
         """The type of the weight matrices."""
         return str(self.backbone.words.weight.get_value().dtype)
+
+    def __repr__(self) -> str:
+        return summarize(self)
+
+    __str__ = __repr__
+
+    def __nnx_repr__(self) -> Iterator[Any]:
+        """Inside a user's own module, too, a model shows no weights."""
+        yield reprlib.Object(type=repr(self), start="", end="")
 
     def __call__(
         self,
@@ -162,7 +173,7 @@ def forward(
     weights = keep("attention.weights") if output_attentions else None
     context = model._context(key, hooks)
     tokens = to_tokens(model.config, inputs, model.backbone.causal, cache)
-    features, present = model._features(tokens, len(inputs.ids), context, cache.layers if cache else None)
+    features, present = model._features(tokens, inputs.ids.shape[0], context, cache.layers if cache else None)
     hidden = zero_padding(features.hidden, tokens)
     return Output(
         last_hidden_state=hidden,

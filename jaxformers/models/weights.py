@@ -1,5 +1,6 @@
 """A model's weights by name, and their type."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxformers.files.errors import InputError
 from jaxformers.layers.context import module_name
 from jaxformers.models.model import Model
 
@@ -26,6 +28,20 @@ def named_weights(model: nnx.Module) -> dict[str, nnx.Param]:
 def copy_model(model: Model) -> Model:
     """New modules around the same arrays, to be edited without touching `model`."""
     return jax.tree.map(lambda leaf: leaf, model)
+
+
+def with_weights(model: Model, values: Mapping[str, Any]) -> Model:
+    """A copy of `model` with other values for the named weights."""
+    model = copy_model(model)
+    weights = named_weights(model)
+    for path, value in values.items():
+        weights[path].set_value(value)
+    return model
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, Model):
+        raise InputError(f"Expected a model from jf.load, not {type(model).__name__}.")
 
 
 def storage_dtype(weight: Any, dtype: str) -> np.dtype:
