@@ -34,10 +34,14 @@ _HOMES = {
     "save": "checkpoints.saved",
 }
 
-__all__ = [*_HOMES, "kernels"]
+_SUBMODULES = ("inspection", "kernels", "training")
+
+__all__ = [*_HOMES, *_SUBMODULES]
 
 if TYPE_CHECKING:
+    from jaxformers import inspection as inspection
     from jaxformers import kernels as kernels
+    from jaxformers import training as training
     from jaxformers.checkpoints.export import export as export
     from jaxformers.checkpoints.from_torch import from_torch as from_torch
     from jaxformers.checkpoints.loading import load as load
@@ -66,8 +70,8 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> Any:
-    if name == "kernels":
-        return importlib.import_module("jaxformers.kernels")
+    if name in _SUBMODULES:
+        return importlib.import_module(f"jaxformers.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxformers' has no attribute {name!r}")
     return getattr(importlib.import_module(f"jaxformers.{_HOMES[name]}"), name)

@@ -1,0 +1,116 @@
+"""Reading and changing named activations, through the hooks that every forward pass offers."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, Shaped
+
+from jaxformers.files.errors import InputError
+from jaxformers.layers.context import activation_points
+from jaxformers.models.heads import LanguageHead
+from jaxformers.models.inputs import check_inputs
+from jaxformers.models.model import Model, Output, forward, with_automatic_axes
+from jaxformers.models.patterns import matching
+from jaxformers.models.weights import check_model
+
+Replacement = ArrayLike | Callable[[Array], Array]
+
+
+def activation_names(model: Model, pattern: str = "*") -> list[str]:
+    """The activations that `probe` can reach: all, or those whose names end in `pattern`, with `*` for anything.
+
+    >>> jf.inspection.activation_names(jf.load("openai-community/gpt2"), "blocks.0.attention.w*")
+    ['backbone.blocks.0.attention.weights']
+    """
+    check_model(model)
+    return matching(pattern, activation_points(model), "activation")
+
+
+def probe(
+    model: Model,
+    input_ids: Int[ArrayLike, "batch length"] | None = None,
+    attention_mask: Shaped[ArrayLike, "batch length"] | None = None,
+    token_type_ids: Int[ArrayLike, "batch length"] | None = None,
+    position_ids: Int[ArrayLike, "batch length"] | None = None,
+    *,
+    inputs_embeds: Float[ArrayLike, "batch length width"] | None = None,
+    key: Array | None = None,
+    capture: str | Iterable[str] = (),
+    replace: Mapping[str, Replacement] | None = None,
+) -> tuple[Output, dict[str, Array]]:
+    """Call `model`, and return its output and the captured activations by full name. Pure, and jittable.
+
+    Args:
+        capture: Names or patterns, as `activation_names` takes. An activation is captured after any replacement.
+        replace: For each name or pattern, a value that broadcasts to the activation, or a function of it.
+
+    >>> model, silence = jf.load("openai-community/gpt2"), lambda heads: heads.at[:, :, 7].set(0)
+    >>> out, seen = jf.inspection.probe(
+    ...     model, [[464, 3616]], capture="attention.weights", replace={"blocks.3.attention.heads": silence}
+    ... )
+    >>> seen["backbone.blocks.4.attention.weights"].shape
+    (1, 12, 2, 2)
+    """
+    names = activation_names(model)
+    if not isinstance(replace, Mapping | None):
+        raise InputError(f"replace is a {type(replace).__name__}. Give a dict from names to values or functions.")
+    captured = matching(capture, names, "activation")
+    changes: dict[str, list[Replacement]] = {name: [] for name in captured}
+    for pattern, replacement in (replace or {}).items():
+        for name in matching(pattern, names, "activation"):
+            changes.setdefault(name, []).append(replacement)
+    inputs = check_inputs(model.config, input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, None)
+    batched = input_ids is None or jnp.asarray(input_ids).ndim > 1
+
+    def run(model: Model, inputs: Any, key: Array | None) -> tuple[Output, list[Array]]:
+        seen = {}
+
+        def hook(name: str, x: Array) -> Array:
+            x = x if batched else x[0]
+            for replacement in changes[name]:
+                x = _replaced(name, x, replacement)
+            seen[name] = x
+            return x if batched else x[None]
+
+        output = forward(model, inputs, key=key, hooks={name: functools.partial(hook, name) for name in changes})
+        return output, [seen[name] for name in captured]
+
+    output, activations = with_automatic_axes(run, model, inputs, key)
+    return output if batched else jax.tree.map(lambda x: x[0], output), dict(zip(captured, activations, strict=True))
+
+
+def _replaced(name: str, x: Array, replacement: Replacement) -> Array:
+    new = replacement(x) if callable(replacement) else replacement
+    if new is None:
+        raise InputError(f"The replacement for {name} is None. Give an array, or a function that returns one.")
+    new = jnp.asarray(new, x.dtype)
+    if new.ndim > x.ndim or any(
+        size not in (1, full) for size, full in zip(new.shape[::-1], x.shape[::-1], strict=False)
+    ):
+        raise InputError(f"The replacement for {name} has shape {new.shape}. Give one that broadcasts to {x.shape}.")
+    return jnp.broadcast_to(new, x.shape)
+
+
+def logit_lens(model: Model, hidden: Float[ArrayLike, "*rows width"]) -> Float[Array, "*rows vocab"]:
+    """The logits that a language model would give if `hidden` were the output of its last block.
+
+    >>> model = jf.load("openai-community/gpt2")
+    >>> _, seen = jf.inspection.probe(model, [[464, 3616]], capture="blocks.5.output")
+    >>> jf.inspection.logit_lens(model, seen["backbone.blocks.5.output"]).shape
+    (1, 2, 50257)
+    """
+    check_model(model)
+    if not isinstance(model.head, LanguageHead):
+        raise InputError(f"The model has head={model.head_name!r}. The lens needs 'causal-lm' or 'masked-lm'.")
+    hidden = jnp.asarray(hidden, jnp.float32)
+    if hidden.shape[-1:] != (model.config.hidden_size,):
+        raise InputError(f"hidden has shape {hidden.shape}. Give [..., {model.config.hidden_size}].")
+
+    def score(model: Any, hidden: Array) -> Array:
+        # A decoder normalises after its last block. An encoder's blocks have done so themselves.
+        return model._word_logits(model.backbone.norm(hidden, model._context()) if model.backbone.causal else hidden)
+
+    return with_automatic_axes(score, model, hidden)

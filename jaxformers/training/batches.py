@@ -1,0 +1,119 @@
+"""Examples packed into short lines, in very few shapes.
+
+Attention's backward pass is dense over a line, so lines are only as long as the rows require. And a training step
+takes seconds to compile, so one shape is chosen to fit most batches, and one more for the rest.
+"""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxformers.batching.packing import Packed, _fill_lines, bucket
+from jaxformers.batching.rows import ranks
+from jaxformers.training.examples import Examples, Masking
+from jaxformers.training.losses import IGNORED
+
+_SHORTEST_LINE = 64
+_SAMPLED_BATCHES = 512
+# With fewer batches than this, padding them all to the largest costs less than compiling a second shape.
+_FEW_BATCHES = 128
+_MASKED_SHARE = 0.15
+
+
+class Batch(NamedTuple):
+    """Parts of one shape, end to end along each array's first axis."""
+
+    packed: Packed
+    labels: Any
+    shares: Any
+    """What each label's loss counts towards its part's: zero at padding, and such that the parts' mean is exact."""
+
+
+class Batcher:
+    def __init__(
+        self, examples: Examples, batches: Iterable[np.ndarray], parts: int = 1, line_multiple: int = 1
+    ) -> None:
+        """`batches` are the members of those to come. The first is the largest."""
+        batches = list(itertools.islice(batches, _SAMPLED_BATCHES))
+        self._examples, self._parts, self._multiple = examples, parts, line_multiple
+        self._slots = -(-len(batches[0]) // parts)
+        self._starts, lengths = examples.rows.starts, examples.rows.lengths
+
+        sample = [self._rows_by_part(members) for members in batches]
+        share = 1 if len(batches) < _FEW_BATCHES else 0.85
+        longest = [max(lengths[rows[rows >= 0]].max(initial=0) for rows in batch) for batch in sample]
+
+        def shape(longest_row: Any, share: float) -> tuple[int, int]:
+            """Room for this share of the batches whose rows are no longer."""
+            length = bucket(max(int(longest_row), _SHORTEST_LINE), 2**31)
+            fitting = [batch for batch, own in zip(sample, longest, strict=True) if own <= length]
+            counts = [max(len(self._lines(rows, length)) for rows in batch) for batch in fitting]
+            return int(np.quantile(counts, share, method="higher")), length
+
+        self._shapes = (shape(np.quantile(longest, share, method="higher"), share), shape(lengths.max(), 1))
+
+    def __call__(self, members: np.ndarray, rng: np.random.Generator) -> tuple[Batch, int]:
+        """The batch of these examples, and how many labels it holds."""
+        by_part = self._rows_by_part(members)
+        longest = self._examples.rows.lengths[by_part[by_part >= 0]].max()
+        for count, length in self._shapes:
+            lines = [self._lines(rows, length) for rows in by_part]
+            if longest <= length and max(map(len, lines)) <= count:
+                break
+        while count < max(map(len, lines)):  # Larger than any in the sample.
+            count += -(-count // 3)
+        shape = (count + -count % self._multiple, length)
+
+        parts = [self._part(rows, own, shape, rng) for rows, own in zip(by_part, lines, strict=True)]
+        joined: list[Any] = [None if x[0] is None else np.concatenate(x) for x in zip(*parts, strict=True)]
+        *packed, labels, counted = joined
+        total = int(np.sum(counted))
+        return Batch(Packed(*packed), labels, np.where(counted, self._parts / max(total, 1), 0).astype("f")), total
+
+    def _rows_by_part(self, members: np.ndarray) -> np.ndarray:
+        """[parts, rows], with -1 where a short batch has no example."""
+        padded = np.pad(members, (0, self._parts * self._slots - len(members)), constant_values=-1)
+        rows, size = padded.reshape(self._slots, self._parts).T, self._examples.size
+        has_pairs = len(self._starts) > size
+        return np.hstack([rows, np.where(rows >= 0, rows + size, -1)]) if has_pairs else rows
+
+    def _lines(self, rows: np.ndarray, length: int) -> list[np.ndarray]:
+        """For each line, the places in `rows` of those that it holds."""
+        slots = np.flatnonzero(rows >= 0)
+        return [slots[line] for line in _fill_lines(self._examples.rows.lengths[rows[slots]], length)]
+
+    def _part(
+        self, rows: np.ndarray, lines: list[np.ndarray], shape: tuple[int, int], rng: np.random.Generator
+    ) -> tuple[Any, ...]:
+        examples = self._examples
+        source, owner = np.zeros(shape, np.int64), np.full(shape, -1, np.int32)
+        for index, slots in enumerate(lines):
+            lengths = examples.rows.lengths[rows[slots]]
+            source[index, : lengths.sum()] = np.repeat(self._starts[rows[slots]], lengths) + ranks(lengths)
+            owner[index, : lengths.sum()] = np.repeat(slots, lengths)
+
+        def spread(values: Any, padding: int = 0) -> Any:
+            return None if values is None else np.where(owner >= 0, values[source], padding).astype(np.int32)
+
+        ids, present = spread(examples.rows.ids), rows[: self._slots] >= 0
+        if examples.masking is not None:
+            ids, labels = _mask(ids, owner >= 0, examples.masking, rng)
+        elif examples.token_labels is not None:
+            labels = spread(examples.token_labels, IGNORED)
+        elif examples.row_labels is not None:
+            labels = examples.row_labels[rows]
+        else:
+            labels = np.arange(self._slots, dtype=np.int32)  # Each text should pick its own pair.
+        if labels.dtype == np.int32:
+            present = (labels != IGNORED) & (present if labels.ndim == 1 else True)
+        return ids, spread(examples.rows.positions), owner, spread(examples.rows.types), labels, present
+
+
+def _mask(ids: np.ndarray, real: np.ndarray, masking: Masking, rng: np.random.Generator) -> tuple[Any, Any]:
+    """BERT's recipe: of the chosen tokens, eight in ten are masked, one is replaced at random, and one is kept."""
+    chosen = real & ~np.isin(ids, masking.special_ids) & (rng.random(ids.shape) < _MASKED_SHARE)
+    fate, random_ids = rng.random(ids.shape), rng.integers(masking.vocab_size, size=ids.shape)
+    hidden = np.select([chosen & (fate < 0.8), chosen & (fate < 0.9)], [masking.mask_id, random_ids], ids)
+    return hidden.astype(np.int32), np.where(chosen, ids, IGNORED).astype(np.int32)
