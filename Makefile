@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 NATIVE := $(wildcard jaxformers/kernels/cpu/*.h jaxformers/kernels/cpu/*.cc) setup.py
 
-.PHONY: demo test test-all test-rest lint bench
+.PHONY: demo test test-all test-rest lint bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -26,6 +26,11 @@ lint: .venv/installed-dev
 # Flags go in ARGS: make bench ARGS="--only gpt2 --dtypes int8"
 bench: .venv/installed .venv-bench/installed
 	$(BIN)/python -m benchmarks --peers .venv-bench/bin/python $(ARGS)
+
+# Installs nothing, since a machine with a card may have no network: see docs/devices.md.
+GPU_PYTHON ?= $(BIN)/python
+gpu-check:
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 # Dependency groups need pip 25.1.
 .venv/created .venv-bench/created:

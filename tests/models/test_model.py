@@ -156,16 +156,6 @@ def test_under_jit_a_bad_row_is_nan(checkpoint, dtype):
     assert np.isfinite(logits[0]).all() and np.isnan(logits[1:, 1:]).all()
 
 
-@each_model
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_float32_is_full_precision_on_accelerators(checkpoint, model_type, platform):
-    traced = jax.jit(lambda m: m(IDS, MASK)).trace(jf.load(checkpoint(model_type).folder))
-    text = traced.lower(lowering_platforms=(platform,)).as_text()
-    products = re.findall("stablehlo.dot_general.*", text)
-    assert products and all("[HIGHEST, HIGHEST]" in product for product in products)
-    assert "custom_call @jaxformers" not in text and jax.config.jax_default_matmul_precision is None
-
-
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_16_bit_step_never_widens_a_matrix(checkpoint, dtype):
     if jf.kernels.cpu.library.why_unavailable():

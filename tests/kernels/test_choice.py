@@ -1,0 +1,120 @@
+"""Which kernel is taken on which device, and that each Pallas kernel lowers for CUDA."""
+
+import functools
+import subprocess
+import sys
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from benchmarks.gpu.simulation import HOPPER, pretend_card
+from jaxformers import kernels
+from jaxformers.cli.info import info
+from jaxformers.kernels.attention import attention
+from jaxformers.kernels.backends import check_model_implementation
+from jaxformers.kernels.gpu import cards
+from jaxformers.kernels.norm import layer_norm
+
+AMPERE = cards.Card("NVIDIA A100", 8)
+
+
+def shaped(*shape, dtype="float32"):
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+
+
+def attending(length, depth=64, dtype="bfloat16"):
+    operands = (*[shaped(2, length, 12, depth)] * 3, shaped(2, length, length, dtype="bool"))
+    return functools.partial(attention, scale=0.125, dtype=dtype), operands
+
+
+def calls(length, dtype="float32"):
+    x, ids = shaped(4, length, dtype=dtype), shaped(4, 9, dtype="int32")
+    return {
+        "strided_fill": (functools.partial(kernels.strided_fill, value=1, stride=2, count=1), (x,)),
+        "indexed_fill": (lambda x, ids, **named: kernels.indexed_fill(x, 1, ids, **named), (x, ids)),
+        "logsumexp": (kernels.logsumexp, (x,)),
+        "penalize_previous_tokens": (functools.partial(kernels.penalize_previous_tokens, penalty=2), (x, ids)),
+        "layer_norm": (functools.partial(layer_norm, epsilon=1e-5), (x, shaped(length), shaped(length), x)),
+        "attention": attending(length),
+    }
+
+
+def lowered(function, operands, implementation=None, platform="cuda"):
+    traced = jax.jit(functools.partial(function, implementation=implementation)).trace(*operands)
+    return traced.lower(lowering_platforms=(platform,)).as_text(debug_info=True)
+
+
+def taken(*call, **options):
+    text = lowered(*call, **options)
+    return "pallas" if "custom_call @mosaic_gpu" in text else "cudnn" if "cudnn_stand_in" in text else "xla"
+
+
+@pytest.mark.parametrize("name", cards.KERNELS)
+def test_each_kernel_lowers_for_cuda(name):
+    with pretend_card():
+        for length, dtype in [(1, "bfloat16"), (127, "float16"), (129, "float32"), (2560, "float32")]:
+            assert taken(*calls(length, dtype)[name], implementation="pallas") == "pallas"
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_each_reference_lowers_with_no_custom_call(platform):
+    assert not any("stablehlo.custom_call" in lowered(*call, "xla", platform) for call in calls(129).values())
+
+
+def test_the_real_cudnn_call_lowers_for_cuda(monkeypatch):
+    real = jax.nn.dot_product_attention
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91500)
+    with pretend_card(AMPERE), mock.patch("jax.nn.dot_product_attention", real):
+        assert "__cudnn$fmha" in lowered(*attending(129))
+
+
+def test_mapped_deep_and_narrow_forms_lower_for_cuda():
+    with pretend_card():
+        function, operands = attending(129, 128, "float16")
+        mapped = jax.vmap(functools.partial(function, implementation="pallas"))
+        stacked = [shaped(3, *x.shape, dtype=x.dtype) for x in operands]
+        assert taken(lambda *x, implementation: mapped(*x), stacked) == "pallas"
+        for name in ("strided_fill", "indexed_fill"):
+            assert taken(*calls(5, "bool")[name], implementation="pallas") == "pallas"
+
+
+def test_the_default_takes_pallas_only_where_it_was_measured(monkeypatch):
+    monkeypatch.setitem(cards.MEASURED, HOPPER.kind, ("attention", "logsumexp"))
+    with pretend_card(cards.Card("Another Hopper", 9)):
+        assert [taken(*calls(64)[name]) for name in cards.KERNELS] == ["xla"] * 5 + ["cudnn"]
+        assert "cuDNN for bfloat16 attention; XLA" in CliRunner().invoke(info).output
+        for call in (attending(1), attending(64, 20), attending(64, dtype="float16"), attending(64, dtype="int8")):
+            assert taken(*call) == "xla"
+    with pretend_card():
+        assert [name for name in cards.KERNELS if taken(*calls(64)[name]) == "pallas"] == ["logsumexp", "attention"]
+        assert "Pallas for attention, logsumexp; XLA" in CliRunner().invoke(info).output
+        assert taken(*attending(64), platform="tpu") == taken(*attending(64), implementation="xla") == "xla"
+        assert taken(*attending(64, dtype="float32"), implementation="pallas") == taken(*attending(64, 256)) == "xla"
+
+
+def test_pallas_raises_where_it_cannot_run():
+    with pretend_card(AMPERE):
+        for call in calls(64).values():
+            with pytest.raises(ValueError, match="Hopper.*'NVIDIA A100'.*implementation=None"):
+                lowered(*call, "pallas")
+    with pretend_card():
+        with pytest.raises(ValueError, match="up to 128, not 256"):
+            lowered(*attending(64, 256), "pallas")
+        with pytest.raises(ValueError, match="32 bits, not complex64"):
+            kernels.indexed_fill(np.zeros(2, np.complex64), 1, [0], implementation="pallas")
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a machine with no accelerator")
+def test_a_cpu_refuses_pallas_and_never_imports_it():
+    with pytest.raises(ValueError, match="Pallas kernels cannot run.*'cpu'"):
+        check_model_implementation("pallas")
+    script = (
+        "import sys, jaxformers as jf, jaxformers.kernels.attention, jaxformers.kernels.norm\n"
+        "jf.kernels.logsumexp([0.0])\n"
+        "assert 'jax.experimental.pallas' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

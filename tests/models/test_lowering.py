@@ -1,0 +1,79 @@
+"""Every model in every dtype lowers for accelerators, from shapes alone."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+
+from benchmarks.gpu.simulation import pretend_card
+from jaxformers.checkpoints.assembly import empty_model, read_config
+from jaxformers.kernels.int8 import to_int8
+from jaxformers.models.registry import ARCHITECTURES
+from jaxformers.models.weights import DTYPES, cast, named_weights
+from jaxformers.quantization.quantize import _quantized_weights
+from tests.tiny import CONFIGS, DECODERS, VOCAB
+
+IDS = jax.ShapeDtypeStruct((2, 20), np.int32)
+
+
+def shapes_of(model_type, dtype, implementation=None):
+    config = read_config({"model_type": model_type, "vocab_size": VOCAB} | CONFIGS[model_type], None, "the test")
+    model = empty_model(config, "causal-lm" if model_type in DECODERS else "masked-lm", None, True, implementation)
+    if dtype != "int8":
+        return jax.eval_shape(lambda model: cast(model, dtype), model)
+    for path in _quantized_weights(model):
+        weight = named_weights(model)[path]
+        channels = jax.ShapeDtypeStruct(weight.get_value().shape[1:], np.float32)
+        weight.set_value(jax.eval_shape(to_int8, weight.get_value(), channels, channels))
+    return model
+
+
+def trace(model):
+    def run(model, ids):
+        cache = model.init_cache(2, 24) if model.config.model_type in DECODERS else None
+        return model(ids, ids > 0, cache=cache)
+
+    return jax.jit(run).trace(model, IDS)
+
+
+def custom_calls(text):
+    return set(re.findall(r"custom_call @(\w+)", text))
+
+
+def check_products(text, dtype):
+    products = re.findall(r"stablehlo.dot_general.*: \(tensor<.*?x(\D\w*)>, ", text)
+    assert {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "int8": "i8"}[dtype] in products
+    for product in re.findall(r"stablehlo.dot_general.*xf32>.*->", text):
+        assert "[HIGHEST, HIGHEST]" in product
+    assert jax.config.jax_default_matmul_precision is None
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_no_custom_call_and_full_precision(model_type, dtype):
+    traced = trace(shapes_of(model_type, dtype))
+    for platform in ("cuda", "tpu"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert not custom_calls(text)
+        check_products(text, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_pallas_model_lowers_for_cuda(dtype):
+    with pretend_card():
+        for model_type in ("bert", "gpt2"):
+            text = trace(shapes_of(model_type, dtype, "pallas")).lower(lowering_platforms=("cuda",)).as_text()
+            assert [name[:10] for name in custom_calls(text)] == ["mosaic_gpu"]
+            check_products(text, dtype)
+            # Only attention's products have a batch axis, and in 16 bits they are inside the kernel.
+            assert ("batching_dims" in "".join(re.findall("dot_general.*", text))) == (dtype in ("float32", "int8"))
+
+
+@pytest.mark.parametrize("axis", ["data", "model"])
+def test_pallas_kernels_lower_under_a_mesh(axis):
+    with pretend_card():
+        model = shapes_of("bert", "bfloat16", "pallas")
+        model.mesh = Mesh(jax.devices("cpu")[:2], (axis,))
+        assert "custom_call @mosaic_gpu" in trace(model).lower(lowering_platforms=("cuda",)).as_text()
