@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax  # type: ignore[import-untyped]
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 from tqdm import tqdm
 
@@ -25,9 +26,9 @@ from jaxformers.text.tokenizer import Tokenizer
 from jaxformers.training.batches import Batcher
 from jaxformers.training.examples import Examples, read_examples
 from jaxformers.training.objective import batch_loss, batch_metrics
-from jaxformers.training.step import Weights, make_update, split
+from jaxformers.training.step import Weights, compile_update, make_update, split
 from jaxformers.training.storage import SavedRun, digest
-from jaxformers.training.stretches import compile_stretch, stack, stretches
+from jaxformers.training.stretches import over_stretch, stack, stretches
 
 Data = Mapping[str, Sequence[Any]]
 
@@ -63,7 +64,7 @@ def fit(
     folder: Source | None = None,
     save_every: int = 500,
     seed: int = 0,
-    mesh: jax.sharding.Mesh | None = None,
+    mesh: Mesh | None = None,
     progress: bool = True,
     on_step: Callable[[int, float], Any] | None = None,
 ) -> FitResult:
@@ -98,12 +99,13 @@ def fit(
         optimizer = _default_optimizer(learning_rate := check_number("learning_rate", rate, above=0), steps)
     elif learning_rate is not None:
         raise InputError("An optimizer has its own rate. Pass learning_rate or optimizer, not both.")
-    run_stretch = compile_stretch(make_update(batch_loss, optimizer, accumulate, remat, compute_dtype))
+    update = make_update(batch_loss, optimizer, accumulate, remat, compute_dtype)
+    run_stretch = compile_update(over_stretch(update), remat)
 
     model, given_mesh = with_mesh(model, mesh), mesh or model.mesh
     weights, frozen = split(model)
     weights = jax.tree.map(jnp.copy, weights)  # Steps overwrite them, and the caller's model must last.
-    state, saved = optimizer.init(weights), None
+    state, saved = _first_state(optimizer, weights, model.mesh), None
     history: dict[str, list] = {"losses": [], "evaluations": []}
     if folder is not None:
         numbers = {"epochs": epochs, "batch_size": batch_size, "accumulate": accumulate, "seed": seed}
@@ -185,6 +187,13 @@ def _default_optimizer(peak: float, steps: int) -> optax.GradientTransformation:
         mask=lambda weights: jax.tree.map(lambda weight: weight.ndim == 2, weights),
     )
     return optax.chain(optax.clip_by_global_norm(1.0), adamw)
+
+
+def _first_state(optimizer: optax.GradientTransformation, weights: Weights, mesh: Mesh | None) -> optax.OptState:
+    """Counters go on the mesh now, since the step would otherwise compile again once it had put them there."""
+    state = jax.tree.map(jnp.asarray, optimizer.init(weights))
+    everywhere = None if mesh is None else NamedSharding(mesh, PartitionSpec())
+    return jax.tree.map(lambda leaf: leaf if leaf.committed else jax.device_put(leaf, everywhere), state)
 
 
 @jax.jit

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxformers.batching.running import FlatModel
 from jaxformers.files.errors import InputError, check_choice, check_integer
+from jaxformers.kernels.checks import is_traced
 from jaxformers.layers.lora import has_lora
 from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
@@ -69,11 +70,12 @@ def make_step(
     >>> step, state = jf.training.make_step(loss, optimizer), optimizer.init(jf.training.trainable(model))
     >>> model, state, value = step(model, state, np.array([[464, 3616, 286]]), jax.random.key(0))
     """
-    update = jax.jit(make_update(loss, optimizer, accumulate, remat, compute_dtype), donate_argnums=(0, 1))
+    update = make_update(loss, optimizer, accumulate, remat, compute_dtype)
+    compiled = compile_update(update, remat)
 
     def step(model: Model, state: optax.OptState, batch: Any, key: Array | None = None) -> tuple[Model, Any, Array]:
         weights, frozen = split(model)
-        weights, state, value = update(weights, state, frozen, batch, key)
+        weights, state, value = (update if is_traced(weights, batch) else compiled)(weights, state, frozen, batch, key)
         return with_weights(model, weights), state, value
 
     return step
@@ -105,6 +107,14 @@ def make_update(
         return optax.apply_updates(weights, updates), state, value
 
     return update
+
+
+def compile_update(update: Callable[..., Any], remat: bool) -> Any:
+    """`jax.jit` for a function whose first arguments are the weights and the optimizer's state."""
+    # On a CPU, XLA drops the barriers that hold each recomputation back, does them all early, and saves nothing.
+    keeps_barriers = remat and jax.default_backend() == "cpu"
+    options = {"xla_disable_hlo_passes": "cse_barrier_expander"} if keeps_barriers else None
+    return jax.jit(update, donate_argnums=(0, 1), compiler_options=options)
 
 
 def _round_matrices(model: Model, dtype: str) -> None:

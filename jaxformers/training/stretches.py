@@ -4,7 +4,6 @@ On a CPU, XLA takes a call's scratch memory afresh from the system, and touching
 third as much as the step itself. On an accelerator, the host has fewer calls to keep up with.
 """
 
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -44,8 +43,7 @@ def stack(stretch: list[Numbered]) -> Stretch:
     return Stretch(stretch[0][0], len(stretch), jax.tree.map(lambda *arrays: np.stack(arrays), *batches))
 
 
-def compile_stretch(update: Callable[..., tuple[Any, Any, Array]]) -> Callable[..., tuple[Any, Any, Array]]:
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
+def over_stretch(update: Callable[..., tuple[Any, Any, Array]]) -> Callable[..., tuple[Any, Any, Array]]:
     def run(weights: Any, state: Any, frozen: Any, stretch: Stretch, key: Array) -> tuple[Any, Any, Array]:
         def step(index: Array, carried: tuple[Any, Any, Array]) -> tuple[Any, Any, Array]:
             weights, state, losses = carried
