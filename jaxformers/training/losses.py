@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-import optax  # type: ignore[import-untyped]
+import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 
 from jaxformers.files.errors import InputError

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax  # type: ignore[import-untyped]
+import optax
 from jaxtyping import Array, Float
 
 from jaxformers.batching.running import FlatModel
