@@ -51,7 +51,7 @@ def bucket(length: int, limit: int) -> int:
 
 def tokens_per_batch() -> int:
     """A CPU's products are at full speed with a batch that stays in its caches. Accelerators need more."""
-    return 1024 if jax.default_backend() == "cpu" else 16384
+    return 512 if jax.default_backend() == "cpu" else 16384
 
 
 def pack(rows: Rows, limit: int, *, shares: int = 1, full_lines_only: bool = False) -> Iterator[Batch]:
@@ -64,11 +64,11 @@ def pack(rows: Rows, limit: int, *, shares: int = 1, full_lines_only: bool = Fal
     full = min(_LINE, limit)
     sizes = np.maximum(rows.lengths, _SHORTEST)
     if shares > 1:
-        lines = _fill_lines(sizes, min(full, bucket(-(-int(sizes.sum()) // shares) + int(sizes.max(initial=0)), limit)))
+        lines = fill_lines(sizes, min(full, bucket(-(-int(sizes.sum()) // shares) + int(sizes.max(initial=0)), limit)))
         yield from _in_batches(rows, lines, sizes, limit, shares)
         return
     full_lines = []
-    for line in _fill_lines(sizes, full):
+    for line in fill_lines(sizes, full):
         length = bucket(int(sizes[line].sum()), limit)
         if full_lines_only:
             yield _batch(rows, [line], max(length, full))
@@ -87,7 +87,7 @@ def _in_batches(rows: Rows, lines: list[list[int]], sizes: np.ndarray, limit: in
         yield _batch(rows, taken, bucket(max(int(sizes[line].sum()) for line in taken), limit), count)
 
 
-def _fill_lines(sizes: np.ndarray, room: int) -> list[list[int]]:
+def fill_lines(sizes: np.ndarray, room: int) -> list[list[int]]:
     """Longest first, each row goes to the fullest line that can take it. A longer row gets its own."""
     lines: list[list[int]] = []
     gaps: list[tuple[int, int]] = []  # (free places, line), sorted

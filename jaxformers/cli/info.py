@@ -30,7 +30,7 @@ def info() -> None:
         lines["kernels"] = f"XLA only, so int8 is slower than float32. No native kernels: {reason}"
     else:
         lines["kernels"] = (
-            f"native ({library.select()}) for attention, layer norm, int8, float16 and small products; XLA for the rest"
+            f"native ({library.select()}) for attention, layer norm, int8, float16 and products of up to 512 rows; XLA for the rest"
         )
     if reason := cards.why_no_pallas():
         lines["pallas"] = f"no kernels: {reason}"

@@ -54,7 +54,7 @@ def group_requests(requests: Sequence[Request], options: Options, config: Config
     while start < len(waiting):
         horizon = horizon_for(len(waiting[start].prompt) + options.max_new_tokens, config)
         beam_bytes = horizon * 2 * config.num_hidden_layers * config.hidden_size * 4
-        fitting = min(_CACHE_BYTES // beam_bytes, tokens_per_batch() // 32) // options.num_beams
+        fitting = min(_CACHE_BYTES // beam_bytes, max(32, tokens_per_batch() // 32)) // options.num_beams
         count = 2 ** (max(fitting, 1).bit_length() - 1)
         yield waiting[start : start + count]
         start += count

@@ -14,8 +14,8 @@ from jaxformers.kernels.int8 import Int8Matrix, int8_product, int8_rows
 
 Matrix = Float[Array, "outputs inputs"] | Int8Matrix
 
-# With more rows than this, XLA's own CPU product is the faster one: see benchmarks/kernels.py.
-_NATIVE_ROWS = {"float32": 128, "bfloat16": 32}
+# With more rows than this, XLA's own CPU product is as fast or faster: see benchmarks/kernels.py.
+_NATIVE_ROWS = {"float32": 512, "bfloat16": 32}
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "implementation"))

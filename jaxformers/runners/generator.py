@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -20,6 +21,9 @@ from jaxformers.files.errors import InputError, check_integer
 from jaxformers.models.placement import own_mesh
 from jaxformers.runners.control_codes import code_id, control_codes, warn_without_code
 from jaxformers.runners.runner import Input, Runner, in_chunks, one_or_many
+
+# A call of the loop costs about a millisecond, so a stream takes as many steps at once as last this long.
+_STREAM_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ class Generator(Runner):
         return shaped[0] if single else shaped
 
     def stream(self, prompt: Input, *, control_code: str | None = None, **options: Any) -> Iterator[str]:
-        """The text of `generate`, piece by piece. Each token is computed only when the next piece is asked for."""
+        """The text of `generate`, piece by piece. Computing stops when you stop reading."""
         parsed = parse_options(options, self._model.config)
         if parsed.num_beams > 1 or parsed.num_return_sequences > 1:
             raise InputError("stream gives one text as it grows, so num_beams and num_return_sequences must be 1.")
@@ -81,15 +85,15 @@ class Generator(Runner):
             if len(ids) == self._model.config.max_length:
                 return
             decoding = Decoding(self._model, self._flat, [Request(ids, 0, 0)], parsed, self._rules(parsed))
-            told = 0
-            while True:
-                tokens, done = decoding.results()[0][0].token_ids, decoding.done
-                if piece := transcript.add(tokens[told:], final=done):
-                    yield piece
-                if done:
-                    return
-                told = len(tokens)
-                decoding.advance(1)
+            told, steps = 0, 1
+            tokens = decoding.results()[0][0].token_ids
+            while not decoding.done:
+                yield from filter(None, (transcript.add([token], final=False) for token in tokens[told:]))
+                told, start = len(tokens), time.perf_counter()
+                decoding.advance(steps)
+                tokens = decoding.results()[0][0].token_ids
+                steps = math.ceil(steps * _STREAM_SECONDS / (time.perf_counter() - start))
+            yield from filter(None, [transcript.add(tokens[told:], final=True)])
 
         return pieces()
 

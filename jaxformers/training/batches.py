@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxformers.batching.packing import Packed, _fill_lines, bucket
+from jaxformers.batching.packing import Packed, fill_lines, bucket
 from jaxformers.batching.rows import ranks
 from jaxformers.training.examples import Examples, Masking
 from jaxformers.training.losses import IGNORED
@@ -82,7 +82,7 @@ class Batcher:
     def _lines(self, rows: np.ndarray, length: int) -> list[np.ndarray]:
         """For each line, the places in `rows` of those that it holds."""
         slots = np.flatnonzero(rows >= 0)
-        return [slots[line] for line in _fill_lines(self._examples.rows.lengths[rows[slots]], length)]
+        return [slots[line] for line in fill_lines(self._examples.rows.lengths[rows[slots]], length)]
 
     def _part(
         self, rows: np.ndarray, lines: list[np.ndarray], shape: tuple[int, int], rng: np.random.Generator

@@ -68,7 +68,7 @@ def norm_case(rng, rows, width):
 def all_cases():
     """{name: (case, expected)}"""
     rng = np.random.default_rng(0)
-    sizes = [(1, 1, 1), (1, 768, 130), (2, 127, 63), (7, 129, 65), (129, 3100, 70)]
+    sizes = [(1, 1, 1), (1, 768, 130), (2, 127, 63), (7, 129, 65), (129, 3100, 70), (33, 385, 129), (50, 17, 1)]
     sizes += [tuple(rng.integers(1, (40, 400, 200)).tolist()) for _ in range(4)]
     cases = {"int8-extreme": int8_case(rng, 5, 256, 64, "identity", extreme=True)}
     for index, size in enumerate(sizes):

@@ -41,6 +41,7 @@ def test_a_stream_joins_to_the_decoded_text(request, name, prompt):
 def test_a_stream_computes_only_what_is_read(ctrl, monkeypatch):
     steps, advance = [], Decoding.advance
     monkeypatch.setattr(Decoding, "advance", lambda self, count: steps.append(count) or advance(self, count))
+    monkeypatch.setattr("jaxformers.runners.generator._STREAM_SECONDS", 1e-9)
     stream = ctrl.stream("Ask me")
     next(stream), next(stream), next(stream)
     assert steps == [1, 1]

@@ -1,4 +1,4 @@
-// The product with float weights, read once as they lie: no packed or widened copy is ever made.
+// The product with float weights, read as they lie: no packed or widened copy of a matrix is ever kept.
 #pragma once
 
 #include "activations.h"
@@ -8,7 +8,11 @@ namespace jaxformers {
 namespace {
 
 constexpr int kFloatRows = 3, kFloatColumns = kRegisters / 4;
-constexpr int64_t kStretch = 1024;  // The inputs taken at once, so that a tile's weights stay in the first cache.
+
+// How many inputs to take at once, up to `most`, so that what a tile reads stays in the caches.
+INLINE int64_t even_stretch(int64_t inputs, int64_t most) {
+  return ceil_div(ceil_div(inputs, ceil_div(inputs, most)), kLanes) * kLanes;
+}
 
 struct Bfloat16 {
   uint16_t bits;
@@ -48,10 +52,11 @@ INLINE void float_tile(const Product& p, const Weight* const (&w)[kFloatColumns]
     }
 }
 
+// For few rows, where memory sets the speed: dot products straight from the matrix.
 template <typename Weight>
-void float_product_of(const Product& p, const Weight* weight, const Workers& workers) {
+void few_rows_product(const Product& p, const Weight* weight, const Workers& workers) {
   const Split split(p, ceil_div(p.outputs, kPanel), kFloatRows, p.inputs * sizeof(float), workers);
-  const int64_t stretch = ceil_div(ceil_div(p.inputs, ceil_div(p.inputs, kStretch)), kLanes) * kLanes;
+  const int64_t stretch = even_stretch(p.inputs, 1024);
   parallel(workers, split.tasks(), p.rows * p.inputs * p.outputs, [&](int64_t task) {
     const Share share = split.share(task);
     const int64_t first = share.panel * kPanel, end = min(share.panel_end * kPanel, p.outputs);
@@ -72,11 +77,81 @@ void float_product_of(const Product& p, const Weight* weight, const Workers& wor
   });
 }
 
+constexpr int kStrip = kTileVectors * kLanes;
+
+// Adds to kRows by kStrip outputs their products over `size` inputs, whose weights are in `strip`.
+template <int kRows>
+INLINE void strip_tile(const Product& p, const float* strip, int64_t row, int64_t column, int64_t start, int64_t size) {
+  const float* x = p.x + row * p.inputs + start;
+  const int64_t width = min(kStrip, p.outputs - column);
+  Floats sums[kRows][kTileVectors] = {};
+  UNROLL for (int r = 0; r < kRows; ++r)
+    for (int64_t at = 0; at < width; at += 16) __builtin_prefetch(p.out + (row + r) * p.outputs + column + at, 1);
+  _Pragma("GCC unroll 2") for (int64_t k = 0; k < size; ++k, strip += kStrip) {
+    Floats weights[kTileVectors];
+    UNROLL for (int v = 0; v < kTileVectors; ++v) weights[v] = in_register(load(strip + v * kLanes));
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      const Floats input = splat(x[r * p.inputs + k]);
+      UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] += input * weights[v];
+    }
+  }
+  alignas(64) float spilled[kRows][kStrip];
+  UNROLL for (int r = 0; r < kRows; ++r)
+    UNROLL for (int v = 0; v < kTileVectors; ++v) store(&spilled[r][v * kLanes], sums[r][v]);
+  for (int r = 0; r < kRows; ++r) {
+    float* out = p.out + (row + r) * p.outputs + column;
+    each_vector(width, [&](int64_t at, int64_t count) INLINED {
+      store(out + at, load(spilled[r] + at) + (start ? load(out + at, count) : Floats{}), count);
+    });
+    if (start + size == p.inputs) finish(p, out, row + r, column, width);
+  }
+}
+
+// For many rows, where arithmetic sets the speed: each strip of weights is turned once for a band of rows.
+template <typename Weight>
+void many_rows_product(const Product& p, const Weight* weight, const Workers& workers) {
+  const int64_t stretch = even_stretch(p.inputs, 384);
+  const Split split(p, ceil_div(p.outputs, kPanel), kTileRows, stretch * sizeof(float) / 2, workers);
+  parallel(workers, split.tasks(), p.rows * p.inputs * p.outputs, [&](int64_t task) {
+    const Share share = split.share(task);
+    const int64_t first = share.panel * kPanel, end = min(share.panel_end * kPanel, p.outputs);
+    const int64_t tiles = ceil_div(share.row_end - share.row, kTileRows);
+    auto weights_at = [&](int64_t column, int64_t start) { return weight + min(column, p.outputs - 1) * p.inputs + start; };
+    float* strip = static_cast<float*>(workers.scratch(stretch * kStrip * sizeof(float)));
+    for (int64_t start = 0; start < p.inputs; start += stretch)
+      for (int64_t column = first; column < end; column += kStrip) {
+        const int64_t size = min(stretch, p.inputs - start);
+        for (int v = 0; v < kStrip; v += kLanes)
+          each_vector(size, [&](int64_t at, int64_t count) INLINED {
+            Floats square[kLanes];
+            UNROLL for (int i = 0; i < kLanes; ++i) square[i] = widen(weights_at(column + v + i, start + at), count);
+            transpose(square);
+            UNROLL for (int i = 0; i < kLanes; ++i) store(strip + (at + i) * kStrip + v, square[i]);
+          });
+        const bool wraps = column + kStrip >= end;
+        for (int64_t tile = 0, row = share.row; tile < tiles; ++tile, row += kTileRows) {
+          // The tiles of one strip fetch the next between them.
+          for (int64_t i = tile * kStrip / tiles; i < (tile + 1) * kStrip / tiles; ++i) {
+            auto next = (uintptr_t)(wraps ? weights_at(first + i, start + size) : weights_at(column + kStrip + i, start));
+            for (size_t byte = 0; byte < size * sizeof(Weight); byte += 64) __builtin_prefetch((void*)(next + byte), 0, 2);
+          }
+          with_constant<kTileRows>(share.row_end - row,
+                                   [&](auto rows) { strip_tile<rows.value>(p, strip, row, column, start, size); });
+        }
+      }
+  });
+}
+
+template <typename Weight>
+void float_product_of(const Product& p, const void* weight, const Workers& workers) {
+  (p.rows <= 32 ? few_rows_product<Weight> : many_rows_product<Weight>)(p, static_cast<const Weight*>(weight), workers);
+}
+
 void float_product(const Product& p, const void* weight, FloatType type, const Workers& workers) {
   switch (type) {
-    case FloatType::kFloat32: return float_product_of(p, static_cast<const float*>(weight), workers);
-    case FloatType::kBfloat16: return float_product_of(p, static_cast<const Bfloat16*>(weight), workers);
-    case FloatType::kFloat16: return float_product_of(p, static_cast<const Float16*>(weight), workers);
+    case FloatType::kFloat32: return float_product_of<float>(p, weight, workers);
+    case FloatType::kBfloat16: return float_product_of<Bfloat16>(p, weight, workers);
+    case FloatType::kFloat16: return float_product_of<Float16>(p, weight, workers);
   }
 }
 

@@ -56,37 +56,37 @@ INLINE void quantize(const float* x, const float* center, const float* gain, int
   block.excess = corrects ? static_cast<int32_t>(-128 * int64_t(total(__builtin_convertvector((Ints)sum, Floats)))) : 0;
 }
 
-// kRows rows by kInt8Vectors vectors of outputs, over all the inputs. `ahead` is memory to fetch meanwhile,
+// kRows rows by kTileVectors vectors of outputs, over all the inputs. `ahead` is memory to fetch meanwhile,
 // `step` bytes of it for each group of four inputs.
 template <int kRows>
 INLINE void int8_tile(const Product& p, const Int8Matrix& w, const QuantizedBlock* x, int64_t blocks, int64_t row,
                       int64_t column, uintptr_t ahead, int64_t step) {
-  constexpr int kWidth = kInt8Vectors * kLanes;
+  constexpr int kWidth = kTileVectors * kLanes;
   const int64_t width = min(kWidth, p.outputs - column), first = column / kPanel * blocks;
   const uint8_t* values = w.values + first * kBlock * kPanel + column % kPanel * 4;
   const float* scales = w.scales + first * kPanel + column % kPanel;
 
   alignas(64) float sums[kRows][kWidth];
-  UNROLL for (int v = 0; v < kInt8Vectors; ++v) {
+  UNROLL for (int v = 0; v < kTileVectors; ++v) {
     int64_t at = min(v * kLanes, width);
     Floats offset = load(w.offset + column + at, width - at);
     UNROLL for (int r = 0; r < kRows; ++r) store(&sums[r][v * kLanes], offset);
   }
   for (int64_t block = 0; block < blocks; ++block, scales += kPanel, ++x) {
-    Ints dots[kRows][kInt8Vectors];
+    Ints dots[kRows][kTileVectors];
     UNROLL for (int r = 0; r < kRows; ++r)
-      UNROLL for (int v = 0; v < kInt8Vectors; ++v) dots[r][v] = x[r * blocks].excess + Ints{};
+      UNROLL for (int v = 0; v < kTileVectors; ++v) dots[r][v] = x[r * blocks].excess + Ints{};
     _Pragma("GCC unroll 1") for (int k = 0; k < kBlock; k += 4, values += 4 * kPanel, ahead += step) {
-      Ints weights[kInt8Vectors];
-      UNROLL for (int v = 0; v < kInt8Vectors; ++v) weights[v] = load<Ints>(values + v * sizeof(Ints));
+      Ints weights[kTileVectors];
+      UNROLL for (int v = 0; v < kTileVectors; ++v) weights[v] = load<Ints>(values + v * sizeof(Ints));
       UNROLL for (int line = 0; line < (kRows <= 2 ? 4 : 2); ++line) __builtin_prefetch((void*)(ahead + 64 * line), 0, 2);
       UNROLL for (int r = 0; r < kRows; ++r) {
         Ints four = load<int32_t>(x[r * blocks].values + k) + Ints{};
-        UNROLL for (int v = 0; v < kInt8Vectors; ++v) dots[r][v] = dot4(dots[r][v], weights[v], four);
+        UNROLL for (int v = 0; v < kTileVectors; ++v) dots[r][v] = dot4(dots[r][v], weights[v], four);
       }
     }
     UNROLL for (int r = 0; r < kRows; ++r)
-      UNROLL for (int v = 0; v < kInt8Vectors; ++v) {
+      UNROLL for (int v = 0; v < kTileVectors; ++v) {
         float* sum = &sums[r][v * kLanes];
         Floats scale = load(scales + v * kLanes) * x[r * blocks].scale;
         store(sum, load(sum) + __builtin_convertvector(dots[r][v], Floats) * scale);
@@ -109,19 +109,19 @@ void int8_product(const Product& p, const Int8Matrix& w, const Workers& workers)
       }
   });
 
-  const Split split(p, panels, kInt8Rows, blocks * sizeof(QuantizedBlock), workers);
+  const Split split(p, panels, kTileRows, blocks * sizeof(QuantizedBlock), workers);
   const int64_t panel_bytes = blocks * kBlock * kPanel;
   parallel(workers, split.tasks(), p.rows * p.inputs * p.outputs, [&](int64_t task) {
     const Share share = split.share(task);
-    const int64_t tiles = ceil_div(share.row_end - share.row, kInt8Rows) * (kPanel / (kInt8Vectors * kLanes));
+    const int64_t tiles = ceil_div(share.row_end - share.row, kTileRows) * (kPanel / (kTileVectors * kLanes));
     for (int64_t panel = share.panel; panel < share.panel_end; ++panel) {
       // The tiles of one panel fetch the next between them. A lone tile fetches just ahead of itself.
       uintptr_t ahead = (uintptr_t)w.values + panel * panel_bytes + (tiles == 1 ? 4096 : panel_bytes);
       const int64_t step = ceil_div(4 * kPanel, tiles);
-      for (int64_t row = share.row; row < share.row_end; row += kInt8Rows)
+      for (int64_t row = share.row; row < share.row_end; row += kTileRows)
         for (int64_t column = panel * kPanel; column < min((panel + 1) * kPanel, p.outputs);
-             column += kInt8Vectors * kLanes, ahead += step * blocks * kBlock / 4)
-          with_constant<kInt8Rows>(share.row_end - row, [&](auto rows) {
+             column += kTileVectors * kLanes, ahead += step * blocks * kBlock / 4)
+          with_constant<kTileRows>(share.row_end - row, [&](auto rows) {
             int8_tile<rows.value>(p, w, x + row * blocks, blocks, row, column, ahead, step);
           });
     }

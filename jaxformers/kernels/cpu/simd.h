@@ -39,7 +39,7 @@ typedef float Four __attribute__((vector_size(16)));
 // sum4 gives the sums of four vectors.
 #if defined(__AVX512VNNI__)
 
-constexpr int kInt8Rows = 6, kInt8Vectors = 4;
+constexpr int kTileRows = 6, kTileVectors = 4;
 constexpr bool kSeesOffset = true;
 INLINE Ints dot4(Ints sum, Ints w, Ints x) { return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x); }
 INLINE Ints nearest(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
@@ -59,7 +59,7 @@ INLINE Four sum4(Floats a, Floats b, Floats c, Floats d) {
 
 #elif defined(__AVX2__)
 
-constexpr int kInt8Rows = 4, kInt8Vectors = 2;
+constexpr int kTileRows = 4, kTileVectors = 2;
 constexpr bool kSeesOffset = false;
 INLINE Ints dot4(Ints sum, Ints w, Ints x) {
   // With the weight's sign moved to the activation, a pair reaches at most 2 * 128 * 127: no saturation.
@@ -88,7 +88,7 @@ INLINE float total(Floats x) { return sum4(x, x, x, x)[0]; }
 
 #else
 
-constexpr int kInt8Rows = 4, kInt8Vectors = 4;
+constexpr int kTileRows = 4, kTileVectors = 4;
 constexpr bool kSeesOffset = false;
 INLINE Ints dot4(Ints sum, Ints w, Ints x) { return vdotq_s32(sum, (int8x16_t)((Bits)w ^ 0x80808080u), (int8x16_t)x); }
 INLINE Ints nearest(Floats x) { return vcvtnq_s32_f32(x); }
