@@ -2,6 +2,8 @@ import os
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+if "PYTEST_XDIST_WORKER" in os.environ:  # PyTorch's threads spin, and would starve the other workers.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import hypothesis
 import jax
