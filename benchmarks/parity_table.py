@@ -14,8 +14,6 @@ CHECKPOINTS = (
     "google-bert/bert-base-uncased",
     "openai-community/gpt2",
     "sentence-transformers/all-MiniLM-L6-v2",
-    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-    "FacebookAI/roberta-base",
 )
 
 
