@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxformers.batching.packing import Packed, fill_lines, bucket
+from jaxformers.batching.packing import Packed, bucket, fill_lines
 from jaxformers.batching.rows import ranks
 from jaxformers.training.examples import Examples, Masking
 from jaxformers.training.losses import IGNORED
@@ -117,3 +117,7 @@ def _mask(ids: np.ndarray, real: np.ndarray, masking: Masking, rng: np.random.Ge
     fate, random_ids = rng.random(ids.shape), rng.integers(masking.vocab_size, size=ids.shape)
     hidden = np.select([chosen & (fate < 0.8), chosen & (fate < 0.9)], [masking.mask_id, random_ids], ids)
     return hidden.astype(np.int32), np.where(chosen, ids, IGNORED).astype(np.int32)
+
+
+def in_batches(order: np.ndarray, size: int) -> list[np.ndarray]:
+    return [order[start : start + size] for start in range(0, len(order), size)]
