@@ -2,6 +2,10 @@ import os
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+# Commands under test, in this process or another, keep nothing unless a test gives them a folder.
+os.environ["JAXFORMERS_CACHE"] = "off"
+os.environ.pop("JAXFORMERS_CACHE_MB", None)
+os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
 if "PYTEST_XDIST_WORKER" in os.environ:  # PyTorch's threads spin, and would starve the other workers.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 

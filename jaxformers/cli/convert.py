@@ -11,6 +11,7 @@ import click
 
 from jaxformers.cli.file_options import note, records
 from jaxformers.cli.model_options import DTYPE, check_files
+from jaxformers.cli.startup import keep_programs
 from jaxformers.files.errors import InputError
 
 _FORMAT_OF = {".npz": "turbo-npz", ".stablehlo": "stablehlo"}
@@ -54,6 +55,7 @@ def convert(
 
     from jaxformers.checkpoints import conversion
 
+    keep_programs()
     with _interrupted_by_termination():
         differences = conversion.convert(
             source,

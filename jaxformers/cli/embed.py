@@ -8,6 +8,7 @@ import click
 import jaxformers as jf
 from jaxformers.cli.file_options import file_options, records
 from jaxformers.cli.model_options import check_files, model_options, with_progress
+from jaxformers.cli.startup import open_runner
 
 
 @click.command()
@@ -31,7 +32,7 @@ def embed(
     from jaxformers.files.outputs import open_writer
 
     check_files(file, output)
-    embedder = jf.Embedder(model, dtype=dtype)
+    embedder = open_runner(jf.Embedder, model, dtype)
     width = embedder._width(dimensions)
     texts, echoed = itertools.tee(text for (text,) in records(file, **reading))
     with open_writer(output, array="embedding", width=width) as writer:

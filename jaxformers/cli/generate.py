@@ -10,6 +10,7 @@ import click
 import jaxformers as jf
 from jaxformers.cli.file_options import Command, file_options, records
 from jaxformers.cli.model_options import check_files, model_options, with_progress
+from jaxformers.cli.startup import open_runner
 
 if TYPE_CHECKING:
     from jaxformers.runners.generator import Generator
@@ -83,7 +84,7 @@ def generate(
     reading = {name: flags.pop(name) for name in ("column", "encoding", "skip_empty", "format")}
     options = {name: value for name, value in flags.items() if value is not None}
     check_files(file or "-", output)
-    generator = jf.Generator(model, dtype=dtype)
+    generator = open_runner(jf.Generator, model, dtype)
     if prompt is not None and output is None:
         _print_continuations(generator, prompt, options)
         return
@@ -138,7 +139,7 @@ def score(file: str, model: str, dtype: str | None, output: str | None, whole: b
     from jaxformers.runners.runner import in_chunks
 
     check_files(file, output)
-    generator = jf.Generator(model, dtype=dtype)
+    generator = open_runner(jf.Generator, model, dtype)
     texts: Iterable[str] = (text for (text,) in records(file, **reading))
     if whole:
         texts = ["\n".join(texts)]

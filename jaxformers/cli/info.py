@@ -1,7 +1,6 @@
 """The `info` command."""
 
 import platform
-from importlib import metadata
 
 import click
 
@@ -10,7 +9,9 @@ from jaxformers import __version__
 
 @click.command()
 def info() -> None:
-    """Show versions, devices and which kernels are in use."""
+    """Show versions, devices, which kernels are in use, and the cache."""
+    from importlib import metadata
+
     import jax
 
     from jaxformers.kernels.cpu import library
@@ -30,12 +31,21 @@ def info() -> None:
         lines["kernels"] = f"XLA only, so int8 is slower than float32. No native kernels: {reason}"
     else:
         lines["kernels"] = (
-            f"native ({library.select()}) for attention, layer norm, int8, float16 and products of up to 512 rows; XLA for the rest"
+            f"native ({library.select()}) for attention, layer norm, int8, float16 and products of up to 512 rows; "
+            "XLA for the rest"
         )
     if reason := cards.why_no_pallas():
         lines["pallas"] = f"no kernels: {reason}"
     else:
         measured = "" if cards.default_kernels() else "; none is the default, since none has measured faster here"
         lines["pallas"] = f'implementation="pallas" takes every kernel{measured}'
+    lines["cache"] = _describe_cache()
     for name, value in lines.items():
         click.echo(f"{name + ':':12}{value}")
+
+
+def _describe_cache() -> str:
+    from jaxformers.cli.cache import user_cache
+
+    cache = user_cache()
+    return f"{cache.folder} ({cache.size() / 1e6:.1f} of {cache.limit / 1e6:g} MB)" if cache else "off"

@@ -10,6 +10,7 @@ import click
 import jaxformers as jf
 from jaxformers.cli.file_options import file_options, records
 from jaxformers.cli.model_options import check_files, model_options, with_progress
+from jaxformers.cli.startup import open_runner
 from jaxformers.files.errors import InputError
 
 
@@ -25,7 +26,7 @@ def classify(file: str, model: str, dtype: str | None, output: str | None, pairs
     check_files(file, output)
     pairs = pairs or len(reading["column"]) > 1
     rows, echoed = itertools.tee(_pairs(file, reading) if pairs else records(file, **reading))
-    results = jf.Classifier(model, dtype=dtype)._classifications(Pair(*row) if pairs else row[0] for row in rows)
+    results = open_runner(jf.Classifier, model, dtype)._classifications(Pair(*row) if pairs else row[0] for row in rows)
     described = (dict(zip(("text", "text_pair"), row, strict=False)) for row in echoed)
     _write(output, (next(described) | dataclasses.asdict(result) for result in with_progress(results, file)))
 
@@ -42,7 +43,7 @@ def rerank(
     """Sort the lines or records of FILE by their relevance to QUERY, best first."""
     check_files(file, output)
     documents = list(_texts(file, reading))
-    reranker = jf.Reranker(model, dtype=dtype)
+    reranker = open_runner(jf.Reranker, model, dtype)
 
     def ranked() -> Iterator[dict[str, Any]]:
         for one in reranker._ranking(list(with_progress(reranker._logits(query, documents), file)))[:top_k]:
@@ -59,7 +60,7 @@ def tag(file: str, model: str, dtype: str | None, output: str | None, **reading:
     """Find the entities in each line or record of FILE, however long. "-" is standard input."""
     check_files(file, output)
     texts, echoed = itertools.tee(_texts(file, reading))
-    results = with_progress(jf.Tagger(model, dtype=dtype)._entities(texts), file)
+    results = with_progress(open_runner(jf.Tagger, model, dtype)._entities(texts), file)
     _write(output, ({"text": next(echoed), "entities": _dicts(entities)} for entities in results))
 
 
@@ -85,7 +86,7 @@ def answer(
     else:
         pairs = (Pair(*row) for row in _pairs(file, reading))
     asked, echoed = itertools.tee(pairs)
-    results = jf.Answerer(model, dtype=dtype)._answers(asked)
+    results = open_runner(jf.Answerer, model, dtype)._answers(asked)
     answers = (
         {"question": next(echoed).first, "answer": one.text, "start": one.start, "end": one.end, "score": one.score}
         for one in with_progress(results, "-" if whole else file)
@@ -107,7 +108,7 @@ def fill(
         raise InputError("Give either a TEXT with a mask in it, or --file.")
     check_files(file or "-", output)
     texts, echoed = itertools.tee([text or ""] if file is None else _texts(file, reading))
-    results = with_progress(jf.MaskFiller(model, dtype=dtype)._fills(texts, top_k), file or "-")
+    results = with_progress(open_runner(jf.MaskFiller, model, dtype)._fills(texts, top_k), file or "-")
     _write(output, ({"text": next(echoed), "masks": list(map(_dicts, masks))} for masks in results))
 
 

@@ -1,0 +1,60 @@
+"""Calibrating a checkpoint once, and loading the int8 model from the cache after that."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+from typing import TypeVar
+
+import jax
+import tokenizers
+
+from jaxformers.checkpoints.loading import load, open_checkpoint
+from jaxformers.checkpoints.saved import write_saved
+from jaxformers.cli import fingerprints
+from jaxformers.cli.cache import Cache, entry_name
+from jaxformers.files.errors import CheckpointError
+from jaxformers.files.sources import ModelFiles, open_source
+from jaxformers.runners.runner import Runner
+from jaxformers.text.loading import has_tokenizer, tokenizer_from
+
+R = TypeVar("R", bound=Runner)
+
+
+@dataclasses.dataclass(frozen=True)
+class _WatchedFiles(ModelFiles):
+    """Notes the files that are opened, so that others in the folder, such as outputs, do not count as a change."""
+
+    opened: dict[str, object] = dataclasses.field(default_factory=dict)
+
+    def path(self, file: str) -> Path:
+        path = super().path(file)
+        self.opened.setdefault(file, fingerprints.file(path))
+        return path
+
+
+def int8_runner(kind: type[R], source: str, cache: Cache) -> R:
+    """What `kind(source, dtype="int8")` gives."""
+    files = _WatchedFiles(**vars(open_source(source)))
+    if not _needs_calibration(files):
+        return kind(source, dtype="int8")
+    tokenizer = tokenizer_from(files)
+    software = (fingerprints.package(), jax.__version__, tokenizers.__version__)
+    hardware = (fingerprints.processor(), jax.devices()[0].device_kind)
+    # With the head in the name, a checkpoint that does not fit the command misses, and is refused by its own name.
+    name = entry_name("int8", kind._head, sorted(files.opened.items()), software, hardware)
+
+    if entry := cache.find(name):
+        with contextlib.suppress(OSError, CheckpointError):  # Another process may just have removed it.
+            return kind(load(entry), tokenizer=tokenizer)
+    runner = kind(source, tokenizer=tokenizer, dtype="int8")
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(runner.model))
+    cache.add(name, size, lambda draft: write_saved(runner.model, draft, None))
+    return runner
+
+
+def _needs_calibration(files: ModelFiles) -> bool:
+    """Opens every file that loading the model would."""
+    checkpoint = open_checkpoint(files)
+    if checkpoint.read_recipe:
+        checkpoint.read_recipe()
+    return checkpoint.saved_dtype != "int8" and has_tokenizer(files)
