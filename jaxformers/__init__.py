@@ -20,11 +20,13 @@ _HOMES = {
     "Generator": "runners.generator",
     "MaskFiller": "runners.mask_filler",
     "Model": "models.model",
+    "Output": "models.model",
+    "ParityReport": "parity.report",
     "Ranked": "runners.reranker",
     "Reranker": "runners.reranker",
     "Tagger": "runners.tagger",
     "Tokenizer": "text.tokenizer",
-    "Window": "text.tokenizer",
+    "Window": "text.windows",
     "check_parity": "parity.compare",
     "export": "checkpoints.export",
     "from_torch": "checkpoints.from_torch",
@@ -47,7 +49,9 @@ if TYPE_CHECKING:
     from jaxformers.checkpoints.loading import load as load
     from jaxformers.checkpoints.saved import save as save
     from jaxformers.models.model import Model as Model
+    from jaxformers.models.model import Output as Output
     from jaxformers.parity.compare import check_parity as check_parity
+    from jaxformers.parity.report import ParityReport as ParityReport
     from jaxformers.quantization.quantize import quantize as quantize
     from jaxformers.runners.answerer import Answer as Answer
     from jaxformers.runners.answerer import Answerer as Answerer
@@ -66,7 +70,7 @@ if TYPE_CHECKING:
     from jaxformers.runners.tagger import Tagger as Tagger
     from jaxformers.text.loading import load_tokenizer as load_tokenizer
     from jaxformers.text.tokenizer import Tokenizer as Tokenizer
-    from jaxformers.text.tokenizer import Window as Window
+    from jaxformers.text.windows import Window as Window
 
 
 def __getattr__(name: str) -> Any:

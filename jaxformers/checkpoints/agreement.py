@@ -38,7 +38,7 @@ class Difference:
     relative_error: float
     cosine: float
 
-    def within(self, dtype: str, tolerance: float) -> bool:
+    def _within(self, dtype: str, tolerance: float) -> bool:
         return (self.scaled_error if dtype == "float32" else self.relative_error) <= tolerance
 
 

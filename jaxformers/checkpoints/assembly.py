@@ -19,6 +19,7 @@ from jaxformers.models.embedding import EmbeddingHead, Recipe
 from jaxformers.models.model import Model
 from jaxformers.models.placement import check_mesh
 from jaxformers.models.registry import ARCHITECTURES
+from jaxformers.models.weights import check_key
 
 # transformers accepts these names for any architecture, beside its own.
 _ALIASES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
@@ -131,8 +132,7 @@ def assemble(
                 f"{checkpoint.name} has {f'the {own_head!r} head' if own_head else 'no head'}, not the {head!r} "
                 "head. To add a new, untrained one, pass key=jax.random.key(0)."
             )
-        if not isinstance(key, jax.Array):
-            raise InputError(f"key={key!r} is not a random key. Give one such as jax.random.key(0).")
+        check_key(key)
         # For another number of labels, the trained layers below the classifier are kept.
         new: tuple[str, ...] = ("head.classifier." if head == checkpoint.head else "head.",)
         new += () if has_pooler else ("backbone.pooler.",)

@@ -41,7 +41,7 @@ def fill(
 ) -> None:
     """Give every weight its value, once all of `tensors` are known to fit. Those in `fresh` are drawn anew."""
     wanted = {name: stored for path, stored in plan.items() if path not in fresh for name in stored.names}
-    report(
+    refuse_mismatches(
         source,
         missing=[name for name in wanted if name not in tensors],
         misshapen=[
@@ -65,7 +65,7 @@ def fill(
         weight.set_value(jax.block_until_ready(place(path, value)))
 
 
-def report(source: str, **problems: list[str]) -> None:
+def refuse_mismatches(source: str, **problems: list[str]) -> None:
     """Raise one error that lists every kind of mismatch."""
     lines = [
         f"{len(names)} {kind}: {'; '.join(names[:_SHOWN])}" + ("; ..." if len(names) > _SHOWN else "")

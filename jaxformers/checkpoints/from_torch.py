@@ -17,7 +17,7 @@ def from_torch(torch_model: Any, *, dtype: str | None = None) -> Model:
         dtype: "float32", the default whatever the original's type, "bfloat16" or "float16".
 
     >>> import transformers
-    >>> jf.from_torch(transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")).head_name
+    >>> jf.from_torch(transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")).head_name
     'causal-lm'
     """
     name, transformers = type(torch_model).__name__, sys.modules.get("transformers")

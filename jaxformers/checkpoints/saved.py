@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxformers.checkpoints.assembly import Checkpoint, read_config
-from jaxformers.checkpoints.filling import report
+from jaxformers.checkpoints.filling import refuse_mismatches
 from jaxformers.checkpoints.tensors import Tensor, read_safetensors, write_safetensors
 from jaxformers.files.atomic import atomic_folder
 from jaxformers.files.errors import CheckpointError, InputError, check_choice, check_integer
@@ -23,7 +23,7 @@ from jaxformers.models.config import Config
 from jaxformers.models.embedding import Dense, Normalize, Recipe
 from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
-from jaxformers.models.weights import DTYPES, named_weights
+from jaxformers.models.weights import DTYPES, check_model, named_weights
 from jaxformers.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
@@ -70,8 +70,7 @@ def write_saved(model: Model, folder: Path, tokenizer: Tokenizer | None) -> None
 
 
 def check_writable(model: Any, tokenizer: Any) -> None:
-    if not isinstance(model, Model):
-        raise InputError(f"Expected a model from jf.load, not {type(model).__name__}.")
+    check_model(model)
     if has_lora(model):
         raise InputError("This model has LoRA. Use jf.training.merge_lora first, or jf.training.save_lora instead.")
     if not isinstance(tokenizer, Tokenizer | None):
@@ -115,12 +114,12 @@ def _join_int8(tensors: list[Tensor], source: str) -> dict[str, Tensor]:
     """Present the parts of each int8 matrix as one tensor, once they are known to fit together."""
     named = {tensor.name: tensor for tensor in tensors}
     for path in [name.removesuffix(".values") for name in named if name.endswith(".values")]:
-        report(source, missing=[name for part in _INT8_PARTS if (name := f"{path}.{part}") not in named])
+        refuse_mismatches(source, missing=[name for part in _INT8_PARTS if (name := f"{path}.{part}") not in named])
         parts = {part: named.pop(f"{path}.{part}") for part in _INT8_PARTS}
         shape = (int(np.prod(parts["offset"].shape)), int(np.prod(parts["center"].shape)))
         sizes = (tuple(max(size, 1) for size in shape), (max(shape[1], 1),), (max(shape[1], 1),))
         expected = vars(jax.eval_shape(to_int8, *(jax.ShapeDtypeStruct(size, np.float32) for size in sizes)))
-        report(
+        refuse_mismatches(
             source,
             misshapen=[
                 f"{t.name} is {t.dtype}{list(t.shape)}, not {expected[part].dtype}{list(expected[part].shape)}"

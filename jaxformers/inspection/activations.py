@@ -22,7 +22,7 @@ Replacement = ArrayLike | Callable[[Array], Array]
 def activation_names(model: Model, pattern: str = "*") -> list[str]:
     """The activations that `probe` can reach: all, or those whose names end in `pattern`, with `*` for anything.
 
-    >>> jf.inspection.activation_names(jf.load("openai-community/gpt2"), "blocks.0.attention.w*")
+    >>> jf.inspection.activation_names(jf.load("distilbert/distilgpt2"), "blocks.0.attention.w*")
     ['backbone.blocks.0.attention.weights']
     """
     check_model(model)
@@ -47,7 +47,7 @@ def probe(
         capture: Names or patterns, as `activation_names` takes. An activation is captured after any replacement.
         replace: For each name or pattern, a value that broadcasts to the activation, or a function of it.
 
-    >>> model, silence = jf.load("openai-community/gpt2"), lambda heads: heads.at[:, :, 7].set(0)
+    >>> model, silence = jf.load("distilbert/distilgpt2"), lambda heads: heads.at[:, :, 7].set(0)
     >>> out, seen = jf.inspection.probe(
     ...     model, [[464, 3616]], capture="attention.weights", replace={"blocks.3.attention.heads": silence}
     ... )
@@ -97,7 +97,7 @@ def _replaced(name: str, x: Array, replacement: Replacement) -> Array:
 def logit_lens(model: Model, hidden: Float[ArrayLike, "*rows width"]) -> Float[Array, "*rows vocab"]:
     """The logits that a language model would give if `hidden` were the output of its last block.
 
-    >>> model = jf.load("openai-community/gpt2")
+    >>> model = jf.load("distilbert/distilgpt2")
     >>> _, seen = jf.inspection.probe(model, [[464, 3616]], capture="blocks.5.output")
     >>> jf.inspection.logit_lens(model, seen["backbone.blocks.5.output"]).shape
     (1, 2, 50257)

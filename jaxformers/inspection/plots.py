@@ -21,8 +21,8 @@ def plot_attention(
 ) -> "Figure":
     """A map for each head, or for those chosen, of one layer on one row. Each line shows where a token looks.
 
-    >>> tok, text = jf.load_tokenizer("openai-community/gpt2"), "The cat sat"
-    >>> out = jf.load("openai-community/gpt2")(tok.encode(text), output_attentions=True)
+    >>> tok, text = jf.load_tokenizer("distilbert/distilgpt2"), "The cat sat"
+    >>> out = jf.load("distilbert/distilgpt2")(tok.encode(text), output_attentions=True)
     >>> figure = jf.inspection.plot_attention(out.attentions[4], tok.tokenize(text), heads=[0, 11])
     """
     maps, count = np.asarray(weights), len(tokens)

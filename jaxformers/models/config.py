@@ -52,7 +52,12 @@ OTHER_KEYS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """The sizes and choices that define a model, under BERT's names."""
+    """The sizes and choices that define a model, under BERT's names.
+
+    >>> config = jf.load("sentence-transformers/all-MiniLM-L6-v2").config
+    >>> config.hidden_size, config.max_length
+    (384, 512)
+    """
 
     model_type: str
     vocab_size: int
@@ -87,7 +92,11 @@ class Config:
         return self.max_position_embeddings - self.first_position
 
     def to_dict(self) -> dict[str, Any]:
-        """The config under the checkpoint's own key names, as `config.json` holds it."""
+        """The config under the checkpoint's own key names, as `config.json` holds it.
+
+        >>> jf.load("distilbert/distilgpt2").config.to_dict()["n_embd"]
+        768
+        """
         return json.loads(self._json)
 
 

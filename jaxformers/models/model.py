@@ -30,7 +30,12 @@ from jaxformers.models.summary import summarize
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """What a model returns: float32 whatever its dtype, zero at masked positions, None where absent."""
+    """What a model returns: float32 whatever its dtype, zero at masked positions, None where absent.
+
+    >>> out = jf.load("sentence-transformers/all-MiniLM-L6-v2")([[101, 7592, 102]])
+    >>> out.last_hidden_state.shape, out.logits
+    ((1, 3, 384), None)
+    """
 
     last_hidden_state: Float[Array, "batch length width"]
     pooler_output: Float[Array, "batch width"] | None = None
@@ -48,6 +53,12 @@ class Model(nnx.Module):
 
     Give it to `jax.jit` as an argument. A closure over it works too, but copies the weights into the
     compiled program, which is slow to build.
+
+    Attributes:
+        config: Its sizes and labels, under BERT's names. `config.to_dict()` has the checkpoint's own.
+        head_name: Such as "causal-lm", or None for a backbone alone.
+        implementation, mesh: As given to `jf.load`.
+        backbone, head: The inner modules, which may change between releases.
 
     >>> model = jf.load("sentence-transformers/all-MiniLM-L6-v2")
     >>> jax.jit(lambda model, ids: model(ids).embedding)(model, np.array([[101, 7592, 102]])).shape
@@ -98,6 +109,10 @@ class Model(nnx.Module):
         """Run a padded batch, or one row without the batch axis. `key` turns dropout on.
 
         An id or position out of range raises. Under `jit`, where it cannot, its row comes out as NaN.
+
+        >>> model = jf.load("sentence-transformers/all-MiniLM-L6-v2")
+        >>> model([[101, 7592, 102]], attention_mask=[[1, 1, 1]]).embedding.shape
+        (1, 384)
         """
         arguments = (input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         inputs = check_inputs(self.config, *arguments, cache)
@@ -110,7 +125,13 @@ class Model(nnx.Module):
         return output
 
     def init_cache(self, batch: int, length: int) -> Cache:
-        """An empty cache for `batch` rows of up to `length` real tokens. Pass it in, and take `out.cache`."""
+        """An empty cache for `batch` rows of up to `length` real tokens. Pass it in, and take `out.cache`.
+
+        >>> model = jf.load("distilbert/distilgpt2")
+        >>> out = model([[464]], cache=model.init_cache(batch=1, length=16))
+        >>> model([[3616]], cache=out.cache).logits.shape
+        (1, 1, 50257)
+        """
         self._require_decoder()
         batch = check_integer("batch", batch, 1)
         length = check_integer("length", length, 1, self.config.max_length)

@@ -44,6 +44,11 @@ def check_model(model: Any) -> None:
         raise InputError(f"Expected a model from jf.load, not {type(model).__name__}.")
 
 
+def check_key(key: Any) -> None:
+    if not isinstance(key, jax.Array):
+        raise InputError(f"key={key!r} is not a random key. Give one such as jax.random.key(0).")
+
+
 def storage_dtype(weight: Any, dtype: str) -> np.dtype:
     """Matrices take a float model's type. Biases and norms are too small to be worth rounding."""
     return jnp.dtype(dtype if len(weight.shape) == 2 and dtype != "int8" else "float32")

@@ -9,7 +9,12 @@ from jaxformers.checkpoints.agreement import Difference
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class ParityReport:
-    """True if the check passed. It prints as a table."""
+    """True if the check passed. It prints as a table.
+
+    >>> report = jf.check_parity("sentence-transformers/all-MiniLM-L6-v2")
+    >>> report.first_failure, report.differences[0].name
+    (None, 'embeddings')
+    """
 
     dtype: str
     tolerance: float
@@ -19,10 +24,11 @@ class ParityReport:
     @property
     def first_failure(self) -> str | None:
         """The first layer or output past the tolerance. Those after it inherit its error."""
-        return next((one.name for one in self.differences if not one.within(self.dtype, self.tolerance)), None)
+        return next((one.name for one in self.differences if not one._within(self.dtype, self.tolerance)), None)
 
     @property
     def passed(self) -> bool:
+        """Whether every layer and output is within the tolerance."""
         return self.first_failure is None
 
     def __bool__(self) -> bool:
@@ -31,7 +37,7 @@ class ParityReport:
     def __repr__(self) -> str:
         lines = [f"{'':14}{'largest error':>15}{'relative error':>16}{'cosine':>12}"]
         for one in self.differences:
-            mark = "" if one.within(self.dtype, self.tolerance) else "  *"
+            mark = "" if one._within(self.dtype, self.tolerance) else "  *"
             lines.append(f"{one.name:14}{one.max_error:15.2e}{one.relative_error:16.2e}{one.cosine:12.7f}{mark}")
         unit = ", per 100 at values above 100" if self.dtype == "float32" else " of relative error"
         limit = f"the {self.dtype} tolerance ({self.tolerance:g}{unit})"

@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxformers.files.errors import InputError
+from jaxformers.runners.inputs import Pair, require_texts
 from jaxformers.runners.results import Mark, Result, highlighted, softmax
-from jaxformers.runners.runner import Pair, require_texts
 from jaxformers.runners.windowed import Document, WindowedRunner, WindowLogits
 
 # In tokens, as in BERT's SQuAD recipe, which most checkpoints were trained by.
@@ -45,14 +45,19 @@ class Answerer(WindowedRunner):
     """Answers a question with a span of a context of any length.
 
     >>> answerer = jf.Answerer("distilbert/distilbert-base-cased-distilled-squad")
-    >>> answerer.answer("Where did Ada live?", "Ada Lovelace lived in London.").text
-    'London'
+    >>> answerer.model.head_name
+    'question-answering'
     """
 
     _head = "question-answering"
 
     def answer(self, question: str, context: str) -> Answer:
-        """The best span of up to 30 tokens. A context with no words gives an empty answer, with score 0."""
+        """The best span of up to 30 tokens. A context with no words gives an empty answer, with score 0.
+
+        >>> answerer = jf.Answerer("distilbert/distilbert-base-cased-distilled-squad")
+        >>> answerer.answer("Where did Ada live?", "Ada Lovelace lived in London.").text
+        'London'
+        """
         require_texts("The question", [question])
         require_texts("The context", [context])
         (answer,) = self._answers([Pair(question, context)])

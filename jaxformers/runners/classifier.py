@@ -8,8 +8,9 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxformers.files.errors import InputError
+from jaxformers.runners.inputs import Input, Pair, one_or_many, require_texts
 from jaxformers.runners.results import Result, sigmoid, softmax
-from jaxformers.runners.runner import Input, Pair, Runner, head_outputs, one_or_many, require_texts
+from jaxformers.runners.runner import Runner, head_outputs
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,8 +30,8 @@ class Classifier(Runner):
     """Classifies texts or pairs, with the checkpoint's labels.
 
     >>> classifier = jf.Classifier("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
-    >>> classifier.classify("A quiet, moving film.").label
-    'POSITIVE'
+    >>> classifier.model.config.labels
+    ('NEGATIVE', 'POSITIVE')
     """
 
     _head = "sequence-classification"
@@ -45,6 +46,10 @@ class Classifier(Runner):
 
         Args:
             pairs: The second text for each of `texts`, such as the hypothesis for a premise.
+
+        >>> classifier = jf.Classifier("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+        >>> classifier.classify("A quiet, moving film.").label
+        'POSITIVE'
         """
         inputs, single = one_or_many(texts)
         for item in inputs:

@@ -11,15 +11,17 @@ from jaxformers.batching.packing import Packed
 from jaxformers.batching.running import FlatModel
 from jaxformers.files.errors import InputError, check_choice, check_integer
 from jaxformers.models.embedding import Normalize, Recipe, unit_length
-from jaxformers.runners.runner import Input, Runner, one_or_many
+from jaxformers.runners.inputs import Input, one_or_many
+from jaxformers.runners.runner import Runner
 
 
 class Embedder(Runner):
     """Embeds texts as sentence-transformers does.
 
     >>> embedder = jf.Embedder("sentence-transformers/all-MiniLM-L6-v2")
-    >>> embedder.embed(["A cat sleeps.", "Prices rose."]).shape
-    (2, 384)
+    >>> cat, kitten, prices = embedder.embed(["A cat sleeps.", "A kitten naps.", "Prices rose."])
+    >>> bool(cat @ kitten > cat @ prices)
+    True
     """
 
     _head = "embedding"
@@ -38,6 +40,10 @@ class Embedder(Runner):
             prompt: Put before each text, such as e5's "query: ".
             prompt_name: One of the checkpoint's own prompts. Without either, its default prompt applies.
             dimensions: Keep only the first so many. Vectors that were of unit length are so again.
+
+        >>> embedder = jf.Embedder("sentence-transformers/all-MiniLM-L6-v2")
+        >>> embedder.embed(["A cat sleeps.", "Prices rose."]).shape
+        (2, 384)
         """
         inputs, single = one_or_many(texts)
         width = self._width(dimensions)

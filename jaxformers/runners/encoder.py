@@ -12,15 +12,16 @@ from jaxformers.batching.rows import make_rows
 from jaxformers.batching.running import FlatModel
 from jaxformers.files.errors import InputError, check_choice
 from jaxformers.layers.pooling import pool
-from jaxformers.runners.runner import Input, Runner, one_or_many
+from jaxformers.runners.inputs import Input, one_or_many
+from jaxformers.runners.runner import Runner
 
 
 class Encoder(Runner):
     """Runs any model's backbone on rows of different lengths.
 
     >>> encoder = jf.Encoder("sentence-transformers/all-MiniLM-L6-v2")
-    >>> encoder.encode([[101, 7592, 102], [101, 102]], pooling="mean").shape
-    (2, 384)
+    >>> [states.shape for states in encoder.encode(["Hello", "Hello world"], pooling=None)]
+    [(3, 384), (4, 384)]
     """
 
     def encode(
@@ -35,6 +36,10 @@ class Encoder(Runner):
         """One vector a row, by "first", "last", "mean" or "max" pooling and then, if asked, the pooler.
 
         With `pooling=None`, a list of each row's hidden states. A row is a list of ids, or a text.
+
+        >>> encoder = jf.Encoder("sentence-transformers/all-MiniLM-L6-v2")
+        >>> encoder.encode([[101, 7592, 102], [101, 102]], pooling="mean").shape
+        (2, 384)
         """
         check_choice("pooling", pooling, ("first", "last", "mean", "max", None))
         config = self._model.config

@@ -20,7 +20,8 @@ from jaxformers.decoding.transcript import Transcript
 from jaxformers.files.errors import InputError, check_integer
 from jaxformers.models.placement import own_mesh
 from jaxformers.runners.control_codes import code_id, control_codes, warn_without_code
-from jaxformers.runners.runner import Input, Runner, in_chunks, one_or_many
+from jaxformers.runners.inputs import Input, in_chunks, one_or_many
+from jaxformers.runners.runner import Runner
 
 # A call of the loop costs about a millisecond, so a stream takes as many steps at once as last this long.
 _STREAM_SECONDS = 0.02
@@ -33,6 +34,10 @@ class Generation:
     `token_ids` end with the end token, or the token that completed a stop string, if there was one; `text`
     leaves both out, and is None without a tokenizer. `score` is the sum of the tokens' log-probabilities
     under the model, or for beam search the length-penalised score that ranked it.
+
+    >>> result = jf.Generator("distilbert/distilgpt2").generate("One, two, three,", max_new_tokens=1)
+    >>> result.text, result.token_ids, result.finish_reason
+    (' four', [1440], 'length')
     """
 
     text: str | None
@@ -43,7 +48,11 @@ class Generation:
 
 @dataclass(frozen=True)
 class Attribution:
-    """A control code's share (`score`) of the probability that all codes together give a text."""
+    """A control code's share (`score`) of the probability that all codes together give a text.
+
+    >>> jf.Attribution("Diet", score=0.9, log_probability=-21.5).control_code
+    'Diet'
+    """
 
     control_code: str
     score: float
@@ -53,8 +62,8 @@ class Attribution:
 class Generator(Runner):
     """Generates and scores text with a causal language model.
 
-    >>> jf.Generator("openai-community/gpt2").generate("The capital of France is", max_new_tokens=2).text
-    ' the capital'
+    >>> jf.Generator("distilbert/distilgpt2").generate("One, two, three,", max_new_tokens=3).text
+    ' four, five'
     """
 
     _head = "causal-lm"
@@ -66,6 +75,10 @@ class Generator(Runner):
         temperature, top_k (50), top_p, num_beams, num_return_sequences, length_penalty, early_stopping,
         repetition_penalty, no_repeat_ngram_size, suppress_tokens, bad_words_ids, eos_token_id and
         stop_strings. `seed` makes sampling repeatable, and `control_code` goes before each of CTRL's prompts.
+
+        >>> generator = jf.Generator("distilbert/distilgpt2")
+        >>> generator.generate("One, two, three,", max_new_tokens=3).text
+        ' four, five'
         """
         inputs, single = one_or_many(prompts)
         parsed = parse_options(options, self._model.config)
@@ -74,7 +87,12 @@ class Generator(Runner):
         return shaped[0] if single else shaped
 
     def stream(self, prompt: Input, *, control_code: str | None = None, **options: Any) -> Iterator[str]:
-        """The text of `generate`, piece by piece. Computing stops when you stop reading."""
+        """The text of `generate`, piece by piece. Computing stops when you stop reading.
+
+        >>> generator = jf.Generator("distilbert/distilgpt2")
+        >>> list(generator.stream("One, two, three,", max_new_tokens=3))
+        [' four', ',', ' five']
+        """
         parsed = parse_options(options, self._model.config)
         if parsed.num_beams > 1 or parsed.num_return_sequences > 1:
             raise InputError("stream gives one text as it grows, so num_beams and num_return_sequences must be 1.")
@@ -98,7 +116,11 @@ class Generator(Runner):
         return pieces()
 
     def score(self, texts: Input | Iterable[Input]) -> Any:
-        """For each text, an array with the log-probability of each token after the first."""
+        """For each text, an array with the log-probability of each token after the first.
+
+        >>> jf.Generator("distilbert/distilgpt2").score("The cat sat.").shape
+        (3,)
+        """
         inputs, single = one_or_many(texts)
         scores = list(self._scores(inputs))
         return scores[0] if single else scores
@@ -110,6 +132,10 @@ class Generator(Runner):
             window: The tokens read at once. The default is the model's limit.
             stride: How far the window moves. The default, half a window, gives later tokens at least half
                 a window of context.
+
+        >>> generator = jf.Generator("distilbert/distilgpt2")
+        >>> generator.perplexity("The cat sat.") < generator.perplexity("Sat cat the.")
+        True
         """
         ((total, count),) = self._totals([self._only(text, "perplexity")], window, stride)
         if not count:
@@ -117,7 +143,11 @@ class Generator(Runner):
         return math.exp(-total / count)
 
     def attribute(self, text: Input) -> list[Attribution]:
-        """CTRL's source attribution: the control codes, ranked by how likely each makes `text`."""
+        """CTRL's source attribution: the control codes, ranked by how likely each makes `text`.
+
+        >>> sources = jf.Generator("Salesforce/ctrl").attribute("I lost ten pounds this month")
+        >>> likeliest = sources[0].control_code
+        """
         codes = self._control_codes("attribute")
         (ids,), _ = self._to_ids([self._only(text, "attribute")])
         if not len(ids):

@@ -15,8 +15,9 @@ from jaxformers.batching.running import FlatModel, chunks
 from jaxformers.files.errors import InputError, check_integer
 from jaxformers.models.inputs import too_long
 from jaxformers.models.placement import own_mesh
+from jaxformers.runners.inputs import require_texts
 from jaxformers.runners.results import Result
-from jaxformers.runners.runner import Runner, require_texts
+from jaxformers.runners.runner import Runner
 
 # Small chunks, since every token's hidden state is held until its chunk is done.
 _CHUNK_CHARACTERS, _CHUNK_ROWS = 20_000, 256
@@ -40,14 +41,19 @@ class MaskFiller(Runner):
     """Predicts masked tokens.
 
     >>> filler = jf.MaskFiller("google-bert/bert-base-uncased")
-    >>> filler.fill("The capital of France is [MASK].")[0][0].token
-    'paris'
+    >>> filler.tokenizer.decode([filler.tokenizer.mask_token_id])
+    '[MASK]'
     """
 
     _head = "masked-lm"
 
     def fill(self, text: str, top_k: int = 5) -> list[list[Candidate]]:
-        """For each mask, its `top_k` candidates, best first. Each is predicted with the other masks in place."""
+        """For each mask, its `top_k` candidates, best first. Each is predicted with the other masks in place.
+
+        >>> filler = jf.MaskFiller("google-bert/bert-base-uncased")
+        >>> filler.fill("The capital of France is [MASK].")[0][0].token
+        'paris'
+        """
         require_texts("What is filled", [text])
         if not text.strip():
             raise self._no_mask(text)

@@ -9,8 +9,9 @@ from jaxtyping import Float
 
 from jaxformers.files.errors import InputError, check_choice
 from jaxformers.models.model import Model
+from jaxformers.runners.inputs import Pair, one_or_many, require_texts
 from jaxformers.runners.results import Result, sigmoid
-from jaxformers.runners.runner import Pair, Runner, head_outputs, one_or_many, require_texts
+from jaxformers.runners.runner import Runner, head_outputs
 
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Identity": np.asarray,
@@ -35,14 +36,19 @@ class Reranker(Runner):
     """Scores documents against a query as sentence-transformers' `CrossEncoder` does.
 
     >>> reranker = jf.Reranker("cross-encoder/ms-marco-MiniLM-L6-v2")
-    >>> reranker.rerank("Where is Oslo?", ["Cats sleep a lot.", "Oslo is in Norway."])[0].index
+    >>> len(reranker.model.config.labels)
     1
     """
 
     _head = "sequence-classification"
 
     def rerank(self, query: str, documents: Iterable[str]) -> list[Ranked]:
-        """Every document, best first. Pairs past the model's limit are cut, with a warning."""
+        """Every document, best first. Pairs past the model's limit are cut, with a warning.
+
+        >>> reranker = jf.Reranker("cross-encoder/ms-marco-MiniLM-L6-v2")
+        >>> reranker.rerank("Where is Oslo?", ["Cats sleep a lot.", "Oslo is in Norway."])[0].index
+        1
+        """
         texts, _ = one_or_many(documents)
         require_texts("The query", [query])
         require_texts("Each document", texts)

@@ -1,10 +1,8 @@
 """What all runners share: a model flattened once, a tokenizer, and the way from inputs to rows."""
 
 import functools
-import numbers
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import jax
@@ -15,18 +13,16 @@ from jaxtyping import Array
 
 from jaxformers.batching.packing import Packed
 from jaxformers.batching.rows import Rows, make_rows
-from jaxformers.batching.running import FlatModel, chunks, prefetch, run_rows
+from jaxformers.batching.running import FlatModel, prefetch, run_rows
 from jaxformers.checkpoints.loading import dtype_name, load, with_dtype
 from jaxformers.files.errors import InputError
 from jaxformers.files.sources import Source, open_source
 from jaxformers.layers.sharding import axis_size
 from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh, with_mesh
+from jaxformers.runners.inputs import Pair, in_chunks
 from jaxformers.text.loading import has_tokenizer, load_tokenizer, tokenizer_from
 from jaxformers.text.tokenizer import Tokenizer
-
-Input = str | Sequence[int]
-"""A text, or its token ids."""
 
 _RUNNERS = {
     "embedding": "jf.Embedder",
@@ -36,21 +32,6 @@ _RUNNERS = {
     "token-classification": "jf.Tagger",
     "question-answering": "jf.Answerer",
 }
-
-# Enough rows to pack tightly, and few enough that memory stays flat and progress shows.
-_CHUNK_CHARACTERS = 200_000
-_CHUNK_ROWS = 2048
-
-
-@dataclass(frozen=True)
-class Pair:
-    """Two texts that make one row."""
-
-    first: str
-    second: str
-
-    def __len__(self) -> int:
-        return len(self.first) + len(self.second)
 
 
 class Runner:
@@ -88,6 +69,7 @@ class Runner:
 
     @property
     def model(self) -> Model:
+        """The model that runs, in the runner's dtype and on its mesh."""
         return self._model
 
     @functools.cached_property
@@ -178,25 +160,3 @@ def head_outputs(flat: FlatModel, packed: Packed, names: tuple[str, ...] = ("log
     features, _ = model._features(packed.tokens(model.backbone.causal), packed.row_count, context)
     outputs = model.head(features, context)
     return outputs[names[0]] if len(names) == 1 else jnp.stack([outputs[name] for name in names], -1)
-
-
-def require_texts(name: str, values: Iterable[Any]) -> None:
-    for value in values:
-        if not isinstance(value, str):
-            raise InputError(f"{name} must be text, not {type(value).__name__} ({value!r:.40}).")
-
-
-def in_chunks(inputs: Iterable[Any]) -> Iterator[list[Any]]:
-    return chunks(inputs, lambda item: len(item) if hasattr(item, "__len__") else 0, _CHUNK_CHARACTERS, _CHUNK_ROWS)
-
-
-def one_or_many(inputs: Any) -> tuple[list[Any], bool]:
-    """`inputs` as a list, and whether it was a single text or a single list of ids."""
-    if isinstance(inputs, str):
-        return [inputs], True
-    if isinstance(inputs, bytes | Mapping | set) or not isinstance(inputs, Iterable):
-        raise InputError(f"Expected a text or a list of texts, not {type(inputs).__name__}.")
-    items = list(inputs.tolist() if hasattr(inputs, "tolist") else inputs)
-    if items and all(isinstance(item, numbers.Integral) for item in items):
-        return [items], True
-    return items, False

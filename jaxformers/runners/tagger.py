@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
+from jaxformers.runners.inputs import one_or_many, require_texts
 from jaxformers.runners.results import Mark, Result, highlighted, softmax
-from jaxformers.runners.runner import one_or_many, require_texts
 from jaxformers.runners.windowed import Document, WindowedRunner, WindowLogits
-from jaxformers.text.tokenizer import Cover
+from jaxformers.text.windows import Cover
 from jaxformers.text.words import Word
 
 # BIO, BIOES and BILOU: a word begins, is inside, ends (last), or is a single (unit) entity.
@@ -56,14 +56,19 @@ class Tagger(WindowedRunner):
     """Finds entities in texts of any length.
 
     >>> tagger = jf.Tagger("dslim/bert-base-NER")
-    >>> [(entity.label, entity.text) for entity in tagger.tag("Ada Lovelace lived in London.")]
-    [('PER', 'Ada Lovelace'), ('LOC', 'London')]
+    >>> "B-PER" in tagger.model.config.labels
+    True
     """
 
     _head = "token-classification"
 
     def tag(self, texts: str | Iterable[str]) -> list[Entity] | list[list[Entity]]:
-        """Each text's entities, in order. A word takes the label of its first token."""
+        """Each text's entities, in order. A word takes the label of its first token.
+
+        >>> tagger = jf.Tagger("dslim/bert-base-NER")
+        >>> [(entity.label, entity.text) for entity in tagger.tag("Ada Lovelace lived in London.")]
+        [('PER', 'Ada Lovelace'), ('LOC', 'London')]
+        """
         inputs, single = one_or_many(texts)
         require_texts("What is tagged", inputs)
         results = _TaggedTexts(self._entities(inputs))

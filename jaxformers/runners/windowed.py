@@ -10,8 +10,9 @@ from jaxtyping import Float
 
 from jaxformers.batching.rows import Rows
 from jaxformers.batching.running import prefetch
-from jaxformers.runners.runner import Runner, head_outputs, in_chunks
-from jaxformers.text.tokenizer import Cover
+from jaxformers.runners.inputs import in_chunks
+from jaxformers.runners.runner import Runner, head_outputs
+from jaxformers.text.windows import Cover
 from jaxformers.text.words import Word
 
 T = TypeVar("T")

@@ -11,17 +11,21 @@ from jaxformers.text.backend import Spec, byte_level_spec, components, new_spec
 from jaxformers.text.ctrl import ctrl_spec, looks_like_ctrl
 from jaxformers.text.pipeline import Pipeline, vocabulary
 from jaxformers.text.settings import LOWERCASE_KEY, Settings, read_settings
-from jaxformers.text.template import templates
-from jaxformers.text.tokenizer import Conventions, Tokenizer
+from jaxformers.text.stages import BERTS, family_stages, set_lowercase
+from jaxformers.text.template import Conventions, templates
+from jaxformers.text.tokenizer import Tokenizer
 
 _VOCABULARY_FILES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("vocab.txt",))
 _SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _WITHOUT_SEGMENTS = ("gpt2", "ctrl", "roberta", "xlm-roberta", "distilbert")
-_BERTS = ("Bert", "DistilBert")
 
 
 def load_tokenizer(source: Source, *, lowercase: bool | None = None, revision: str | None = None) -> Tokenizer:
-    """Load the tokenizer of a Hugging Face name or a folder. `lowercase` overrides the checkpoint's."""
+    """Load the tokenizer of a Hugging Face name or a folder. `lowercase` overrides the checkpoint's.
+
+    >>> jf.load_tokenizer("openai-community/gpt2").encode("Hello world")
+    [15496, 995]
+    """
     return tokenizer_from(open_source(source, revision), lowercase)
 
 
@@ -71,9 +75,9 @@ def _build(files: ModelFiles, lowercase: bool | None) -> Tokenizer:
     else:
         spec["added_tokens"] = added
         if spec.get("version", "1.0") == "1.0":  # What tokenizers 1.x writes has other stages.
-            spec |= _family_stages(family, config, spec, roles, role_ids)
+            spec |= family_stages(family, config, spec, roles, role_ids)
     if config.get(LOWERCASE_KEY) is not None:
-        _set_lowercase(spec, config[LOWERCASE_KEY])
+        set_lowercase(spec, config[LOWERCASE_KEY])
 
     single, pair = templates(spec.get("post_processor"))
     has_segments = any(slot.segment for slot in pair.slots) and family in ("Bert", None)
@@ -122,60 +126,6 @@ def _read_spec(files: ModelFiles, settings: Settings) -> tuple[Spec, str | None]
     return byte_level_spec(vocab, merges), family
 
 
-def _family_stages(
-    family: str | None, config: dict[str, Any], spec: Spec, roles: dict[str, Spec], ids: dict[str, int]
-) -> Spec:
-    """The stages that transformers builds from tokenizer_config.json, whatever tokenizer.json says."""
-
-    def wrap(kind: str, start: str, end: str) -> Spec:
-        tokens = {"cls": [roles[start]["content"], ids[start]], "sep": [roles[end]["content"], ids[end]]}
-        return {"type": kind, **tokens}
-
-    if family in _BERTS:
-        return {
-            "normalizer": {
-                "type": "BertNormalizer",
-                "clean_text": True,
-                "handle_chinese_chars": config.get("tokenize_chinese_chars", True),
-                "strip_accents": config.get("strip_accents"),
-                "lowercase": config.get("do_lower_case", True),
-            },
-            "pre_tokenizer": {"type": "BertPreTokenizer"},
-            "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
-            "post_processor": wrap("BertProcessing", "cls", "sep"),
-        }
-    if family == "XLMRoberta":
-        scheme = "always" if config.get("add_prefix_space", True) else "never"
-        metaspace = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme, "split": True}
-        charsmaps = [step for step in components(spec.get("normalizer")) if step["type"] == "Precompiled"]
-        return {
-            "normalizer": charsmaps[0] if charsmaps else None,
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace]},
-            "decoder": metaspace,
-            "post_processor": wrap("RobertaProcessing", "bos", "eos"),
-        }
-    if family not in ("GPT2", "Roberta"):
-        return {}
-    step = byte_level_spec({}, [])["decoder"] | {"add_prefix_space": bool(config.get("add_prefix_space"))}
-    stages: Spec = {"normalizer": None, "pre_tokenizer": step, "decoder": step}
-    if family == "Roberta":
-        stages["post_processor"] = wrap("RobertaProcessing", "cls", "sep")
-    elif not spec.get("post_processor"):
-        start, end = ([{"ids": [ids[role]]}] if config.get(f"add_{role}_token") else [] for role in ("bos", "eos"))
-        first, second = ([*start, {"seq": text}, *end] for text in "AB")
-        stages["post_processor"] = {"type": "TemplateProcessing", "single": first, "pair": first + second}
-    return stages
-
-
-def _set_lowercase(spec: Spec, lowercase: bool) -> None:
-    steps = [step for step in components(spec.get("normalizer")) if step["type"] != "Lowercase"]
-    if lowercase:
-        steps.insert(0, {"type": "Lowercase"})
-    else:
-        steps = [step | {"lowercase": False} if "lowercase" in step else step for step in steps]
-    spec["normalizer"] = {"type": "Sequence", "normalizers": steps} if steps else None
-
-
 def _config_changes(settings: Settings, family: str | None, lowercase: bool | None) -> dict[str, Any]:
     """What tokenizer_config.json must gain to describe this tokenizer with no other file's help."""
     changes: dict[str, Any] = {}
@@ -183,7 +133,7 @@ def _config_changes(settings: Settings, family: str | None, lowercase: bool | No
         changes["tokenizer_class"] = f"{family}Tokenizer"
     if settings.recipe.get("max_seq_length"):
         changes["model_max_length"] = settings.max_length
-    if lowercase is not None and family in _BERTS:
+    if lowercase is not None and family in BERTS:
         changes |= {"do_lower_case": lowercase, LOWERCASE_KEY: None}
     elif lowercase is not None:
         changes[LOWERCASE_KEY] = lowercase
@@ -195,7 +145,7 @@ def _config_changes(settings: Settings, family: str | None, lowercase: bool | No
 def _files_to_save(files: ModelFiles, changes: dict[str, Any]) -> dict[str, bytes]:
     """Held in memory, since the source folder may be gone or replaced by the time of saving."""
     at_hand = [name for group in _VOCABULARY_FILES for name in group if (files.folder / name).is_file()]
-    saved = {name: (files.folder / name).read_bytes() for name in [*at_hand, *_SIDE_FILES] if name in files}
+    saved = {name: files.path(name).read_bytes() for name in [*at_hand, *_SIDE_FILES] if name in files}
     config = files.json("tokenizer_config.json", optional=True)
     if config | changes != config:
         saved["tokenizer_config.json"] = (json.dumps(config | changes, indent=2) + "\n").encode()

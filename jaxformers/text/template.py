@@ -48,6 +48,20 @@ class Template:
         return [value for slot in self.slots for value in ([special] if slot.text is None else values[slot.text])]
 
 
+@dataclass(frozen=True)
+class Conventions:
+    """How a model expects its ids to be laid out."""
+
+    single: Template
+    pair: Template
+    role_ids: dict[str, int]
+    special_ids: frozenset[int]
+    max_length: int | None
+    cuts_left: bool
+    has_segments: bool
+    trims_offsets: bool
+
+
 def templates(post_processor: Spec | None) -> tuple[Template, Template]:
     """The templates for one text and for a pair."""
     first, second = Slot(0), Slot(1, segment=1)

@@ -1,9 +1,9 @@
-"""`fit` and `evaluate`."""
+"""`fit`."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -23,23 +23,22 @@ from jaxformers.models.model import Model
 from jaxformers.models.placement import on_mesh, with_mesh
 from jaxformers.models.weights import check_model, with_weights
 from jaxformers.text.tokenizer import Tokenizer
-from jaxformers.training.batches import Batcher
-from jaxformers.training.examples import Examples, read_examples
-from jaxformers.training.objective import batch_loss, batch_metrics
+from jaxformers.training.batches import Batcher, in_batches
+from jaxformers.training.evaluation import Data, evaluate_examples
+from jaxformers.training.examples import read_examples
+from jaxformers.training.objective import batch_loss
 from jaxformers.training.step import Weights, compile_update, make_update, split
 from jaxformers.training.storage import SavedRun, digest
 from jaxformers.training.stretches import over_stretch, stack, stretches
-
-Data = Mapping[str, Sequence[Any]]
 
 
 @dataclasses.dataclass(frozen=True)
 class FitResult:
     """The trained model, the loss at each step, and what `evaluate` gave after each epoch.
 
-    >>> result = jf.training.fit(jf.load("distilbert/distilgpt2"), {"text": [[464, 3616, 286]]}, epochs=2)
-    >>> len(result.losses)
-    2
+    >>> model = jf.load("sentence-transformers/all-MiniLM-L6-v2")
+    >>> jf.training.FitResult(model, losses=(0.9, 0.4), evaluations=({"loss": 0.5},)).evaluations[-1]["loss"]
+    0.5
     """
 
     model: Model
@@ -117,7 +116,7 @@ def fit(
     # Batches, masks and dropout depend only on the seed and the step, so a resumed run repeats nothing.
     def members() -> Iterator[np.ndarray]:
         for epoch in range(epochs):
-            yield from _cut(np.random.default_rng([seed, epoch]).permutation(examples.size), batch_size)
+            yield from in_batches(np.random.default_rng([seed, epoch]).permutation(examples.size), batch_size)
 
     batcher = Batcher(examples, members(), accumulate, axis_size(model.mesh, "data"))
     key = jax.random.key(seed)
@@ -142,39 +141,11 @@ def fit(
             _require_finite(bool(_all_finite(weights)), f"The weights are not finite after step {step}")
             if held_out is not None and step % per_epoch == 0:
                 current = with_weights(model, weights)
-                history["evaluations"].append(_evaluate(current, held_out, batch_size // accumulate))
+                history["evaluations"].append(evaluate_examples(current, held_out, batch_size // accumulate))
                 bar.set_postfix(history["evaluations"][-1])
             if saved is not None:
                 saved.write((weights, state), history)
     return FitResult(on_mesh(with_weights(model, weights), given_mesh), tuple(losses), tuple(history["evaluations"]))
-
-
-def evaluate(
-    model: Model, data: Data, *, tokenizer: Tokenizer | None = None, batch_size: int = 32, max_length: int | None = None
-) -> dict[str, float]:
-    """The mean "loss" on columns like `fit`'s, without dropout, and the "accuracy" unless it is a regression.
-
-    >>> sorted(jf.training.evaluate(jf.load("openai-community/gpt2"), {"text": [[464, 3616, 286]]}))
-    ['accuracy', 'loss']
-    """
-    check_model(model)
-    batch_size = check_integer("batch_size", batch_size, 1)
-    return _evaluate(with_mesh(model), read_examples(model, data, tokenizer, max_length), batch_size)
-
-
-_compiled_metrics = jax.jit(batch_metrics)
-
-
-def _evaluate(model: Model, examples: Examples, batch_size: int) -> dict[str, float]:
-    members, rng = _cut(np.arange(examples.size), batch_size), np.random.default_rng(0)
-    batcher = Batcher(examples, members, line_multiple=axis_size(model.mesh, "data"))
-    scored = [(_compiled_metrics(model, batch), count) for batch, count in (batcher(one, rng) for one in members)]
-    total = sum(count for _, count in scored) or math.nan
-    return {name: sum(float(metrics[name]) * count for metrics, count in scored) / total for name in scored[0][0]}
-
-
-def _cut(order: np.ndarray, size: int) -> list[np.ndarray]:
-    return [order[start : start + size] for start in range(0, len(order), size)]
 
 
 def _default_optimizer(peak: float, steps: int) -> optax.GradientTransformation:

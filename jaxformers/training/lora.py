@@ -17,7 +17,7 @@ from jaxformers.layers.lora import LoraLinear, has_lora
 from jaxformers.models.model import Model
 from jaxformers.models.patterns import matching
 from jaxformers.models.placement import on_mesh
-from jaxformers.models.weights import check_model, copy_model, named_weights, with_weights
+from jaxformers.models.weights import check_key, check_model, copy_model, named_weights, with_weights
 from jaxformers.training.step import trainable
 from jaxformers.training.storage import read_tensors, write_tensors
 
@@ -33,11 +33,10 @@ def add_lora(
         alpha: An adapter's product is multiplied by `alpha / rank`. The default is twice the rank.
         layers: The ends of layers' names, with `*` for anything: "attention.qkv", "blocks.5.*".
 
-    >>> model = jf.training.add_lora(jf.load("openai-community/gpt2"), key=jax.random.key(0), layers="attention.*")
+    >>> model = jf.training.add_lora(jf.load("distilbert/distilgpt2"), key=jax.random.key(0), layers="attention.*")
     """
     _check_plain(model)
-    if not isinstance(key, jax.Array):
-        raise InputError(f"key={key!r} is not a random key. Give one such as jax.random.key(0).")
+    check_key(key)
     rank = check_integer("rank", rank, 1, model.config.hidden_size)
     scale = 2.0 if alpha is None else check_number("alpha", alpha, above=0) / rank
     # A step reuses the memory of what it trains, which must not be the head of the model that was given.
@@ -57,7 +56,7 @@ def add_lora(
 def merge_lora(model: Model) -> Model:
     """A plain model with the adapters added into its matrices, ready to save or export.
 
-    >>> model = jf.training.merge_lora(jf.training.add_lora(jf.load("openai-community/gpt2"), key=jax.random.key(0)))
+    >>> model = jf.training.merge_lora(jf.training.add_lora(jf.load("distilbert/distilgpt2"), key=jax.random.key(0)))
     """
     _check_adapted(model)
     if model.dtype == "int8":
@@ -74,7 +73,7 @@ def merge_lora(model: Model) -> Model:
 def save_lora(model: Model, path: Source, *, overwrite: bool = False) -> None:
     """Write only what training changed, the adapters and a classifying head, to one safetensors file.
 
-    >>> model = jf.training.add_lora(jf.load("openai-community/gpt2"), key=jax.random.key(0))
+    >>> model = jf.training.add_lora(jf.load("distilbert/distilgpt2"), key=jax.random.key(0))
     >>> jf.training.save_lora(model, "lora.safetensors")
     """
     _check_adapted(model)
@@ -85,7 +84,9 @@ def save_lora(model: Model, path: Source, *, overwrite: bool = False) -> None:
 def load_lora(model: Model, path: Source) -> Model:
     """`model` with the adapters and head from `save_lora`. It must be the one they were trained on, in any dtype.
 
-    >>> model = jf.training.load_lora(jf.load("openai-community/gpt2"), "lora.safetensors")
+    >>> base = jf.load("distilbert/distilgpt2")
+    >>> jf.training.save_lora(jf.training.add_lora(base, key=jax.random.key(0)), "adapters.safetensors")
+    >>> model = jf.training.load_lora(base, "adapters.safetensors")
     """
     _check_plain(model)
     tensors, notes = read_tensors(path, _FORMAT)

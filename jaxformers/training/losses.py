@@ -51,7 +51,7 @@ def next_token_loss(
     """Cross-entropy of each real token given those before it: for causal language modelling.
 
     >>> ids = np.array([[464, 3616, 286]])
-    >>> loss = jf.training.next_token_loss(jf.load("openai-community/gpt2")(ids).logits, ids)
+    >>> loss = jf.training.next_token_loss(jf.load("distilbert/distilgpt2")(ids).logits, ids)
     """
     labels = jnp.asarray(input_ids)[..., 1:]
     if attention_mask is not None:

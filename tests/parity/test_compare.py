@@ -82,9 +82,9 @@ def test_the_figures_by_hand():
 
     found = difference([[3.0, 4.0], [0.0, 2.0]], [[3.0, 0.0], [0.0, 2.0]])
     assert (found.max_error, found.relative_error, found.cosine) == pytest.approx((4, 2 / 3, 0.8))
-    assert difference([3000.002, 1], [3000, 1]).within("float32", 1e-3)
+    assert difference([3000.002, 1], [3000, 1])._within("float32", 1e-3)
     for wrong in ([3000, 1.002], [3000.04, 1], [3000, np.nan]):
-        assert not difference(wrong, [3000, 1]).within("float32", 1e-3)
+        assert not difference(wrong, [3000, 1])._within("float32", 1e-3)
 
 
 def test_what_cannot_be_compared_is_refused(checkpoint, tmp_path):

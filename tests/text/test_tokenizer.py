@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from jaxformers.files.errors import CheckpointError, InputError
+from jaxformers.files.sources import ModelFiles
 from jaxformers.text import pieces
-from jaxformers.text.loading import load_tokenizer
-from jaxformers.text.tokenizer import Window
+from jaxformers.text.loading import load_tokenizer, tokenizer_from
+from jaxformers.text.windows import Window
 from tests.text.samples import tiny_bert, tiny_ctrl, tiny_gpt2, write_files
 
 CLS, SEP, THE, CAT, A, B, C, D, E = 2, 3, 5, 6, 12, 13, 14, 15, 16
@@ -242,3 +243,11 @@ def test_a_saved_models_config_says_that_it_has_no_segments(tmp_path):
 def test_unusable_files(files, message, tmp_path):
     with pytest.raises(CheckpointError, match=message):
         load_tokenizer(write_files(tmp_path, **files))
+
+
+def test_a_side_file_that_only_saving_needs_is_downloaded(tmp_path, monkeypatch):
+    folder, side_file = tiny_bert(tmp_path / "bert"), "special_tokens_map.json"
+    (folder / "tokenizer_config.json").write_text('{"added_tokens_decoder": {}}')
+    monkeypatch.setattr("jaxformers.files.sources._download", lambda _, file, commit: (folder / file).write_text("{}"))
+    tokenizer_from(ModelFiles("owner/bert", folder, on_hub=frozenset([side_file])))._save(tmp_path)
+    assert (tmp_path / side_file).read_text() == "{}"

@@ -1,0 +1,61 @@
+"""The normalizer, pre-tokenizer, decoder and post-processor that transformers gives each family of tokenizers."""
+
+from typing import Any
+
+from jaxformers.text.backend import Spec, byte_level_spec, components
+
+BERTS = ("Bert", "DistilBert")
+
+
+def family_stages(
+    family: str | None, config: dict[str, Any], spec: Spec, roles: dict[str, Spec], ids: dict[str, int]
+) -> Spec:
+    """The stages that transformers builds from tokenizer_config.json, whatever tokenizer.json says."""
+
+    def wrap(kind: str, start: str, end: str) -> Spec:
+        tokens = {"cls": [roles[start]["content"], ids[start]], "sep": [roles[end]["content"], ids[end]]}
+        return {"type": kind, **tokens}
+
+    if family in BERTS:
+        return {
+            "normalizer": {
+                "type": "BertNormalizer",
+                "clean_text": True,
+                "handle_chinese_chars": config.get("tokenize_chinese_chars", True),
+                "strip_accents": config.get("strip_accents"),
+                "lowercase": config.get("do_lower_case", True),
+            },
+            "pre_tokenizer": {"type": "BertPreTokenizer"},
+            "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+            "post_processor": wrap("BertProcessing", "cls", "sep"),
+        }
+    if family == "XLMRoberta":
+        scheme = "always" if config.get("add_prefix_space", True) else "never"
+        metaspace = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme, "split": True}
+        charsmaps = [step for step in components(spec.get("normalizer")) if step["type"] == "Precompiled"]
+        return {
+            "normalizer": charsmaps[0] if charsmaps else None,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace]},
+            "decoder": metaspace,
+            "post_processor": wrap("RobertaProcessing", "bos", "eos"),
+        }
+    if family not in ("GPT2", "Roberta"):
+        return {}
+    step = byte_level_spec({}, [])["decoder"] | {"add_prefix_space": bool(config.get("add_prefix_space"))}
+    stages: Spec = {"normalizer": None, "pre_tokenizer": step, "decoder": step}
+    if family == "Roberta":
+        stages["post_processor"] = wrap("RobertaProcessing", "cls", "sep")
+    elif not spec.get("post_processor"):
+        start, end = ([{"ids": [ids[role]]}] if config.get(f"add_{role}_token") else [] for role in ("bos", "eos"))
+        first, second = ([*start, {"seq": text}, *end] for text in "AB")
+        stages["post_processor"] = {"type": "TemplateProcessing", "single": first, "pair": first + second}
+    return stages
+
+
+def set_lowercase(spec: Spec, lowercase: bool) -> None:
+    steps = [step for step in components(spec.get("normalizer")) if step["type"] != "Lowercase"]
+    if lowercase:
+        steps.insert(0, {"type": "Lowercase"})
+    else:
+        steps = [step | {"lowercase": False} if "lowercase" in step else step for step in steps]
+    spec["normalizer"] = {"type": "Sequence", "normalizers": steps} if steps else None
