@@ -24,7 +24,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 # Flags go in ARGS: make bench ARGS="--only gpt2 --dtypes int8"
-bench: .venv/installed .venv-bench/installed
+bench: .venv/installed .venv-bench/installed $(if $(shell command -v micromamba),.venv-llama/installed)
 	$(BIN)/python -m benchmarks --peers .venv-bench/bin/python $(ARGS)
 
 # Installs nothing, since a machine with a card may have no network: see docs/devices.md.
@@ -46,6 +46,12 @@ gpu-check:
 	$(BIN)/pip install --quiet --group dev
 	touch $@
 
+# OpenVINO and NNCF report their use through a package that they install but can run without.
 .venv-bench/installed: .venv-bench/created pyproject.toml
 	.venv-bench/bin/pip install --quiet --group bench
+	.venv-bench/bin/pip uninstall --quiet --yes openvino-telemetry
+	touch $@
+
+.venv-llama/installed:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge "llama.cpp=*=cpu*"
 	touch $@

@@ -7,11 +7,11 @@ from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 
-from benchmarks import report
+from benchmarks import ceilings, report, roofline
 from benchmarks.corpus import Corpus
 from benchmarks.driver import Run, measure
-from benchmarks.engines import DTYPES, ENGINES
-from benchmarks.workloads import WORKLOADS, select
+from benchmarks.engines import DTYPES, ENGINES, LLAMA
+from benchmarks.workloads import SETS, WORKLOADS, select
 
 
 def parser() -> argparse.ArgumentParser:
@@ -24,7 +24,13 @@ def parser() -> argparse.ArgumentParser:
     add("--peers", default=sys.executable, metavar="PYTHON", help="the Python that has the peers installed")
     add("--corpus", type=Path, metavar="FILE", help="plain text (default: Python's language reference)")
     add("--sts", type=Path, metavar="FILE", help="CSV of text, text, score, for accuracy/minilm-sts")
-    add("--only", nargs="+", default=[], metavar="PATTERN", help="workloads, by name, folder or glob")
+    add(
+        "--only",
+        nargs="+",
+        default=[],
+        metavar="PATTERN",
+        help=f"workloads, by name, folder or glob; or {' or '.join(SETS)}",
+    )
     add("--dtypes", nargs="+", default=["float32,int8"], help=f"of {','.join(DTYPES)} (default: float32,int8)")
     add("--engines", nargs="+", default=list(ENGINES), help=f"of {','.join(ENGINES)} (default: all)")
     add("--rounds", type=int, metavar="N", help="timed turns for each engine (default: 2 to 4, by workload)")
@@ -40,6 +46,22 @@ def choices(given: list[str], known: list[str]) -> list[str]:
     return [name for name in known if name in names]
 
 
+def installed(engines: list[str]) -> list[str]:
+    if "llama.cpp" in engines and not (LLAMA / "installed").exists():
+        print("llama.cpp is left out: `make bench` installs it if micromamba is on the PATH", file=sys.stderr)
+        return [name for name in engines if name != "llama.cpp"]
+    return engines
+
+
+def machine_ceilings(before: dict[str, float]) -> dict[str, float]:
+    """The best seen so far, since a busy moment can only lower a measurement."""
+    try:
+        return {name: max(rate, before.get(name, 0)) for name, rate in ceilings.measure().items()}
+    except OSError as error:
+        print(f"the machine's ceilings are left out: {error}", file=sys.stderr)
+        return before
+
+
 def main() -> int:
     command = parser()
     args = command.parse_args()
@@ -49,21 +71,22 @@ def main() -> int:
         engines, dtypes = choices(args.engines, list(ENGINES)), choices(args.dtypes, list(DTYPES))
         corpus = Corpus(args.corpus, args.sts)
         workloads = select(args.only, has_sts=args.sts is not None)
-        run = Run(args.peers, engines, dtypes, args.rounds, corpus)
-        results = [
-            result
-            for _, group in groupby(workloads, key=lambda workload: (workload.task, workload.model))
-            for result in measure(list(group), run)
-        ]
+        run = Run(args.peers, installed(engines), dtypes, args.rounds, corpus)
+        results, rates = [], machine_ceilings({})
+        for _, group in groupby(workloads, key=lambda workload: (workload.task, workload.model)):
+            results += measure(list(group), run)
+            rates = rates and machine_ceilings(rates)
         if not results:
             raise ValueError("none of these engines runs these workloads in these precisions")
     except (OSError, ValueError) as error:
         command.exit(2, f"error: {error}\n")
 
     setting = report.setting(results, corpus.name)
-    print(report.markdown(setting, results))
+    passes = {w.name: roofline.passes(w, w.inputs(corpus)) for w in workloads if w.rounds}
+    print(report.markdown(setting, results, rates, passes))
     if args.json:
-        args.json.write_text(json.dumps({**setting, "results": [asdict(r) for r in results]}, indent=1))
+        record = {**setting, "ceilings": rates, "results": [asdict(result) for result in results]}
+        args.json.write_text(json.dumps(record, indent=1))
     return int(any(result.failures for result in results))
 
 

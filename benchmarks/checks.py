@@ -27,6 +27,7 @@ class Comparison:
 class Verdict:
     passed: bool
     note: str
+    value: float | None = None  # for the chart: one minus the mean cosine, or the perplexity
 
 
 def vectors(c: Comparison) -> Verdict:
@@ -34,12 +35,13 @@ def vectors(c: Comparison) -> Verdict:
     if _shapes(c.answer) != _shapes(c.reference):
         return Verdict(False, "wrong shapes")
     got, want = np.vstack(c.answer), np.vstack(c.reference)
+    cosine = _cosine(got.astype(np.float64), want.astype(np.float64))
+    distance = float(1 - cosine.mean())
     if c.exact:
         error = float(np.abs(got - want).max())
-        return Verdict(error <= TOLERANCE, f"error {error:.0e}")
-    cosine = _cosine(got, want)
+        return Verdict(error <= TOLERANCE, f"error {error:.0e}", distance)
     note = f"cosine {cosine.mean():.4f}, worst {cosine.min():.2f}, {(cosine > 0.98).mean():.2%} above 0.98"
-    return Verdict(bool(cosine.mean() > 0.5), note)
+    return Verdict(bool(cosine.mean() > 0.5), note, distance)
 
 
 def spearman(c: Comparison) -> Verdict:
@@ -55,7 +57,7 @@ def perplexity(c: Comparison) -> Verdict:
     got, want = np.concatenate(c.answer), np.concatenate(c.reference)
     value, ideal = (float(np.exp(-x.mean(dtype=np.float64))) for x in (got, want))
     passed = np.abs(got - want).max() <= TOLERANCE if c.exact else value < 100 * ideal
-    return Verdict(bool(passed), f"perplexity {value:.2f} ({value / ideal - 1:+.2%})")
+    return Verdict(bool(passed), f"perplexity {value:.2f} ({value / ideal - 1:+.2%})", value)
 
 
 def lengths(c: Comparison) -> Verdict:

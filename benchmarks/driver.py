@@ -16,6 +16,8 @@ from benchmarks.engines import ENGINES, OURS, REFERENCE
 from benchmarks.worker import Worker, WorkerError
 from benchmarks.workloads import Workload
 
+LONG_CALL = 3.0  # seconds, beside which a peer's warming up is small
+
 
 @dataclass(frozen=True)
 class Run:
@@ -121,7 +123,7 @@ def _check(
     """Make each engine's first call and judge it. Only an engine that passes is timed."""
     name, answers, wanted = workload.name, [], None
     for result, worker in loaded:
-        if result.engine == OURS or not workload.share_of:
+        if _runs(result.engine, workload, inputs):
             with result.surviving(name):
                 result.first_calls[name], answer = worker.ask("first_call", name, workload.method, inputs)
                 answers.append((result, answer))
@@ -130,7 +132,8 @@ def _check(
     if answers and wanted is None:
         wanted = reference.answer(workload, inputs)
     for result, answer in answers:
-        comparison = Comparison(answer, wanted, result.dtype == "float32", workload.model, run.corpus)
+        exact = result.dtype == "float32" and ENGINES[result.engine].exact
+        comparison = Comparison(answer, wanted, exact, workload.model, run.corpus)
         verdict = result.verdicts[name] = workload.check(comparison)
         if not verdict.passed:
             result.failures.append(f"{name}: wrong answer ({verdict.note})")
@@ -138,17 +141,37 @@ def _check(
             result.times[name] = []
 
 
+def _runs(engine: str, workload: Workload, inputs: dict[str, Any]) -> bool:
+    return (engine == OURS or not workload.share_of) and (ENGINES[engine].beams or "beams" not in inputs)
+
+
 def _take_turns(workloads: list[Workload], loaded: list[tuple[Result, Worker]], run: Run) -> None:
     """One turn for each engine and workload in each round, so that the machine's drift hits all alike."""
     rounds = {workload.name: run.rounds or workload.rounds for workload in workloads if workload.rounds}
+    contenders: dict[str, list[tuple[Result, Worker]]] = {name: [] for name in rounds}
+    for name in rounds:
+        passed = [(result, worker) for result, worker in loaded if name in result.times]
+        for result, worker in passed:
+            if _far_behind(result, [other for other, _ in passed], name):
+                result.times[name].append(result.first_calls[name])
+            else:
+                contenders[name].append((result, worker))
     for index in range(max(rounds.values(), default=0)):
         _progress(f"{workloads[0].model}: round {index + 1}")
         for name in (name for name in rounds if index < rounds[name]):
-            players = [(result, worker) for result, worker in loaded if name in result.times]
+            players = [(result, worker) for result, worker in contenders[name] if name in result.times]
             for seat in range(len(players)):
                 result, worker = players[(seat + index) % len(players)]
                 with result.surviving(name):
                     result.times[name].append(worker.ask("turn", name))
+
+
+def _far_behind(result: Result, others: list[Result], name: str) -> bool:
+    """Whether a peer's first call may stand as its time: more turns would be long, and could change no ratio."""
+    if result.engine == OURS or (result.engine, result.dtype) == (REFERENCE, "float32"):
+        return False
+    fastest = min(r.first_calls[name] for r in others if r.dtype == result.dtype and r.engine != OURS)
+    return result.first_calls[name] > max(LONG_CALL, 2 * fastest)
 
 
 def _progress(message: str) -> None:

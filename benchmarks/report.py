@@ -6,15 +6,19 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.driver import Result
+from benchmarks.driver import LONG_CALL, Result
 from benchmarks.engines import DTYPES, ENGINES, OURS, REFERENCE, THREADS
+from benchmarks.roofline import Pass, floor
 from benchmarks.workloads import WORKLOADS, Workload
 
 Row = dict[str, str]
 
 SPEED = (
     "The median of the turns, ± half their range. A ratio above 1 means that jaxformers is faster. "
-    "`pytorch` is transformers or sentence-transformers, and the fastest peer is one of the same precision."
+    "`pytorch` is transformers or sentence-transformers, and the fastest peer is one of the same precision. "
+    f"A peer whose first call took over {LONG_CALL:.0f} s and over twice the fastest peer's "
+    "is timed by that call alone. The share of the ceiling is the time that the products or the reading of "
+    "their weights must take, whichever is longer, over jaxformers' time."
 )
 SHARES = "Where the prompt's time is subtracted, it is subtracted from both sides of the share."
 ANSWERS = "Against PyTorch in float32."
@@ -40,11 +44,16 @@ def setting(results: list[Result], corpus: str) -> dict[str, Any]:
     }
 
 
-def markdown(setting: dict[str, Any], results: list[Result]) -> str:
+def markdown(
+    setting: dict[str, Any], results: list[Result], ceilings: dict[str, float], passes: dict[str, list[Pass]]
+) -> str:
+    units = {"float32": "GFLOP/s in float32", "int8": "GOP/s in int8", "memory": "GB/s from memory"}
+    if ceilings:
+        setting = setting | {"ceilings": ", ".join(f"{rate / 1e9:.0f} {units[k]}" for k, rate in ceilings.items())}
     failures = [f"- {r.engine} {r.dtype}, {r.model}, {failure}" for r in results for failure in r.failures]
     parts = [
         "\n".join(f"- {key.capitalize()}: {value}" for key, value in setting.items()),
-        _table("Speed", SPEED, list(_speed(results))),
+        _table("Speed", SPEED, list(_speed(results, ceilings, passes))),
         _table("Other ways to generate, jaxformers alone", SHARES, list(_shares(results))),
         _table("Answers", ANSWERS, list(_answers(results))),
         _table("Start-up and memory", COSTS, list(_costs(results))),
@@ -61,7 +70,7 @@ def _lineups(results: list[Result]) -> Iterator[tuple[Workload, Row, dict[str, R
                 yield workload, {"Workload": name, "Precision": dtype}, lineup
 
 
-def _speed(results: list[Result]) -> Iterator[Row]:
+def _speed(results: list[Result], ceilings: dict[str, float], passes: dict[str, list[Pass]]) -> Iterator[Row]:
     references = [r for r in results if (r.engine, r.dtype) == (REFERENCE, "float32")]
     for workload, row, lineup in _lineups(results):
         name = workload.name
@@ -76,6 +85,8 @@ def _speed(results: list[Result]) -> Iterator[Row]:
         reference = next((median(r.times[name]) for r in references if name in r.times), None)
         row["Over fastest peer"] = f"{min(peers.values()) / ours:.2f}" if ours and peers else ""
         row["Over pytorch float32"] = f"{reference / ours:.2f}" if ours and reference else ""
+        least = floor(passes[name], row["Precision"], ceilings)
+        row["Share of ceiling"] = f"{least[0] / ours:.0%} ({least[1]})" if ours and least else ""
         yield row
 
 

@@ -83,7 +83,9 @@ class Server:
         source = module.prepare(folder, dtype) if hasattr(module, "prepare") else folder
         start = perf_counter()
         self._runner = runner(source, folder, dtype)
-        return perf_counter() - start, {package: version(package) for package in ENGINES[engine].packages}
+        seconds = perf_counter() - start
+        versions = {package: version(package) for package in ENGINES[engine].packages}
+        return seconds, versions | getattr(module, "VERSIONS", {})
 
     def first_call(self, name: str, method: str, inputs: dict[str, Any]) -> tuple[float, Any]:
         self._calls[name] = method, inputs

@@ -12,6 +12,7 @@ from benchmarks.corpus import Corpus, tokenizer
 BERT = "google-bert/bert-base-uncased"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GPT2 = "openai-community/gpt2"
+RAGGED = [21, 9, 64, 33, 128, 14, 47, 26, 12, 90, 18, 38, 7, 55, 29, 16]
 
 Inputs = Callable[[Corpus], dict[str, Any]]
 
@@ -68,7 +69,7 @@ _ALL = [
     bert("bert/1x128", sentences([128])),
     bert("bert/8x128", sentences([128] * 8)),
     bert("bert/1x512", sentences([512])),
-    bert("bert/ragged", sentences([21, 9, 64, 33, 128, 14, 47, 26, 12, 90, 18, 38, 7, 55, 29, 16])),
+    bert("bert/ragged", sentences(RAGGED)),
     bert("accuracy/bert-cosine", paragraph_ids, rounds=0),
     minilm("minilm/1000-paragraphs", lambda c: {"texts": c.paragraphs(1000)}, rate=(1000, "texts")),
     minilm("accuracy/minilm-sts", lambda c: {"texts": c.pair_texts}, check=checks.spearman, rounds=0),
@@ -102,6 +103,11 @@ _ALL = [
     ),
 ]
 WORKLOADS = {workload.name: workload for workload in _ALL}
+# Names for several patterns at once: the headline rows, and the figures that the chart sets against them.
+SETS = {
+    "table": ["bert/16x50-*", "bert/[18]x*", "bert/ragged", "minilm", "gpt2/batch-*", "gpt2/4-beams"],
+    "chart": ["accuracy/bert-cosine", "accuracy/gpt2-perplexity"],
+}
 
 
 def select(patterns: list[str], *, has_sts: bool) -> list[Workload]:
@@ -109,7 +115,7 @@ def select(patterns: list[str], *, has_sts: bool) -> list[Workload]:
     names = set() if patterns else {workload.name for workload in _ALL if workload.rounds}
     if has_sts and not patterns:
         names.add("accuracy/minilm-sts")
-    for pattern in patterns:
+    for pattern in (member for name in patterns for member in SETS.get(name, [name])):
         matches = {name for name in WORKLOADS if fnmatch(name, pattern) or fnmatch(name, f"{pattern}/*")}
         if not has_sts:
             matches.discard("accuracy/minilm-sts")

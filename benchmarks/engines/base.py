@@ -61,10 +61,12 @@ class MeanEmbedder:
         self.tokenizer.enable_truncation(recipe["max_seq_length"])
 
     def embed(self, texts: list[str]) -> np.ndarray:
-        rows = [encoding.ids for encoding in self.tokenizer.encode_batch_fast(texts)]
+        vectors = np.stack(self.means([encoding.ids for encoding in self.tokenizer.encode_batch_fast(texts)]))
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+    def means(self, rows: Rows) -> list[np.ndarray]:
         means = {}
         for batch in sorted_batches(rows, self.encoder.most_padding):
             states = self.encoder.forward([rows[i] for i in batch], None)
             means.update((i, state[: len(rows[i])].mean(0)) for i, state in zip(batch, states, strict=True))
-        vectors = np.stack([means[i] for i in range(len(rows))])
-        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+        return [means[i] for i in range(len(rows))]

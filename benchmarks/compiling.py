@@ -1,0 +1,19 @@
+"""Small C files, built on the machine that runs them."""
+
+import ctypes
+import os
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+
+def library(source: Path, *flags: str) -> ctypes.CDLL:
+    """Compile and load `source`. Raises OSError if there is no compiler, or if it fails."""
+    with tempfile.TemporaryDirectory() as scratch:
+        output = Path(scratch) / f"{source.stem}.so"
+        command = [*shlex.split(os.environ.get("CC", "cc")), "-O3", "-shared", "-fPIC", source, "-o", output, *flags]
+        built = subprocess.run(command, capture_output=True, text=True)
+        if built.returncode:
+            raise OSError(f"compiling {source.name} failed: {built.stderr.strip()}")
+        return ctypes.CDLL(str(output))

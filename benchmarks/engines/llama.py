@@ -1,0 +1,135 @@
+"""llama.cpp, called in this process through libllama. Int8 is Q8_0, from its own quantizer."""
+
+import ctypes
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.cache import converted
+from benchmarks.compiling import library
+from benchmarks.engines import LLAMA, THREADS
+from benchmarks.engines.base import MeanEmbedder, Rows
+
+PACK_TOKENS = 256  # the best of 128, 256 and 512 on paragraphs
+PACK_ROWS = 64
+
+_BUILD = "-".join(next(LLAMA.glob("conda-meta/llama.cpp-*.json")).stem.split("-")[1:])
+
+_lib = library(
+    Path(__file__).with_suffix(".c"), f"-I{LLAMA}/include", f"-L{LLAMA}/lib", f"-Wl,-rpath,{LLAMA}/lib", "-lllama"
+)
+_lib.open_model.restype = _lib.open_context.restype = ctypes.c_void_p
+_lib.forward.restype = ctypes.POINTER(ctypes.c_float)
+_lib.llama_print_system_info.restype = ctypes.c_char_p
+
+# A packaged build may use far fewer instruction sets than the processor has, so the report names them.
+_FEATURES = re.findall(r"(\w+) = 1", _lib.llama_print_system_info().decode())
+VERSIONS = {"llama.cpp": f"{_BUILD} ({' '.join(_FEATURES)})"}
+
+
+def prepare(folder: Path, dtype: str) -> Path:
+    stem = f"llama.cpp-{_BUILD}/{folder.name}"
+    full = converted(f"{stem}-float32.gguf", _export, folder)
+    return converted(f"{stem}-int8.gguf", _quantize, full) if dtype == "int8" else full
+
+
+def _export(folder: Path, path: Path) -> None:
+    from benchmarks.engines.gguf_export import export
+
+    export(folder, path)
+
+
+def _quantize(full: Path, path: Path) -> None:
+    subprocess.run([LLAMA / "bin" / "llama-quantize", full, path, "Q8_0"], check=True)
+
+
+def _handle(address: int | None) -> ctypes.c_void_p:
+    if not address:
+        raise RuntimeError("llama.cpp could not load the model")
+    return ctypes.c_void_p(address)
+
+
+class Context:
+    """Room for `rows` sequences and `tokens` in all, giving `width` hidden states or logits for a token."""
+
+    def __init__(self, model: ctypes.c_void_p, rows: int, tokens: int, width: int, *, encoder: bool) -> None:
+        self.width, self.encoder = width, encoder
+        self.handle = _handle(_lib.open_context(model, rows, tokens, THREADS, encoder))
+
+    def forward(self, rows: Rows, start: int = 0, *, last_only: bool = False) -> np.ndarray:
+        """Outputs for rows that continue from position `start`, end to end, in llama.cpp's own buffer."""
+        if not start:
+            _lib.forget(self.handle)
+        tokens = [
+            (token, start + i, index, not last_only or i == len(row) - 1)
+            for index, row in enumerate(rows)
+            for i, token in enumerate(row)
+        ]
+        *columns, wanted = np.array(tokens, np.int32).T.copy()
+        arrays = [array.ctypes for array in (*columns, wanted.astype(np.int8))]
+        if not (outputs := _lib.forward(self.handle, self.encoder, len(tokens), *arrays)):
+            raise RuntimeError("llama.cpp refused the batch")
+        return np.ctypeslib.as_array(outputs, (int(wanted.sum()), self.width))
+
+
+class Encoder:
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        config = json.loads((folder / "config.json").read_text())
+        model = _handle(_lib.open_model(bytes(source)))
+        self.context = Context(model, PACK_ROWS, config["max_position_embeddings"], config["hidden_size"], encoder=True)
+
+    def encode(self, rows: Rows, pad_to: int | None = None) -> list[np.ndarray]:
+        states: list[np.ndarray] = []
+        for pack in _packs(rows):
+            states += np.split(self.context.forward(pack).copy(), np.cumsum([len(row) for row in pack[:-1]], dtype=int))
+        return states
+
+
+def _packs(rows: Rows) -> list[Rows]:
+    """Rows go in without padding, but attention spans the whole pack, so a pack is kept short."""
+    packs: list[Rows] = [[]]
+    for row in rows:
+        if len(packs[-1]) == PACK_ROWS or (packs[-1] and sum(map(len, packs[-1])) + len(row) > PACK_TOKENS):
+            packs.append([])
+        packs[-1].append(row)
+    return packs
+
+
+class Embedder(MeanEmbedder):
+    encoder_class = Encoder
+
+    def means(self, rows: Rows) -> list[np.ndarray]:
+        return [states.mean(0) for states in self.encoder.encode(rows)]
+
+
+class Generator:
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        self.config = json.loads((folder / "config.json").read_text())
+        self.model = _handle(_lib.open_model(bytes(source)))
+        self.contexts: dict[int, Context] = {}
+
+    def generate(self, prompts: Rows, new: int) -> Rows:
+        context, rows, start, steps = self._context(len(prompts)), prompts, 0, []
+        for _ in range(new):
+            logits = context.forward(rows, start, last_only=True)
+            logits[:, self.config["eos_token_id"]] = -np.inf
+            steps.append(logits.argmax(-1))
+            start, rows = start + len(rows[0]), steps[-1][:, None].tolist()
+        return np.transpose(steps).tolist()
+
+    def score(self, rows: Rows) -> list[np.ndarray]:
+        scores = []
+        for row in rows:
+            logits = self._context(1).forward([row])[:-1]
+            logits -= logits.max(-1, keepdims=True)
+            scores.append(logits[np.arange(len(logits)), row[1:]] - np.log(np.exp(logits).sum(-1)))
+        return scores
+
+    def _context(self, rows: int) -> Context:
+        if rows not in self.contexts:
+            tokens = rows * self.config["n_positions"]
+            self.contexts[rows] = Context(self.model, rows, tokens, self.config["vocab_size"], encoder=False)
+        return self.contexts[rows]
