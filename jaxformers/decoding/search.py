@@ -65,7 +65,7 @@ def extend_single(search: Search, logits: Float[Array, "prompts 1 vocab"], rules
     if draw:
         chosen = sample(scores, jax.vmap(_uniform)(search.streams, search.new_tokens), rules)[:, None]
     else:
-        chosen = jax.lax.top_k(scores, 1)[1]  # Several times faster than argmax on a CPU.
+        chosen = _best(scores)
     log_probability = jnp.take_along_axis(logits[:, 0], chosen, -1) - logsumexp(logits)
     stop_states, stopped = check_stops(search.stop_states, chosen, rules)
 
@@ -85,6 +85,12 @@ def extend_single(search: Search, logits: Float[Array, "prompts 1 vocab"], rules
         done=search.done | stopped[:, 0] | (lengths >= search.limits),
         results=results,
     )
+
+
+def _best(scores: Float[Array, "rows vocab"]) -> Int[Array, "rows 1"]:
+    """The first of the highest. On a CPU, two plain reductions are several times faster than argmax."""
+    ids = jnp.arange(scores.shape[-1], dtype=jnp.float32)[None]
+    return jnp.where(scores < scores.max(-1, keepdims=True), jnp.inf, ids).min(-1, keepdims=True).astype(jnp.int32)
 
 
 def _uniform(stream: UInt32[Array, "4"], step: Int[Array, ""]) -> Float[Array, ""]:

@@ -16,6 +16,9 @@ from jaxformers.kernels.cpu import calls
 from jaxformers.kernels.gpu import cudnn
 from jaxformers.kernels.gpu.cards import DEEPEST_HEAD, PallasKernel
 
+Joined = Float[Array, "batch tokens heads 3 depth"]
+"""Query, key and value as one product gives them. Passed for any of the three, it spares a copy of that part."""
+
 _FULL = jax.lax.Precision.HIGHEST
 # A decoding step would spend longer rounding the float32 cache than a fused kernel could save.
 _FEWEST_FUSED_QUERIES = 16
@@ -23,9 +26,9 @@ _FEWEST_FUSED_QUERIES = 16
 
 @functools.partial(jax.jit, static_argnames=("scale", "dtype", "implementation"))
 def attention(
-    query: Float[Array, "batch queries heads depth"],
-    key: Float[Array, "batch keys heads depth"],
-    value: Float[Array, "batch keys heads depth"],
+    query: Float[Array, "batch queries heads depth"] | Joined,
+    key: Float[Array, "batch keys heads depth"] | Joined,
+    value: Float[Array, "batch keys heads depth"] | Joined,
     visible: Bool[Array, "batch queries keys"],
     *,
     scale: float,
@@ -36,18 +39,24 @@ def attention(
 
     With a 16-bit `dtype`, a GPU may round the operands of both products to it. The softmax stays in float32.
     """
-    reference, native = (functools.partial(run, scale=scale) for run in (_reference, calls.attention))
     options: dict[str, Any] = {"scale": scale, "dtype": dtype}
-    _, queries, _, depth = query.shape
+    queries, depth = query.shape[1], query.shape[-1]
     fusing_pays = isinstance(queries, int) and queries >= _FEWEST_FUSED_QUERIES and depth <= DEEPEST_HEAD
-    return dispatch(
-        implementation,
-        reference,
-        *(query, key, value, visible),
-        native=native,
-        pallas=PallasKernel("attention", options, fusing_pays) if dtype in ("bfloat16", "float16") else None,
-        cudnn=functools.partial(cudnn.attention, **options) if fusing_pays and cudnn.applies(dtype, depth) else None,
-    )
+    pallas = PallasKernel("attention", options, fusing_pays) if dtype in ("bfloat16", "float16") else None
+    use_cudnn = fusing_pays and cudnn.applies(dtype, depth)
+
+    def from_parts(query: Array, key: Array, value: Array, visible: Array) -> Array:
+        return dispatch(
+            implementation,
+            functools.partial(_reference, scale=scale),
+            *(x[:, :, :, part] if x.ndim == 5 else x for part, x in enumerate((query, key, value))),
+            visible,
+            pallas=pallas,
+            cudnn=functools.partial(cudnn.attention, **options) if use_cudnn else None,
+        )
+
+    native = functools.partial(calls.attention, scale=scale)
+    return dispatch(implementation, from_parts, query, key, value, visible, native=native)
 
 
 def _reference(query: Array, key: Array, value: Array, visible: Array, *, scale: float) -> Array:

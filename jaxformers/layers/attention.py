@@ -41,7 +41,9 @@ class Attention(nnx.Module):
         else:
             options = {"dtype": str(self.qkv.weight.get_value().dtype), "implementation": context.implementation}
             attend = by_heads(lambda qkv, mask: attention(*qkv, mask, scale=self.scale, **options), context.mesh, batch)
-            heads = attend((query, *seen), tokens.visible)
+            unchanged = [not context.is_hooked(self, point) for point in self.points[:3]]
+            joined = (qkv if unchanged[0] else query, *((qkv, qkv) if past is None and all(unchanged) else seen))
+            heads = attend(joined, tokens.visible)
         return self.out(context.tap(self, "heads", heads).reshape(x.shape), context), seen
 
 

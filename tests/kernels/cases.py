@@ -57,6 +57,16 @@ def attention_case(rng, queries, keys, heads, depth):
     return Case(attention, (q, k, v, visible), {"scale": depth**-0.5})
 
 
+def joined_case(rng, lengths, depth, causal, cached):
+    """Packed rows with padding at the end, read from the product that made all of query, key and value."""
+    rows = np.concatenate([np.repeat(np.arange(len(lengths)), lengths), [-1] * 3])
+    visible = (rows[:, None] == rows) & (rows >= 0)
+    qkv = normal(rng, 2, len(rows), 3, 3, depth)
+    key, value = (normal(rng, 2, len(rows), 3, depth) if cached else qkv for _ in "kv")
+    visible = np.stack([np.tril(visible) if causal else visible, visible[::-1, ::-1]])
+    return Case(attention, (qkv, key, value, visible), {"scale": depth**-0.5})
+
+
 def norm_case(rng, rows, width):
     residual = normal(rng, rows, width) if rows % 2 else None
     return Case(
@@ -77,6 +87,8 @@ def all_cases():
         cases[f"{dtype}-{size}"] = float_case(rng, *size, activation, dtype)
     for size in [(1, 1, 1, 1), (1, 129, 12, 64), (2, 50, 3, 7), (9, 31, 2, 80), (127, 127, 3, 20), (129, 129, 4, 32)]:
         cases[f"attention-{size}"] = attention_case(rng, *size)
+    for index, lengths in enumerate([(2, 1), (3,), (43, 5, 1, 7, 16, 17, 33, 2), (65, 32, 9, 9, 48)]):
+        cases[f"joined-{lengths}"] = joined_case(rng, lengths, 32 - index, causal=index > 2, cached=index % 2)
     for size in [(1, 1), (2, 127), (129, 769)]:
         cases[f"norm-{size}"] = norm_case(rng, *size)
     return {name: (case, case.run("xla")) for name, case in cases.items()}

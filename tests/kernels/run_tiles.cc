@@ -15,13 +15,13 @@ struct OneThread final : Workers {
   void run(int64_t tasks, Task task, const void* closure) const override {
     while (tasks--) task(closure, tasks);
   }
-  void* scratch(size_t bytes) const override {
-    std::free(memory);
-    if (posix_memalign(&memory, 64, bytes)) std::abort();
-    return memory;
+  void* scratch(size_t bytes, Use use) const override {
+    std::free(memory[use]);
+    if (posix_memalign(&memory[use], 64, bytes)) std::abort();
+    return memory[use];
   }
-  ~OneThread() { std::free(memory); }
-  mutable void* memory = nullptr;
+  ~OneThread() { std::free(memory[0]), std::free(memory[1]); }
+  mutable void* memory[2] = {};
 };
 
 int main(int count, char** arguments) {
@@ -45,7 +45,11 @@ int main(int count, char** arguments) {
   const OneThread workers;
   const Kernels& kernels = INSTRUCTION_SET;
   if (kernel == "attention") {
-    kernels.attention({size(0), size(1), size(2), size(3), size(4), floats(0), floats(1), floats(2), files[3].data(),
+    auto heads = [&](int index) {
+      const int64_t parts = size(6 + index);
+      return Heads{floats(index) + (parts == 3 ? index * size(4) : 0), parts * size(4)};
+    };
+    kernels.attention({size(0), size(1), size(2), size(3), size(4), heads(0), heads(1), heads(2), files[3].data(),
                        float(n[5]), out.data()}, workers);
   } else if (kernel == "layer_norm") {
     kernels.layer_norm({size(0), size(1), floats(0), floats(3), floats(1), floats(2), float(n[2]), out.data()}, workers);

@@ -31,7 +31,8 @@ def describe(case):
     """The kernel's name and numbers, as run_tiles.cc reads them."""
     first, second = case.operands[:2]
     if case.kernel is attention:
-        return "attention", [*first.shape[:2], *second.shape[1:], case.options["scale"]]
+        parts = [3 if operand.ndim == 5 else 1 for operand in case.operands[:3]]
+        return "attention", [*first.shape[:2], *second.shape[1:3], first.shape[-1], case.options["scale"], *parts]
     if case.kernel is layer_norm:
         return "layer_norm", [*first.shape, case.options["epsilon"]]
     numbers = [*first.shape, second.shape[0], ACTIVATIONS.index(case.options["activation"])]

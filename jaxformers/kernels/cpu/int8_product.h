@@ -97,7 +97,7 @@ INLINE void int8_tile(const Product& p, const Int8Matrix& w, const QuantizedBloc
 
 void int8_product(const Product& p, const Int8Matrix& w, const Workers& workers) {
   const int64_t blocks = ceil_div(p.inputs, kBlock), panels = ceil_div(p.outputs, kPanel);
-  auto* x = static_cast<QuantizedBlock*>(workers.scratch(p.rows * blocks * sizeof(QuantizedBlock)));
+  auto* x = static_cast<QuantizedBlock*>(workers.scratch(p.rows * blocks * sizeof(QuantizedBlock), Workers::kForAllTasks));
   constexpr int64_t kQuantizeRows = 16;
   parallel(workers, ceil_div(p.rows, kQuantizeRows), p.rows * p.inputs, [&](int64_t task) {
     for (int64_t row = task * kQuantizeRows; row < min((task + 1) * kQuantizeRows, p.rows); ++row)

@@ -27,9 +27,15 @@ struct Int8Matrix {
   const float *scales, *center, *gain, *offset;
 };
 
+// [batch, tokens, heads, depth], with `step` floats from one head to the next.
+struct Heads {
+  const float* data;
+  int64_t step;
+};
+
 struct Attention {
   int64_t batch, queries, keys, heads, depth;
-  const float *query, *key, *value;
+  Heads query, key, value;
   const uint8_t* visible;
   float scale;
   float* out;
@@ -49,8 +55,9 @@ class Workers {
   virtual int64_t count() const = 0;
   // Runs tasks 0 to tasks - 1, and returns when all have finished.
   virtual void run(int64_t tasks, Task task, const void* closure) const = 0;
-  // 64-byte aligned, and the calling thread's own until it next asks.
-  virtual void* scratch(size_t bytes) const = 0;
+  // 64-byte aligned, and the calling thread's own until it next asks for that use.
+  enum Use { kForTask, kForAllTasks };
+  virtual void* scratch(size_t bytes, Use use = kForTask) const = 0;
 
  protected:
   ~Workers() = default;
