@@ -114,15 +114,15 @@ ffi::Error float_product(ffi::ThreadPool pool, F32<2> x, F32<1> bias, ffi::AnyBu
                     [&](const Kernels& k) { k.float_product(p, weight.untyped_data(), type, PoolWorkers(pool)); });
 }
 
-// Each of query, key and value is [batch, tokens, heads, parts, depth]: alone, or one of three parts.
-ffi::Error attention(ffi::ThreadPool pool, F32<5> query, F32<5> key, F32<5> value, Mask visible,
+// Each of query, key and value is [batch, tokens, heads, parts * depth]: alone, or one of three parts.
+ffi::Error attention(ffi::ThreadPool pool, F32<4> query, F32<4> key, F32<4> value, Mask visible,
                      float scale, ffi::Result<F32<4>> out) {
-  const auto sizes = query.dimensions();
-  const int64_t batch = sizes[0], queries = sizes[1], keys = key.dimensions()[1], heads = sizes[2], depth = sizes[4];
+  const auto sizes = out->dimensions();
+  const int64_t batch = sizes[0], queries = sizes[1], keys = key.dimensions()[1], heads = sizes[2], depth = sizes[3];
   Checks check;
-  auto part = [&](const char* name, F32<5> buffer, int64_t tokens, int64_t index) {
-    const int64_t parts = buffer.dimensions()[3] == 3 ? 3 : 1;
-    check.shape(name, buffer, {batch, tokens, heads, parts, depth});
+  auto part = [&](const char* name, F32<4> buffer, int64_t tokens, int64_t index) {
+    const int64_t parts = buffer.dimensions()[3] == 3 * depth ? 3 : 1;
+    check.shape(name, buffer, {batch, tokens, heads, parts * depth});
     return Heads{buffer.typed_data() + index % parts * depth, parts * depth};
   };
   const Attention a{batch, queries, keys, heads, depth,
@@ -130,7 +130,6 @@ ffi::Error attention(ffi::ThreadPool pool, F32<5> query, F32<5> key, F32<5> valu
                     static_cast<const uint8_t*>(visible.untyped_data()), scale, out->typed_data()};
   check.that(a.keys > 0 && scale > 0, "attention needs at least one key, and a scale above zero");
   check.shape("visible", visible, {a.batch, a.queries, a.keys});
-  check.shape("the result", *out, {a.batch, a.queries, a.heads, a.depth});
   return check.then(out->element_count(), [&](const Kernels& k) { k.attention(a, PoolWorkers(pool)); });
 }
 
@@ -166,7 +165,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_float_product, float_product,
                               on_pool().Arg<F32<2>>().Arg<F32<1>>().Arg<ffi::AnyBuffer>()
                                   .Attr<int32_t>("activation").Ret<F32<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_attention, attention,
-                              on_pool().Arg<F32<5>>().Arg<F32<5>>().Arg<F32<5>>().Arg<Mask>()
+                              on_pool().Arg<F32<4>>().Arg<F32<4>>().Arg<F32<4>>().Arg<Mask>()
                                   .Attr<float>("scale").Ret<F32<4>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_layer_norm, layer_norm,
                               on_pool().Arg<F32<2>>().Arg<F32<2>>().Arg<F32<1>>().Arg<F32<1>>()

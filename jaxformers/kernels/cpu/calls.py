@@ -52,7 +52,8 @@ def linear(x: Array, weight: Array | Int8Matrix, bias: Array | None, *, activati
 
 
 def attention(query: Array, key: Array, value: Array, visible: Array, *, scale: float) -> Array:
-    parts = (x if x.ndim == 5 else x[:, :, :, None] for x in (query, key, value))
+    # A cache goes in as it is: given a reshaped one, XLA copies it at every step.
+    parts = (jax.lax.collapse(x, 3) for x in (query, key, value))
     return _call("attention", (*query.shape[:3], query.shape[-1]), *parts, visible, scale=np.float32(scale))
 
 
