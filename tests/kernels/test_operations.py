@@ -135,7 +135,7 @@ def _valid_calls():
         return np.zeros(shape, dtype)
 
     int8 = [zeros(1, 1, 32, 64, 4, dtype=np.uint8), zeros(1, 1, 64), zeros(8), zeros(8), zeros(4)]
-    product, heads = {"activation": np.int32(0)}, [zeros(1, 2, 2, 3, 4)] * 3
+    product, heads = {"activation": np.int32(0)}, [zeros(1, 2, 2, 3 * 4)] * 3
     return [
         ("int8_product", (2, 4), [zeros(2, 8), zeros(4), *int8], product),
         ("float_product", (2, 4), [zeros(2, 8), zeros(4), zeros(4, 8)], product),

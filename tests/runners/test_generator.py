@@ -2,6 +2,7 @@
 
 import gc
 import math
+import re
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +12,9 @@ import pytest
 import scipy.special
 
 import jaxformers as jf
+from jaxformers.decoding import loop
 from jaxformers.decoding.driver import Decoding
+from jaxformers.kernels.cpu import library
 from tests.decoding.expected import assert_same_generations, torch_scores, transformers_generate
 from tests.resources import reference
 from tests.tiny import END, VOCAB, WINDOW, assert_close, random_rows
@@ -45,6 +48,25 @@ def test_a_stream_computes_only_what_is_read(ctrl, monkeypatch):
     stream = ctrl.stream("Ask me")
     next(stream), next(stream), next(stream)
     assert steps == [1, 1]
+
+
+@pytest.mark.parametrize(("prompts", "beams"), [(1, 1), (2, 1), (1, 3)])
+def test_the_compiled_loop_never_copies_the_cache(gpt2, monkeypatch, prompts, beams):
+    if library.why_unavailable():
+        pytest.skip("the native kernels are not built")
+    copies, advance = [], loop.advance
+
+    def watched(flat, cache, *others):
+        shape = ",".join(map(str, cache[0].keys.shape))
+        text = advance.lower(flat, cache, *others).compile().as_text()
+        made_by = re.findall(rf"= f32\[{shape}\]\S* ([a-z-]+)\(", text)
+        assert "parameter" in made_by
+        copies.append(made_by.count("copy"))
+        return advance(flat, cache, *others)
+
+    monkeypatch.setattr(loop, "advance", watched)
+    gpt2.generate(["the cat"] * prompts, num_beams=beams, min_new_tokens=3, max_new_tokens=3)
+    assert copies == [0]
 
 
 def test_a_stop_string_across_tokens_is_left_out(gpt2):

@@ -72,6 +72,8 @@ INLINE void int8_tile(const Product& p, const Int8Matrix& w, const QuantizedBloc
     Floats offset = load(w.offset + column + at, width - at);
     UNROLL for (int r = 0; r < kRows; ++r) store(&sums[r][v * kLanes], offset);
   }
+  UNROLL for (int r = 0; r < kRows; ++r)  // Or the stores at the end would wait for memory.
+    UNROLL for (int at = 0; at < kWidth; at += 16) __builtin_prefetch(p.out + (row + r) * p.outputs + column + at, 1, 2);
   for (int64_t block = 0; block < blocks; ++block, scales += kPanel, ++x) {
     Ints dots[kRows][kTileVectors];
     UNROLL for (int r = 0; r < kRows; ++r)
@@ -103,6 +105,7 @@ void int8_product(const Product& p, const Int8Matrix& w, const Workers& workers)
     for (int64_t row = task * kQuantizeRows; row < min((task + 1) * kQuantizeRows, p.rows); ++row)
       for (int64_t block = 0, at = 0; block < blocks; ++block, at += kBlock) {
         const float* from = p.x + row * p.inputs + at;
+        UNROLL for (int line = 0; line < kBlock; line += 16) __builtin_prefetch(from + 4 * kBlock + line);
         QuantizedBlock& to = x[row * blocks + block];
         if (p.inputs - at >= kBlock) quantize(from, w.center + at, w.gain + at, kBlock, to);
         else quantize(from, w.center + at, w.gain + at, p.inputs - at, to);

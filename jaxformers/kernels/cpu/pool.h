@@ -21,9 +21,10 @@ class PoolWorkers final : public Workers {
   // The caller takes tasks too, and waits only for those already begun. So a busy pool slows a kernel
   // down, but cannot block it.
   void run(int64_t tasks, Task task, const void* closure) const override {
-    auto job = std::make_shared<Job>(tasks, task, closure);
-    for (int64_t helper = 1; helper < std::min(count_, tasks); ++helper) pool_.Schedule([job] { job->work(false); });
-    job->work(true);
+    const int64_t threads = std::min(count_, tasks);
+    auto job = std::make_shared<Job>(tasks, threads, task, closure);
+    for (int64_t helper = 1; helper < threads; ++helper) pool_.Schedule([job, helper] { job->work(helper); });
+    job->work(0);
     for (int spins = 0; job->finished.load(std::memory_order_acquire) < tasks; ++spins)
       if (spins > 1 << 16) std::this_thread::yield();
   }
@@ -39,22 +40,32 @@ class PoolWorkers final : public Workers {
   }
 
  private:
+  // Each thread has a run of consecutive tasks, so that one task can fetch memory for the next, and a core
+  // tends to find its rows still in its own cache in the next kernel. Then it helps with the other runs.
   struct Job {
-    Job(int64_t tasks, Task task, const void* closure) : tasks(tasks), task(task), closure(closure) {}
+    Job(int64_t tasks, int64_t threads, Task task, const void* closure) : task(task), closure(closure), runs(threads) {
+      for (int64_t i = 0; i < threads; ++i) runs[i].next = i * tasks / threads, runs[i].end = (i + 1) * tasks / threads;
+    }
 
-    // The caller works from the front and its helpers from the back, so that from one kernel to the next
-    // a core tends to find its rows still in its own cache.
-    void work(bool from_front) {
-      for (int64_t own = 0; claimed.fetch_add(1, std::memory_order_relaxed) < tasks; ++own) {
-        task(closure, from_front ? own : tasks - 1 - from_back.fetch_add(1, std::memory_order_relaxed));
-        finished.fetch_add(1, std::memory_order_release);
+    void work(size_t thread) {
+      for (size_t i = 0; i < runs.size(); ++i) {
+        Run& run = runs[(thread + i) % runs.size()];
+        for (int64_t index; (index = run.next.fetch_add(1, std::memory_order_relaxed)) < run.end;) {
+          task(closure, index);
+          finished.fetch_add(1, std::memory_order_release);
+        }
       }
     }
 
-    const int64_t tasks;
+    struct alignas(64) Run {
+      std::atomic<int64_t> next;
+      int64_t end;
+    };
+
     const Task task;
     const void* const closure;
-    std::atomic<int64_t> claimed{0}, from_back{0}, finished{0};
+    std::vector<Run> runs;
+    std::atomic<int64_t> finished{0};
   };
 
   xla::ffi::ThreadPool& pool_;
