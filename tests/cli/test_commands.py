@@ -112,7 +112,16 @@ def test_help_never_imports_jax():
     assert "embed" in subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
 
 
+@pytest.fixture
+def in_foreground():
+    """A shell's background job ignores Ctrl-C, and the commands that it starts would inherit that."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+@pytest.mark.usefixtures("in_foreground")
 @pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
 @pytest.mark.parametrize("command", [["generate", "--max-new-tokens", "2", "--file"], ["score"]], ids=lambda c: c[0])
 def test_ctrl_c_or_a_closed_pipe_ends_a_command_quietly(command, ending, tmp_path):
