@@ -16,16 +16,15 @@ def war_and_peace():
     return data_path("war-and-peace.txt").read_text("utf-8")[:200_000]
 
 
-def check_size(model, quantized, folder, record_property):
+def check_size(model, quantized, folder):
     jf.save(quantized, folder)
     in_memory, whole = (sum(leaf.nbytes for leaf in jax.tree.leaves(m)) for m in (quantized, model))
     on_disk = sum(path.stat().st_size for path in folder.iterdir())
-    record_property("size", (on_disk / whole, in_memory / whole))
     assert on_disk <= 0.3 * whole and in_memory <= 0.35 * whole
 
 
 @pytest.mark.parametrize("weights", ["random", "trained"])
-def test_the_published_precision_case(weights, tmp_path, record_property):
+def test_the_published_precision_case(weights, tmp_path):
     torch, transformers = reference("torch"), reference("transformers")
     torch.manual_seed(0)
     if weights == "random":
@@ -45,35 +44,32 @@ def test_the_published_precision_case(weights, tmp_path, record_property):
 
     model = jf.load(source, head=None)
     quantized = jf.quantize(model, {"input_ids": other_ids, "token_type_ids": other_types})
-    check_size(model, quantized, tmp_path / "int8", record_property)
+    check_size(model, quantized, tmp_path / "int8")
     found = {
         "float32": errors(model),
         "float16": errors(jf.load(source, head=None, dtype="float16")),
         "int8": errors(quantized),
     }
-    record_property("errors", found)
     assert errors(jf.load(tmp_path / "int8")) == found["int8"]
     for dtype, limit in published.PRECISION_LIMITS.items():
         # The published int8 limit is for random weights, which have no outlier channels.
         assert max(found[dtype]) <= limit or (weights, dtype) == ("trained", "int8")
 
 
-def test_int8_gpt2_keeps_its_perplexity(tmp_path, record_property):
+def test_int8_gpt2_keeps_its_perplexity(tmp_path):
     ids = jf.load_tokenizer(on_hub(GPT2)).encode(" ".join(war_and_peace().split()))[:20_000]
     windows = [ids[start : start + 512] for start in range(0, len(ids), 512)]
     models = jf.load(GPT2), jf.load(GPT2, dtype="int8")
     exact, int8 = (np.exp(-np.concatenate(jf.Generator(model).score(windows)).mean()) for model in models)
-    record_property("perplexities", (exact, int8))
     assert int8 == pytest.approx(exact, rel=0.01)
-    check_size(*models, tmp_path / "int8", record_property)
+    check_size(*models, tmp_path / "int8")
 
 
-def test_int8_bert_keeps_every_token(record_property):
+def test_int8_bert_keeps_every_token():
     paragraphs = [" ".join(p.split()) for p in war_and_peace().split("\n\n")[200:400]]
     exact, int8 = (
         np.concatenate(jf.Encoder(on_hub(BERT), dtype=dtype).encode(paragraphs, pooling=None))
         for dtype in ("float32", "int8")
     )
     similarity = cosines(exact, int8)
-    record_property("cosines", (len(similarity), similarity.mean(), similarity.min(), (similarity > 0.98).mean()))
     assert similarity.mean() >= 0.999 and (similarity > 0.98).mean() >= 0.999

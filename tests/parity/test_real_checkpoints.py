@@ -41,7 +41,7 @@ def test_published_pooled_values_from_ten_threads(name):
         list(pool.map(check, published.POOLED_CASES[name] * 10))
 
 
-def test_bert_on_a_ragged_batch_with_positions_and_segments(record_property):
+def test_bert_on_a_ragged_batch_with_positions_and_segments():
     torch_model, model = both(BERT, "BertModel")
     rows, rng = random_rows([130, 1, 17, 60], vocab=30522), np.random.default_rng(0)
     types, positions = ([rng.integers(0, limit, len(row)).tolist() for row in rows] for limit in (2, 512))
@@ -49,7 +49,6 @@ def test_bert_on_a_ragged_batch_with_positions_and_segments(record_property):
     given = {"token_type_ids": pad(types)[0], "position_ids": pad(positions)[0]}
     expected, out = torch_outputs(torch_model, ids, mask, **given), model(ids, mask, **given)
     hidden = expected["last_hidden_state"][mask == 1]
-    record_property("error", np.abs(out.last_hidden_state[mask == 1] - hidden).max())
     assert_close(out.last_hidden_state[mask == 1], hidden)
     assert_close(out.pooler_output, expected["pooler_output"])
     assert_close(np.concatenate(jf.Encoder(model).encode(rows, types, positions, pooling=None)), hidden)
@@ -57,20 +56,18 @@ def test_bert_on_a_ragged_batch_with_positions_and_segments(record_property):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", [BERT, GPT2, MINILM])
-def test_16_bit_types_keep_the_hidden_states(name, dtype, record_property):
+def test_16_bit_types_keep_the_hidden_states(name, dtype):
     batch = jf.load_tokenizer(on_hub(name))(TEXTS)
     ids, mask = batch["input_ids"], batch["attention_mask"]
     expected = torch_outputs(reference("transformers").AutoModel.from_pretrained(name), ids, mask)["last_hidden_state"]
     mean = cosines(jf.load(name, dtype=dtype)(ids, mask).last_hidden_state[mask == 1], expected[mask == 1]).mean()
-    record_property("cosine", mean)
     assert mean >= 0.99
 
 
-def test_gpt2_logits_cached_and_uncached(record_property):
+def test_gpt2_logits_cached_and_uncached():
     torch_model, model = both(GPT2, "GPT2LMHeadModel")
     ids = np.array([jf.load_tokenizer(GPT2).encode(TEXTS[1])])
     expected = torch_outputs(torch_model, ids)["logits"]
-    record_property("error", np.abs(model(ids).logits - expected).max())
     assert_close(model(ids).logits, expected)
     start = model(ids[:, :-1], cache=model.init_cache(1, 32))
     assert_close(np.concatenate([start.logits, model(ids[:, -1:], cache=start.cache).logits], 1), expected)
@@ -104,7 +101,7 @@ def test_gpt2_writes_what_transformers_writes(options):
         assert alone.text == reference("transformers").AutoTokenizer.from_pretrained(GPT2).decode(expected[0][0][0])
 
 
-def test_ctrl_at_its_real_width(tmp_path, record_property):
+def test_ctrl_at_its_real_width(tmp_path):
     sizes = {"vocab_size": 246534, "n_embd": 1280, "n_head": 16, "dff": 8192, "n_positions": 256}
     torch_model = tiny.build("ctrl", **sizes)
     torch_model.save_pretrained(tmp_path)
@@ -112,7 +109,6 @@ def test_ctrl_at_its_real_width(tmp_path, record_property):
     logits = jf.load(tmp_path)(ids, position_ids=positions).logits
     (tmp_path / "model.safetensors").unlink()
     expected = torch_outputs(torch_model, ids, position_ids=positions)["logits"]
-    record_property("error", np.abs(logits - expected).max())
     assert_close(logits, expected)
 
 
@@ -121,19 +117,17 @@ def test_ctrls_published_continuation():
     assert generator.generate(published.CTRL_PROMPT, max_new_tokens=16).token_ids == published.CTRL_CONTINUATION
 
 
-def test_minilm_matches_sentence_transformers_in_18_languages(record_property):
+def test_minilm_matches_sentence_transformers_in_18_languages():
     texts = [*data_path("udhr-18-languages.txt").read_text("utf-8").splitlines(), "", " ", "long " * 1000]
     expected = reference("sentence_transformers").SentenceTransformer(on_hub(MINILM)).encode(texts)
     vectors = jf.Embedder(MINILM).embed(texts)
-    record_property("error", np.abs(vectors - expected).max())
     assert_close(vectors, expected)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 0.0002), ("int8", 0.002)])
-def test_minilms_spearman_on_sts(dtype, tolerance, record_property):
+def test_minilms_spearman_on_sts(dtype, tolerance):
     with data_path("stsb-dev.csv").open(encoding="utf-8", newline="") as stream:
         first, second, human = zip(*csv.reader(stream), strict=True)
     similarity = cosines(*np.split(jf.Embedder(on_hub(MINILM), dtype=dtype).embed(first + second), 2))
     spearman = scipy.stats.spearmanr(similarity, np.array(human, float)).statistic
-    record_property("spearman", spearman)
     assert spearman == pytest.approx(0.8672, abs=tolerance)
