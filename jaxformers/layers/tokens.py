@@ -31,5 +31,7 @@ class Tokens(NamedTuple):
 
 def within_rows(rows: Int[Array, "batch length"], causal: bool) -> Bool[Array, "batch length length"]:
     """Let each real token see its own row: all of it, or only up to itself."""
-    visible = (rows[:, :, None] == rows[:, None, :]) & (rows >= 0)[:, :, None]
+    # Padding keys get a number that no query has. With a second comparison instead, jaxlib 0.10's
+    # compiler aborts the process on one row of eight tokens, on some processors with AVX-512.
+    visible = rows[:, :, None] == jnp.where(rows >= 0, rows, -2)[:, None, :]
     return jnp.tril(visible) if causal else visible

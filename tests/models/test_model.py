@@ -34,6 +34,13 @@ def test_matches_pytorch_with_given_positions_and_types(checkpoint, model_type, 
     assert not out.logits[~REAL].any() and not out.last_hidden_state[~REAL].any()
 
 
+@pytest.mark.parametrize("model_type", ["bert", "gpt2"])
+def test_a_mask_that_fills_exactly_one_vector_register_compiles(checkpoint, model_type):
+    torch_model, folder = checkpoint(model_type)
+    ids, mask = pad(random_rows([8]))
+    assert_close(jf.load(folder)(ids, mask).logits, torch_outputs(torch_model, ids, mask)["logits"])
+
+
 @pytest.mark.parametrize(
     ("model_type", "config"),
     [
