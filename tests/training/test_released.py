@@ -1,0 +1,33 @@
+"""Adapters and training folders that earlier releases wrote still load and resume."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file
+
+import jaxformers as jf
+from tests import tiny
+from tests.fixtures.make_trained import BASE, DATA, STEPS_SAVED, train
+
+RELEASED = sorted((Path(__file__).parents[1] / "fixtures").glob("trained-v*"))
+pytestmark = pytest.mark.parametrize("folder", RELEASED, ids=lambda folder: folder.name)
+
+
+def test_a_stored_adapter_gives_the_logits_that_it_gave_when_saved(folder):
+    model = jf.training.load_lora(jf.load(folder / "base"), folder / "adapter.safetensors")
+    stored = load_file(folder / "adapter.safetensors")
+    for name, weight in jf.training.trainable(model).items():
+        tiny.assert_close(weight, stored[name], 0)
+    released = json.loads((folder / "released.json").read_text())
+    tiny.assert_close(model(**jf.load_tokenizer(BASE)(DATA["text"])).logits, released["adapter_logits"], 1e-4)
+
+
+def test_a_stored_run_resumes_as_its_own_release_would_have(folder, tmp_path):
+    steps = []
+    run = shutil.copytree(folder / "run", tmp_path / "run")
+    result = train(jf.load(folder / "base"), folder=run, on_step=lambda step, loss: steps.append(step))
+    released = json.loads((folder / "released.json").read_text())
+    assert steps == list(range(STEPS_SAVED + 1, len(released["losses"]) + 1))
+    tiny.assert_close(result.losses, released["losses"], 1e-4)
