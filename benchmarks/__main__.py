@@ -7,11 +7,11 @@ from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 
-from benchmarks import ceilings, report, roofline
+from benchmarks.comparison import ceilings, report, roofline
+from benchmarks.comparison.driver import Run, measure
+from benchmarks.comparison.workloads import SETS, WORKLOADS, select
 from benchmarks.corpus import Corpus
-from benchmarks.driver import Run, measure
 from benchmarks.engines import DTYPES, ENGINES, LLAMA
-from benchmarks.workloads import SETS, WORKLOADS, select
 
 
 def parser() -> argparse.ArgumentParser:

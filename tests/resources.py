@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from jaxformers.files.errors import CheckpointError
-from jaxformers.files.sources import open_source
+from jaxformers.errors import CheckpointError
+from jaxformers.hub.sources import open_source
 
 BERT = "google-bert/bert-base-uncased"
 GPT2 = "openai-community/gpt2"

@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxformers as jf
 from benchmarks.gpu.timing import milliseconds, table
-from jaxformers.checkpoints.assembly import empty_model, read_config
+from jaxformers.checkpoints.reading.assembly import empty_model, read_config
 from jaxformers.models.model import Model
 from jaxformers.models.weights import cast, copy_model, named_weights
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 from jaxformers.kernels.checks import check_range
 from jaxformers.models.config import Config
 from jaxformers.models.inputs import id_limits, too_long

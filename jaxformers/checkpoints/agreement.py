@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 from jaxformers.models.config import Config
 from jaxformers.text.tokenizer import Tokenizer
 

@@ -11,8 +11,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from jaxformers.files.errors import CheckpointError
-from jaxformers.files.sources import ModelFiles
+from jaxformers.errors import CheckpointError
+from jaxformers.hub.sources import ModelFiles
 
 _DTYPE_NAMES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8"}
 

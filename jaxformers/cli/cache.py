@@ -19,8 +19,8 @@ from typing import NamedTuple
 
 import platformdirs
 
-from jaxformers.files.atomic import atomic_folder
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
+from jaxformers.records.atomic import atomic_folder
 
 _DEFAULT_MEGABYTES = "4000"
 _CHECKSUM = "checksum"

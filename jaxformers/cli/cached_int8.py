@@ -8,12 +8,12 @@ from typing import TypeVar
 import jax
 import tokenizers
 
-from jaxformers.checkpoints.loading import load, open_checkpoint
-from jaxformers.checkpoints.saved import write_saved
+from jaxformers.checkpoints.reading.loading import load, open_checkpoint
+from jaxformers.checkpoints.writing.saved import write_saved
 from jaxformers.cli import fingerprints
 from jaxformers.cli.cache import Cache, entry_name
-from jaxformers.files.errors import CheckpointError
-from jaxformers.files.sources import ModelFiles, open_source
+from jaxformers.errors import CheckpointError
+from jaxformers.hub.sources import ModelFiles, open_source
 from jaxformers.runners.runner import Runner
 from jaxformers.text.loading import has_tokenizer, tokenizer_from
 

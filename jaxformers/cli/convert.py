@@ -12,7 +12,7 @@ import click
 from jaxformers.cli.file_options import note, records
 from jaxformers.cli.model_options import DTYPE, check_files
 from jaxformers.cli.startup import keep_programs
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 
 _FORMAT_OF = {".npz": "turbo-npz", ".stablehlo": "stablehlo"}
 _CALIBRATION_TEXTS = 256
@@ -53,7 +53,7 @@ def convert(
         raise InputError("--column and --encoding describe the calibration file. Add --calibration FILE.")
     texts = None if calibration is None else _calibration_texts(calibration, output, reading)
 
-    from jaxformers.checkpoints import conversion
+    from jaxformers.checkpoints.writing import conversion
 
     keep_programs()
     with _interrupted_by_termination():

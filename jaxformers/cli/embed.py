@@ -29,7 +29,7 @@ def embed(
     **reading: Any,
 ) -> None:
     """Turn each line or record of FILE into a vector. "-" is standard input."""
-    from jaxformers.files.outputs import open_writer
+    from jaxformers.records.outputs import open_writer
 
     check_files(file, output)
     embedder = open_runner(jf.Embedder, model, dtype)

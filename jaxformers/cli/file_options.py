@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import click
 
-from jaxformers.files.errors import InputError
-from jaxformers.files.records import FORMATS, read_records
-from jaxformers.files.sources import Source
+from jaxformers.errors import InputError
+from jaxformers.hub.sources import Source
+from jaxformers.records.records import FORMATS, read_records
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

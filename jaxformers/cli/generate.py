@@ -11,6 +11,7 @@ import jaxformers as jf
 from jaxformers.cli.file_options import Command, file_options, records
 from jaxformers.cli.model_options import check_files, model_options, with_progress
 from jaxformers.cli.startup import open_runner
+from jaxformers.text.tokenizer import codec_of
 
 if TYPE_CHECKING:
     from jaxformers.runners.generator import Generator
@@ -77,7 +78,7 @@ def generate(
 
     With --file or --output, each result is a record instead.
     """
-    from jaxformers.files.outputs import open_writer
+    from jaxformers.records.outputs import open_writer
 
     if (prompt is None) == (file is None):
         raise click.UsageError("Give either a prompt or --file.")
@@ -101,7 +102,7 @@ def _print_continuations(generator: "Generator", prompt: str, options: dict[str,
     else:
         texts = [[record["text"]] for record in _generation_records(generator, [prompt], options)]
     # CTRL's tokens carry no space before a word.
-    gap = " " if generator._require_tokenizer()._spaces_after_words and prompt[-1:].strip() else ""
+    gap = " " if codec_of(generator._require_tokenizer()).spaces_after_words and prompt[-1:].strip() else ""
     for pieces in texts:
         click.echo(prompt + gap, nl=False)
         for piece in pieces:
@@ -135,7 +136,7 @@ def score(file: str, model: str, dtype: str | None, output: str | None, whole: b
 
     The first token of a text is not scored. A text longer than the model's window slides through it.
     """
-    from jaxformers.files.outputs import open_writer
+    from jaxformers.records.outputs import open_writer
     from jaxformers.runners.runner import in_chunks
 
     check_files(file, output)

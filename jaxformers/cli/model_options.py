@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from jaxformers.cli.file_options import Command
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ import jaxformers as jf
 from jaxformers.cli.file_options import file_options, records
 from jaxformers.cli.model_options import check_files, model_options, with_progress
 from jaxformers.cli.startup import open_runner
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 
 
 @click.command()
@@ -74,7 +74,7 @@ def answer(
     file: str, model: str, dtype: str | None, output: str | None, question: str | None, whole: bool, **reading: Any
 ) -> None:
     """Answer the question in each record of FILE from its context, or ask --question of a text."""
-    from jaxformers.files.records import format_of
+    from jaxformers.records.records import format_of
     from jaxformers.runners.runner import Pair
 
     check_files(file, output)
@@ -128,7 +128,7 @@ def _dicts(results: Iterable[Any]) -> list[dict[str, Any]]:
 
 
 def _write(output: str | None, results: Iterable[dict[str, Any]]) -> None:
-    from jaxformers.files.outputs import open_writer
+    from jaxformers.records.outputs import open_writer
 
     with open_writer(output) as writer:
         for result in results:

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jaxformers.cli.file_options import file_options, note, records
-from jaxformers.files.atomic import atomic_file
-from jaxformers.files.errors import InputError
-from jaxformers.files.records import format_of
-from jaxformers.files.streams import content_suffix
+from jaxformers.errors import InputError
+from jaxformers.records.atomic import atomic_file
+from jaxformers.records.records import format_of
+from jaxformers.records.streams import content_suffix
+from jaxformers.text.tokenizer import codec_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -112,7 +113,7 @@ def _separator_ids(tokenizer: "Tokenizer", separator: str | None) -> list[int] |
     if separator == "":
         return []
     token = separator.replace("\\n", "\n")
-    if (id := tokenizer._token_id(token)) is not None:
+    if (id := codec_of(tokenizer).token_id(token)) is not None:
         return [id]
     # Byte-level vocabularies spell spaces and line breaks in their own way.
     ids = tokenizer.encode(token, add_special_tokens=False)

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from jaxformers.files.errors import InputError, check_choice, check_integer, check_number, suggest
+from jaxformers.errors import InputError, check_choice, check_integer, check_number, suggest
 from jaxformers.models.config import Config
 
 Mode = Literal["greedy", "sample", "beam"]

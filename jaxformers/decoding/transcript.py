@@ -3,14 +3,14 @@
 import codecs
 from collections.abc import Sequence
 
-from jaxformers.text.tokenizer import Tokenizer
+from jaxformers.text.tokenizer import Tokenizer, codec_of
 
 
 class Transcript:
     """Holds back whatever later tokens could still change: half a character, or the start of a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, end_tokens: Sequence[int], stop_strings: Sequence[str]) -> None:
-        self._tokenizer, self._end_tokens, self._stops = tokenizer, end_tokens, stop_strings
+        self._codec, self._end_tokens, self._stops = codec_of(tokenizer), end_tokens, stop_strings
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held, self._stopped = "", False
 
@@ -18,12 +18,12 @@ class Transcript:
         """The text that is settled by these further tokens."""
         if self._stopped:
             return ""
-        spelt = b"".join(self._tokenizer._spelling(token) for token in token_ids if token not in self._end_tokens)
+        spelt = b"".join(self._codec.spelling(token) for token in token_ids if token not in self._end_tokens)
         text = self._held + self._decoder.decode(spelt, final)
         found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
         self._stopped = bool(found)
         settled = text[: min(found) if found else len(text) if final else self._start_of_possible_stop(text)]
-        if self._tokenizer._spaces_after_words:
+        if self._codec.spaces_after_words:
             settled = settled.removesuffix(" ")
         self._held = text[len(settled) :]
         return settled

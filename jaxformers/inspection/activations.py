@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 from jaxformers.layers.context import activation_points
 from jaxformers.models.heads import LanguageHead
 from jaxformers.models.inputs import check_inputs

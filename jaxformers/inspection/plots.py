@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from jaxformers.files.errors import InputError, check_integer
+from jaxformers.errors import InputError, check_integer
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 import jax
 from jaxtyping import Array
 
-from jaxformers.files.errors import InputError, check_choice
+from jaxformers.errors import InputError, check_choice
 from jaxformers.kernels.cpu.library import why_unavailable
 from jaxformers.kernels.gpu import cards
 

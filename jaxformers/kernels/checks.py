@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 
 
 def is_traced(*values: Any) -> bool:

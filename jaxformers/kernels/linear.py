@@ -10,11 +10,11 @@ from jaxtyping import Array, Float, Int
 from jaxformers.kernels.activations import ACTIVATIONS
 from jaxformers.kernels.backends import Implementation, dispatch
 from jaxformers.kernels.cpu import calls
-from jaxformers.kernels.int8 import Int8Matrix, int8_product, int8_rows
+from jaxformers.kernels.matrices.int8 import Int8Matrix, int8_product, int8_rows
 
 Matrix = Float[Array, "outputs inputs"] | Int8Matrix
 
-# With more rows than this, XLA's own CPU product is as fast or faster: see benchmarks/kernels.py.
+# With more rows than this, XLA's own CPU product is as fast or faster: see benchmarks/measures/kernels.py.
 _NATIVE_ROWS = {"float32": 512, "bfloat16": 32}
 
 

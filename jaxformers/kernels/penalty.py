@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
-from jaxformers.files.errors import InputError, check_number
+from jaxformers.errors import InputError, check_number
 from jaxformers.kernels.backends import Implementation, check_implementation, dispatch
 from jaxformers.kernels.checks import as_integers, check_range, is_traced
 from jaxformers.kernels.gpu.cards import PallasKernel

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxformers.files.errors import check_integer
+from jaxformers.errors import check_integer
 from jaxformers.kernels.backends import Implementation, check_implementation, dispatch
 from jaxformers.kernels.gpu.cards import PallasKernel
 

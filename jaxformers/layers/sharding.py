@@ -16,8 +16,8 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from jaxformers.kernels.activations import ACTIVATIONS
-from jaxformers.kernels.int8 import BLOCK, PANEL, Int8Matrix
 from jaxformers.kernels.linear import Matrix, linear, take_rows
+from jaxformers.kernels.matrices.int8 import BLOCK, PANEL, Int8Matrix
 from jaxformers.layers.context import Context
 from jaxformers.layers.tokens import Size
 

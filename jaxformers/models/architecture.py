@@ -6,7 +6,7 @@ from typing import Any
 
 from flax import nnx
 
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 from jaxformers.layers.attention import Attention
 from jaxformers.layers.blocks import Block, FeedForward, Hidden
 from jaxformers.layers.cache import LayerCache

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxformers.files.errors import InputError, check_choice, check_integer, check_number
+from jaxformers.errors import InputError, check_choice, check_integer, check_number
 
 # transformers' names for the activations. Its several tanh GELUs are one formula.
 ACTIVATION_NAMES = {

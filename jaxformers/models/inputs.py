@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 from jaxformers.kernels.checks import as_integers, check_range, is_traced
 from jaxformers.layers.cache import Cache
 from jaxformers.layers.tokens import Tokens, within_rows

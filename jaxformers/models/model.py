@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
-from jaxformers.files.errors import InputError, check_integer
+from jaxformers.errors import InputError, check_integer
 from jaxformers.kernels.backends import Implementation
 from jaxformers.layers.cache import Cache, LayerCache, empty_layers
 from jaxformers.layers.context import Context, Hook

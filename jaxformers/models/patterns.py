@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 
 
 def matching(patterns: str | Iterable[str], names: Collection[str], kind: str) -> list[str]:

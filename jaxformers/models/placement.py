@@ -9,7 +9,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 from jaxformers.layers.context import automatic, module_name
 from jaxformers.layers.sharding import Side, axis_size, matrix_spec, split_side
 from jaxformers.models.config import Config

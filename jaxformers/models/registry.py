@@ -1,11 +1,11 @@
 """The supported architectures, by the `model_type` of their config."""
 
 from jaxformers.models.architecture import Architecture
-from jaxformers.models.bert import BERT
-from jaxformers.models.ctrl import CTRL
-from jaxformers.models.distilbert import DISTILBERT
-from jaxformers.models.gpt2 import GPT_2
-from jaxformers.models.roberta import ROBERTA, XLM_ROBERTA
+from jaxformers.models.families.bert import BERT
+from jaxformers.models.families.ctrl import CTRL
+from jaxformers.models.families.distilbert import DISTILBERT
+from jaxformers.models.families.gpt2 import GPT_2
+from jaxformers.models.families.roberta import ROBERTA, XLM_ROBERTA
 
 ARCHITECTURES: dict[str, Architecture] = {
     "bert": BERT,

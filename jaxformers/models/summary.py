@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxformers.kernels.int8 import Int8Matrix
+from jaxformers.kernels.matrices.int8 import Int8Matrix
 from jaxformers.layers.lora import has_lora
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 from jaxformers.layers.context import module_name
 from jaxformers.models.model import Model
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxformers.checkpoints.agreement import OUTPUTS, TOLERANCES, Tally, padded, trial_rows, unpadded
-from jaxformers.checkpoints.loading import load, with_dtype
-from jaxformers.files.errors import InputError, check_number
-from jaxformers.files.sources import Source, open_source
+from jaxformers.checkpoints.reading.loading import load, with_dtype
+from jaxformers.errors import InputError, check_number
+from jaxformers.hub.sources import Source, open_source
 from jaxformers.models.model import Model
 from jaxformers.parity.reference import Reference, by_layer, check_reference
 from jaxformers.parity.report import ParityReport

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxformers.checkpoints.agreement import OUTPUTS, Row
-from jaxformers.checkpoints.formats import weights_file
-from jaxformers.checkpoints.loading import open_checkpoint
-from jaxformers.checkpoints.saved import MANIFEST
-from jaxformers.checkpoints.torch_files import import_extra
-from jaxformers.files.errors import CheckpointError, InputError
-from jaxformers.files.sources import ModelFiles
+from jaxformers.checkpoints.reading.formats import weights_file
+from jaxformers.checkpoints.reading.loading import open_checkpoint
+from jaxformers.checkpoints.reading.saved import MANIFEST
+from jaxformers.checkpoints.reading.torch_files import import_extra
+from jaxformers.errors import CheckpointError, InputError
+from jaxformers.hub.sources import ModelFiles
 from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
 

@@ -12,10 +12,10 @@ from jaxtyping import Array, Float
 
 from jaxformers.batching.packing import Packed, pack
 from jaxformers.batching.rows import Rows, make_rows
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 from jaxformers.models.config import Config
 from jaxformers.models.model import Model
-from jaxformers.text.tokenizer import Tokenizer
+from jaxformers.text.tokenizer import Tokenizer, codec_of
 
 
 class Channels(NamedTuple):
@@ -57,7 +57,7 @@ def _rows_of(item: Any, tokenizer: Tokenizer | None, config: Config) -> list[tup
     if isinstance(item, str):
         if tokenizer is None:
             raise InputError("Calibrating on text needs tokenizer=. Or give batches of token ids to jf.quantize.")
-        return [(tokenizer._encode_rows([item], max_length=config.max_length).ids[0], None)]
+        return [(codec_of(tokenizer).encode_rows([item], max_length=config.max_length).ids[0], None)]
     if isinstance(item, Mapping) and "input_ids" in item:
         ids, types = np.asarray(item["input_ids"]), item.get("token_type_ids")
         real = np.asarray(item.get("attention_mask", np.ones_like(ids)), bool)

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxformers.batching.rows import Rows
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 from jaxformers.kernels.cpu.library import why_unavailable
-from jaxformers.kernels.int8 import Int8Matrix, to_int8
+from jaxformers.kernels.matrices.int8 import Int8Matrix, to_int8
 from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
 from jaxformers.models.placement import on_mesh, own_mesh, with_mesh

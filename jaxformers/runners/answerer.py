@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 from jaxformers.runners.inputs import Pair, require_texts
 from jaxformers.runners.results import Mark, Result, highlighted, softmax
 from jaxformers.runners.windowed import Document, WindowedRunner, WindowLogits
+from jaxformers.text.tokenizer import codec_of
 
 # In tokens, as in BERT's SQuAD recipe, which most checkpoints were trained by.
 _WINDOW, _OVERLAP, _LONGEST_ANSWER = 384, 128, 30
@@ -89,7 +90,7 @@ class Answerer(WindowedRunner):
         _, first, last = spans[at]
 
         # A model points at [CLS] when it sees no answer, so that place takes its share of the probability.
-        has_class_token = cover.lead > 0 and cover.windows[at].ids[0] in self._require_tokenizer()._special_ids
+        has_class_token = cover.lead > 0 and cover.windows[at].ids[0] in codec_of(self._require_tokenizer()).special_ids
         starts, ends = softmax(np.concatenate([contexts[at], logits[at][: int(has_class_token)]]).T)
 
         first_tokens = [word.token for word in words]

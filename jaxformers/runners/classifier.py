@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 from jaxformers.runners.inputs import Input, Pair, one_or_many, require_texts
 from jaxformers.runners.results import Result, sigmoid, softmax
 from jaxformers.runners.runner import Runner, head_outputs

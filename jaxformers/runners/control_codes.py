@@ -3,8 +3,8 @@
 import warnings
 from collections.abc import Sequence
 
-from jaxformers.files.errors import InputError, suggest
-from jaxformers.text.tokenizer import Tokenizer
+from jaxformers.errors import InputError, suggest
+from jaxformers.text.tokenizer import Tokenizer, codec_of
 
 # From Keskar et al. (2019).
 _CODES = """
@@ -18,7 +18,7 @@ Writing multilingual
 
 def control_codes(tokenizer: Tokenizer) -> dict[str, int]:
     """The codes that this tokenizer knows, with their ids."""
-    return {code: token for code in _CODES.split() if (token := tokenizer._token_id(code)) is not None}
+    return {code: token for code in _CODES.split() if (token := codec_of(tokenizer).token_id(code)) is not None}
 
 
 def code_id(code: str, codes: dict[str, int]) -> int:

@@ -9,10 +9,11 @@ from jaxtyping import Array, Float
 
 from jaxformers.batching.packing import Packed
 from jaxformers.batching.running import FlatModel
-from jaxformers.files.errors import InputError, check_choice, check_integer
+from jaxformers.errors import InputError, check_choice, check_integer
 from jaxformers.models.embedding import Normalize, Recipe, unit_length
 from jaxformers.runners.inputs import Input, one_or_many
 from jaxformers.runners.runner import Runner
+from jaxformers.text.tokenizer import codec_of
 
 
 class Embedder(Runner):
@@ -63,7 +64,7 @@ class Embedder(Runner):
         prompt, skip = _choose_prompt(recipe, prompt, prompt_name), 0
         if prompt and not recipe.include_prompt and self.tokenizer is not None:
             ids = self.tokenizer.encode(prompt)
-            skip = len(ids) - (ids[-1] in self.tokenizer._special_ids)
+            skip = len(ids) - (ids[-1] in codec_of(self.tokenizer).special_ids)
         program = functools.partial(_embed, self._flat, skip=np.int32(skip), width=width)
         prompted = (prompt + item if isinstance(item, str) else item for item in inputs)
         return self._run_inputs(program, prompted, recipe.max_length)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from jaxformers.batching.packing import Packed
 from jaxformers.batching.rows import make_rows
 from jaxformers.batching.running import FlatModel
-from jaxformers.files.errors import InputError, check_choice
+from jaxformers.errors import InputError, check_choice
 from jaxformers.layers.pooling import pool
 from jaxformers.runners.inputs import Input, one_or_many
 from jaxformers.runners.runner import Runner

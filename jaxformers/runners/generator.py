@@ -17,11 +17,12 @@ from jaxformers.decoding.rules import Rules, make_rules
 from jaxformers.decoding.scoring import next_token_scores, sliding_windows
 from jaxformers.decoding.stopping import Spellings, build_stops
 from jaxformers.decoding.transcript import Transcript
-from jaxformers.files.errors import InputError, check_integer
+from jaxformers.errors import InputError, check_integer
 from jaxformers.models.placement import own_mesh
 from jaxformers.runners.control_codes import code_id, control_codes, warn_without_code
 from jaxformers.runners.inputs import Input, in_chunks, one_or_many
 from jaxformers.runners.runner import Runner
+from jaxformers.text.tokenizer import codec_of
 
 # A call of the loop costs about a millisecond, so a stream takes as many steps at once as last this long.
 _STREAM_SECONDS = 0.02
@@ -237,7 +238,9 @@ class Generator(Runner):
 
     @functools.cached_property
     def _spellings(self) -> Spellings:
-        return Spellings.of(list(map(self._require_tokenizer()._spelling, range(self._model.config.vocab_size))))
+        return Spellings.of(
+            list(map(codec_of(self._require_tokenizer()).spelling, range(self._model.config.vocab_size)))
+        )
 
     def _transcript(self, options: Options) -> Transcript:
         return Transcript(self._require_tokenizer(), options.eos_token_id, options.stop_strings)

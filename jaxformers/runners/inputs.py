@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxformers.batching.running import chunks
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 
 Input = str | Sequence[int]
 """A text, or its token ids."""

@@ -12,12 +12,13 @@ from jaxtyping import Array, Float, Int
 from jaxformers.batching.packing import Packed
 from jaxformers.batching.rows import make_rows
 from jaxformers.batching.running import FlatModel, chunks
-from jaxformers.files.errors import InputError, check_integer
+from jaxformers.errors import InputError, check_integer
 from jaxformers.models.inputs import too_long
 from jaxformers.models.placement import own_mesh
 from jaxformers.runners.inputs import require_texts
 from jaxformers.runners.results import Result
 from jaxformers.runners.runner import Runner
+from jaxformers.text.tokenizer import codec_of
 
 # Small chunks, since every token's hidden state is held until its chunk is done.
 _CHUNK_CHARACTERS, _CHUNK_ROWS = 20_000, 256
@@ -68,7 +69,7 @@ class MaskFiller(Runner):
         top_k = check_integer("top_k", top_k, 1, known)
         program = functools.partial(_hidden_states, self._flat)
         for chunk in chunks(texts, len, _CHUNK_CHARACTERS, _CHUNK_ROWS):
-            rows = tokenizer._encode_rows(chunk).ids
+            rows = codec_of(tokenizer).encode_rows(chunk).ids
             places = [self._mask_places(text, ids) for text, ids in zip(chunk, rows, strict=True)]
             states = self._run_rows(program, make_rows(config, rows), per_token=True)
             at_masks = np.concatenate([hidden[masks] for hidden, masks in zip(states, places, strict=True)])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from jaxformers.files.errors import InputError, check_choice
+from jaxformers.errors import InputError, check_choice
 from jaxformers.models.model import Model
 from jaxformers.runners.inputs import Pair, one_or_many, require_texts
 from jaxformers.runners.results import Result, sigmoid

@@ -14,15 +14,15 @@ from jaxtyping import Array
 from jaxformers.batching.packing import Packed
 from jaxformers.batching.rows import Rows, make_rows
 from jaxformers.batching.running import FlatModel, prefetch, run_rows
-from jaxformers.checkpoints.loading import dtype_name, load, with_dtype
-from jaxformers.files.errors import InputError
-from jaxformers.files.sources import Source, open_source
+from jaxformers.checkpoints.reading.loading import dtype_name, load, with_dtype
+from jaxformers.errors import InputError
+from jaxformers.hub.sources import Source, open_source
 from jaxformers.layers.sharding import axis_size
 from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh, with_mesh
 from jaxformers.runners.inputs import Pair, in_chunks
 from jaxformers.text.loading import has_tokenizer, load_tokenizer, tokenizer_from
-from jaxformers.text.tokenizer import Tokenizer
+from jaxformers.text.tokenizer import Tokenizer, codec_of
 
 _RUNNERS = {
     "embedding": "jf.Embedder",
@@ -116,7 +116,7 @@ class Runner:
         places = [index for index, item in enumerate(inputs) if isinstance(item, str)]
         if not places:
             return list(inputs), 0
-        encoded = self._require_tokenizer()._encode_rows([inputs[i] for i in places], max_length=max_length)
+        encoded = codec_of(self._require_tokenizer()).encode_rows([inputs[i] for i in places], max_length=max_length)
         rows = list(inputs)
         for place, ids in zip(places, encoded.ids, strict=True):
             rows[place] = ids
@@ -138,7 +138,7 @@ class Runner:
         def prepare(chunk: list[Any]) -> tuple[Rows, int]:
             if isinstance(chunk[0], Pair):
                 firsts, seconds = [pair.first for pair in chunk], [pair.second for pair in chunk]
-                encoded = self._require_tokenizer()._encode_rows(firsts, seconds, max_length=limit)
+                encoded = codec_of(self._require_tokenizer()).encode_rows(firsts, seconds, max_length=limit)
                 return self._pair_rows(encoded.ids, encoded.types), encoded.truncated
             ids, cut = self._to_ids(chunk, limit)
             return make_rows(self._model.config, ids), cut

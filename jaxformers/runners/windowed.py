@@ -12,6 +12,7 @@ from jaxformers.batching.rows import Rows
 from jaxformers.batching.running import prefetch
 from jaxformers.runners.inputs import in_chunks
 from jaxformers.runners.runner import Runner, head_outputs
+from jaxformers.text.tokenizer import codec_of
 from jaxformers.text.windows import Cover
 from jaxformers.text.words import Word
 
@@ -30,8 +31,8 @@ class WindowedRunner(Runner):
     def _document(self, text: str, *, question: str | None = None, max_length: int, stride: int) -> Document:
         tokenizer = self._require_tokenizer()
         first, second = (text, None) if question is None else (question, text)
-        cover = tokenizer._cover(first, second, max_length, stride)
-        return Document(text, cover, tokenizer._words(text, cover.spans))
+        cover = codec_of(tokenizer).cover(first, second, max_length, stride)
+        return Document(text, cover, codec_of(tokenizer).words(text, cover.spans))
 
     def _run_documents(
         self, inputs: Iterable[T], to_document: Callable[[T], Document], outputs: tuple[str, ...]

@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 
 
 def checked_pair(text: Any, pair: Any) -> list[str]:

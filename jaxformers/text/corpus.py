@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxformers.files.atomic import atomic_file
-from jaxformers.files.errors import InputError
-from jaxformers.files.outputs import NpyStream
-from jaxformers.files.records import format_of
-from jaxformers.files.streams import content_suffix
+from jaxformers.errors import InputError
+from jaxformers.records.atomic import atomic_file
+from jaxformers.records.outputs import NpyStream
+from jaxformers.records.records import format_of
+from jaxformers.records.streams import content_suffix
 from jaxformers.text.pieces import BLOCK_CHARACTERS
-from jaxformers.text.tokenizer import Tokenizer
+from jaxformers.text.tokenizer import Tokenizer, codec_of
 
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".csv", ".tsv", ".jsonl", ".ndjson")
 
@@ -74,10 +74,10 @@ def corpus_ids(
     for file in files:
         if format_of(file, format) == "text":
             yield opening()
-            yield from tokenizer._stream_file(file, encoding)
+            yield from codec_of(tokenizer).stream_file(file, encoding)
             continue
         for texts in _batches(text for (text,) in read(file)):
-            yield np.concatenate([part for ids in tokenizer._bare_arrays(texts) for part in (opening(), ids)])
+            yield np.concatenate([part for ids in codec_of(tokenizer).bare_arrays(texts) for part in (opening(), ids)])
 
 
 def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
@@ -147,9 +147,9 @@ def _npy_layout(file: Path) -> tuple[np.dtype, int, int]:
 def decoded(tokenizer: Tokenizer, blocks: Iterable[np.ndarray]) -> Iterator[str]:
     """The text of the blocks' concatenation. A character may lie across two of them."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-    exact, started, held = tokenizer._pipeline.kind == "byte-level", False, ""
+    exact, started, held = codec_of(tokenizer).pipeline.kind == "byte-level", False, ""
     for ids in blocks:
-        text = held + decoder.decode(b"".join(map(tokenizer._pipeline.spelling, ids.tolist())))
+        text = held + decoder.decode(b"".join(map(codec_of(tokenizer).pipeline.spelling, ids.tolist())))
         if not exact:  # Spaces that only join words belong at neither end.
             text = text if started else text.removeprefix(" ")
             text, held = text.removesuffix(" "), " " * text.endswith(" ")

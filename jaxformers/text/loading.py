@@ -5,9 +5,10 @@ from typing import Any
 
 import tokenizers
 
-from jaxformers.files.errors import CheckpointError, InputError
-from jaxformers.files.sources import ModelFiles, Source, open_source
+from jaxformers.errors import CheckpointError, InputError
+from jaxformers.hub.sources import ModelFiles, Source, open_source
 from jaxformers.text.backend import Spec, byte_level_spec, components, new_spec
+from jaxformers.text.codec import Codec
 from jaxformers.text.ctrl import ctrl_spec, looks_like_ctrl
 from jaxformers.text.pipeline import Pipeline, vocabulary
 from jaxformers.text.settings import LOWERCASE_KEY, Settings, read_settings
@@ -93,7 +94,7 @@ def _build(files: ModelFiles, lowercase: bool | None) -> Tokenizer:
         trims_offsets=config.get("trim_offsets", True) if family == "Roberta" else asks_to_trim,
     )
     pipeline = Pipeline(spec) if table is None else Pipeline(spec, vocab, table)
-    return Tokenizer(pipeline, conventions, _files_to_save(files, changes))
+    return Tokenizer(Codec(pipeline, conventions, _files_to_save(files, changes)))
 
 
 def _read_spec(files: ModelFiles, settings: Settings) -> tuple[Spec, str | None]:

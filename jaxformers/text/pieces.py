@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 from jaxformers.text.backend import COMPILES, components
 from jaxformers.text.pipeline import Pipeline
 from jaxformers.text.repeats import WordCache, word_rule

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from jaxformers.files.errors import CheckpointError
-from jaxformers.files.sources import ModelFiles
+from jaxformers.errors import CheckpointError
+from jaxformers.hub.sources import ModelFiles
 from jaxformers.text.backend import Spec
 
 # transformers has no setting that lowercases for GPT-2 or CTRL, so a saved copy records it here.

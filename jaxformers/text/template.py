@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 from jaxformers.text.backend import Spec, components
 
 TRUNCATIONS = ("longest_first", "only_first", "only_second", None)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxformers.files.errors import InputError, check_integer
+from jaxformers.errors import InputError, check_integer
 from jaxformers.text.template import Template
 
 

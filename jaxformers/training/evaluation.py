@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxformers.files.errors import check_integer
+from jaxformers.errors import check_integer
 from jaxformers.layers.sharding import axis_size
 from jaxformers.models.model import Model
 from jaxformers.models.placement import with_mesh

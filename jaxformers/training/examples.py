@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxformers.batching.rows import Rows, make_rows
-from jaxformers.files.errors import InputError, check_integer, suggest
+from jaxformers.errors import InputError, check_integer, suggest
 from jaxformers.kernels.checks import check_range
 from jaxformers.models.config import Config
 from jaxformers.models.model import Model
-from jaxformers.text.tokenizer import Tokenizer
+from jaxformers.text.tokenizer import Tokenizer, codec_of
 from jaxformers.training.losses import IGNORED
 
 # For each head, the columns that it needs and those that it may have.
@@ -60,7 +60,7 @@ def read_examples(model: Model, data: Any, tokenizer: Tokenizer | None, max_leng
     if head == "masked-lm" and "label" not in columns:
         if tokenizer is None or tokenizer.mask_token_id is None:
             raise InputError("Masking needs a tokenizer= with a mask token. Or mask the ids, and give their 'label'.")
-        special = np.array(sorted(tokenizer._special_ids))
+        special = np.array(sorted(codec_of(tokenizer).special_ids))
         return Examples(size, rows, masking=Masking(tokenizer.mask_token_id, special, config.vocab_size))
     labels = _token_labels(config, head, columns["label"], rows) if "label" in columns else rows.ids
     if head == "causal-lm":
@@ -104,7 +104,7 @@ def _rows(config: Config, texts: list, pairs: list | None, tokenizer: Tokenizer 
     elif tokenizer is None:
         raise InputError("Training on text or pairs needs tokenizer=. Or give rows of token ids as 'text'.")
     else:
-        encoded = tokenizer._encode_rows(texts, pairs, max_length=limit)
+        encoded = codec_of(tokenizer).encode_rows(texts, pairs, max_length=limit)
         if encoded.truncated:
             warnings.warn(f"{encoded.truncated} of the texts were cut to {limit} tokens.", stacklevel=4)
         rows = make_rows(config, encoded.ids, encoded.types if config.type_vocab_size > 1 else None)

@@ -15,8 +15,8 @@ from jaxtyping import Array
 from tqdm import tqdm
 
 from jaxformers.batching.running import prefetch
-from jaxformers.files.errors import InputError, check_integer, check_number
-from jaxformers.files.sources import Source
+from jaxformers.errors import InputError, check_integer, check_number
+from jaxformers.hub.sources import Source
 from jaxformers.layers.lora import has_lora
 from jaxformers.layers.sharding import axis_size
 from jaxformers.models.model import Model

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
-from jaxformers.files.atomic import check_file_target
-from jaxformers.files.errors import CheckpointError, InputError, check_integer, check_number
-from jaxformers.files.sources import Source
+from jaxformers.errors import CheckpointError, InputError, check_integer, check_number
+from jaxformers.hub.sources import Source
 from jaxformers.layers.context import module_name
 from jaxformers.layers.linear import Linear
 from jaxformers.layers.lora import LoraLinear, has_lora
@@ -18,6 +17,7 @@ from jaxformers.models.model import Model
 from jaxformers.models.patterns import matching
 from jaxformers.models.placement import on_mesh
 from jaxformers.models.weights import check_key, check_model, copy_model, named_weights, with_weights
+from jaxformers.records.atomic import check_file_target
 from jaxformers.training.step import trainable
 from jaxformers.training.storage import read_tensors, write_tensors
 

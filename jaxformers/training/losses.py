@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 from jaxformers.kernels.checks import as_integers, check_range
 from jaxformers.models.embedding import unit_length
 

@@ -10,7 +10,7 @@ import optax
 from jaxtyping import Array, Float
 
 from jaxformers.batching.running import FlatModel
-from jaxformers.files.errors import InputError, check_choice, check_integer
+from jaxformers.errors import InputError, check_choice, check_integer
 from jaxformers.kernels.checks import is_traced
 from jaxformers.layers.lora import has_lora
 from jaxformers.models.heads import LanguageHead

@@ -13,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from jaxformers.checkpoints.tensors import damaged
-from jaxformers.files.atomic import atomic_file
-from jaxformers.files.errors import CheckpointError, InputError
-from jaxformers.files.sources import Source
+from jaxformers.errors import CheckpointError, InputError
+from jaxformers.hub.sources import Source
+from jaxformers.records.atomic import atomic_file
 
 _RUN_FORMAT = "jaxformers-run-1"
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxformers as jf
-from jaxformers.files.errors import CheckpointError
+from jaxformers.errors import CheckpointError
 from jaxformers.models.registry import ARCHITECTURES
 from tests import tiny
 from tests.checkpoints.formats import FORMATS, SHARDED, state_of, weights_path, write

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxformers as jf
-from jaxformers.checkpoints import stablehlo, to_pytorch
+from jaxformers.checkpoints.writing import stablehlo, to_pytorch
 from jaxformers.models.registry import ARCHITECTURES
 from tests import tiny
 from tests.checkpoints.formats import state_of, turbo_arrays

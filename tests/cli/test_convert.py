@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxformers as jf
-from jaxformers.checkpoints import conversion, turbo
+from jaxformers.checkpoints.writing import conversion, turbo
 from jaxformers.cli import main
 from tests import tiny
 from tests.checkpoints.formats import state_of, write
@@ -102,7 +102,7 @@ def test_the_check_catches_an_overflow(checkpoint, tmp_path, capsys):
 
 STOP_AFTER_THE_WEIGHTS = """
 import os, sys, time
-from jaxformers.checkpoints import saved
+from jaxformers.checkpoints.writing import saved
 from jaxformers.cli import main
 saved.write_json = lambda *_: (os.kill(os.getpid(), int(sys.argv[1])), time.sleep(60))
 main(sys.argv[2:])

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxformers.kernels.attention import attention
-from jaxformers.kernels.int8 import to_int8
 from jaxformers.kernels.linear import linear
+from jaxformers.kernels.matrices.int8 import to_int8
 from jaxformers.kernels.norm import layer_norm
 
 ACTIVATIONS = ("identity", "relu", "gelu", "gelu_tanh")

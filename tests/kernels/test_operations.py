@@ -11,8 +11,8 @@ import scipy.special
 
 from jaxformers.kernels.attention import attention
 from jaxformers.kernels.cpu import calls, library
-from jaxformers.kernels.int8 import to_int8
 from jaxformers.kernels.linear import linear, take_rows
+from jaxformers.kernels.matrices.int8 import to_int8
 from jaxformers.kernels.norm import layer_norm
 from tests.kernels.cases import all_cases, assert_matches, attention_case, normal
 from tests.tiny import assert_close

@@ -8,8 +8,8 @@ import pytest
 from jax.sharding import Mesh
 
 from benchmarks.gpu.simulation import pretend_card
-from jaxformers.checkpoints.assembly import empty_model, read_config
-from jaxformers.kernels.int8 import to_int8
+from jaxformers.checkpoints.reading.assembly import empty_model, read_config
+from jaxformers.kernels.matrices.int8 import to_int8
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import DTYPES, cast, named_weights
 from jaxformers.quantization.quantize import _quantized_weights

@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import jaxformers as jf
+from jaxformers.text.tokenizer import codec_of
 from tests.text import samples
 
 WIDTH, WINDOW = 32, 64
@@ -73,7 +74,10 @@ def test_a_target_is_found_once_wherever_the_windows_fall(kind, tmp_path):
 @pytest.mark.parametrize("kind", KINDS)
 def test_words_end_at_punctuation_and_within_chinese_but_never_within_a_character(kind):
     tokenizer, text = samples.ours(kind), "Hi  (Z\u00fcrich),\n\U0001f914 我住在北京。"
-    words = [text[w.start : w.end] for w in tokenizer._words(text, tokenizer._cover(text, None, 512, 0).spans)]
+    words = [
+        text[w.start : w.end]
+        for w in codec_of(tokenizer).words(text, codec_of(tokenizer).cover(text, None, 512, 0).spans)
+    ]
     assert words[:3] == ["Hi", "(", "Z\u00fcrich"]
     assert "".join(words) == "".join(text.split())
     assert "\U0001f914" in words and words[-1] == "。" and words[-2] in ("在北京", "京")

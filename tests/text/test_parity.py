@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxformers.files.sources import open_source
+from jaxformers.hub.sources import open_source
 from jaxformers.text import pieces, repeats
 from jaxformers.text.loading import load_tokenizer
+from jaxformers.text.tokenizer import codec_of
 from tests.resources import MINILM, data_path, on_hub, reference
 from tests.text.samples import FROM_HUB, REAL, awkward_texts, corpus, ours, source, theirs
 
@@ -66,8 +67,8 @@ def test_awkward_text(name):
 @pytest.mark.parametrize("name", FROM_HUB)
 def test_words_and_offsets(name):
     tokenizer, texts = ours(name), aligned_texts()
-    assert digest([tokenizer._word_ids(text) for text in texts]) == stored(name)["words"]
-    starts = [[start for start, _ in tokenizer._aligner.spans(text)] for text in texts]
+    assert digest([codec_of(tokenizer).word_ids(text) for text in texts]) == stored(name)["words"]
+    starts = [[start for start, _ in codec_of(tokenizer).aligner.spans(text)] for text in texts]
     assert digest(starts) == stored(name)["starts"]
 
 
@@ -105,7 +106,7 @@ def test_a_file_gives_the_same_ids_wherever_it_is_cut(name, tmp_path, monkeypatc
     monkeypatch.setattr(repeats, "_MOST_WORDS", 100)
     for block in (61, 1000):
         monkeypatch.setattr(pieces, "BLOCK_CHARACTERS", block)
-        assert len(list(ours(name)._stream_file(tmp_path / "text.txt"))) > 3
+        assert len(list(codec_of(ours(name)).stream_file(tmp_path / "text.txt"))) > 3
         assert ours(name).encode_file(tmp_path / "text.txt").tolist() == expected
 
 
@@ -118,7 +119,7 @@ def test_byte_level_decodes_to_the_exact_input():
 @pytest.mark.parametrize("name", REAL)
 def test_offsets_are_ordered_and_cover_every_letter(name):
     for text in awkward_texts():
-        spans = ours(name)._aligner.spans(text)
+        spans = codec_of(ours(name)).aligner.spans(text)
         assert all(0 <= start <= end <= len(text) for start, end in spans), text
         assert [start for start, _ in spans] == sorted(start for start, _ in spans), text
         covered = {at for start, end in spans for at in range(start, end)}
@@ -135,7 +136,7 @@ def test_decoding_and_special_tokens_match(name):
             assert mine.decode(ids, skip_special_tokens=skip) == expected.decode(ids, skip_special_tokens=skip)
     for role in ("bos", "eos", "mask", "pad"):
         assert getattr(mine, f"{role}_token_id") == getattr(expected, f"{role}_token_id")
-    assert (mine.vocab_size, mine._special_ids) == (len(expected), set(expected.all_special_ids))
+    assert (mine.vocab_size, codec_of(mine).special_ids) == (len(expected), set(expected.all_special_ids))
 
 
 @pytest.mark.parametrize("name", REAL)
@@ -186,6 +187,6 @@ def test_the_older_files_give_the_same_ids(name, files, tmp_path):
 
 @pytest.mark.parametrize("name", [FROM_HUB[0], FROM_HUB[2], "ctrl"])
 def test_transformers_loads_a_saved_copy(name, tmp_path):
-    ours(name)._save(tmp_path)
+    codec_of(ours(name)).save(tmp_path)
     copy = reference("transformers").AutoTokenizer.from_pretrained(tmp_path)
     np.testing.assert_array_equal(copy.encode(PROSE), theirs(name).encode(PROSE))

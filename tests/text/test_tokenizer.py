@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from jaxformers.files.errors import CheckpointError, InputError
-from jaxformers.files.sources import ModelFiles
+from jaxformers.errors import CheckpointError, InputError
+from jaxformers.hub.sources import ModelFiles
 from jaxformers.text import pieces
 from jaxformers.text.loading import load_tokenizer, tokenizer_from
+from jaxformers.text.tokenizer import codec_of
 from jaxformers.text.windows import Window
 from tests.text.samples import tiny_bert, tiny_ctrl, tiny_gpt2, write_files
 
@@ -34,13 +35,13 @@ def test_wordpiece(bert):
     assert bert.encode("The cats. Café dog") == [CLS, THE, CAT, 8, 9, 11, 1, SEP]
     assert bert.tokenize("cats") == ["cat", "##s"]
     assert bert.decode(np.array([CLS, THE, CAT, 8, 9]), skip_special_tokens=True) == "the cats."
-    assert [bert._spelling(id) for id in (CAT, 8, 9, 99)] == [b" cat", b"s", b".", b""]
-    assert bert._word_ids("the cats.") == [0, 1, 1, 2]
+    assert [codec_of(bert).spelling(id) for id in (CAT, 8, 9, 99)] == [b" cat", b"s", b".", b""]
+    assert codec_of(bert).word_ids("the cats.") == [0, 1, 1, 2]
 
 
 def test_byte_level(gpt2):
     assert gpt2.encode("ab ab é<|endoftext|>") == [256, 257, 32, 0xC3, 0xA9, 259]
-    assert [gpt2._spelling(id) for id in (257, 0xC3, 260)] == [b" ab", b"\xc3", b""]
+    assert [codec_of(gpt2).spelling(id) for id in (257, 0xC3, 260)] == [b" ab", b"\xc3", b""]
     assert (gpt2.eos_token_id, gpt2.pad_token_id, gpt2.max_length, gpt2.vocab_size) == (259, None, None, 260)
 
 
@@ -48,9 +49,9 @@ def test_ctrl(ctrl):
     # "ba" is a merge that the vocabulary lacks.
     assert ctrl.encode("ab aab bab? b\n") == [4, 1, 4, 5, 3, 5, 3, 6]
     assert ctrl.decode([4, 1, 4]) == "ab aab"
-    assert [ctrl._spelling(id) for id in (1, 4)] == [b"a", b"ab "]
+    assert [codec_of(ctrl).spelling(id) for id in (1, 4)] == [b"a", b"ab "]
     assert ctrl.windows("ab  bab?", max_length=9)[0].offsets == [(0, 2), (4, 6), (6, 7), (7, 8)]
-    assert ctrl._word_ids("ab aab\nb") == [0, 1, 1, 1, 1, 2]
+    assert codec_of(ctrl).word_ids("ab aab\nb") == [0, 1, 1, 1, 1, 2]
 
 
 def test_a_batch_is_padded_on_the_right(bert, gpt2):
@@ -72,7 +73,7 @@ def test_a_batch_is_padded_on_the_right(bert, gpt2):
     ],
 )
 def test_truncation(bert, truncation, first, second):
-    rows = bert._encode_rows(["a b c d", "a"], ["e d c", "b"], max_length=8, truncation=truncation)
+    rows = codec_of(bert).encode_rows(["a b c d", "a"], ["e d c", "b"], max_length=8, truncation=truncation)
     assert rows.ids == [[CLS, *first, SEP, *second, SEP], [CLS, A, SEP, B, SEP]]
     assert rows.truncated == 1
 
@@ -204,7 +205,7 @@ def test_a_file_without_spaces_is_cut_or_refused(gpt2, tmp_path, monkeypatch):
 def test_case_and_limit_survive_saving(make, files, lowercase, ids, limit, tmp_path):
     original, copy = make(tmp_path / "original", **files), write_files(tmp_path / "copy")
     tokenizer = load_tokenizer(original, lowercase=lowercase)
-    tokenizer._save(copy)
+    codec_of(tokenizer).save(copy)
     for each in (tokenizer, load_tokenizer(copy)):
         assert (each.encode("The"), each.max_length) == (ids, limit)
     vocabulary = next(original.glob("vocab.*"))
@@ -248,6 +249,6 @@ def test_unusable_files(files, message, tmp_path):
 def test_a_side_file_that_only_saving_needs_is_downloaded(tmp_path, monkeypatch):
     folder, side_file = tiny_bert(tmp_path / "bert"), "special_tokens_map.json"
     (folder / "tokenizer_config.json").write_text('{"added_tokens_decoder": {}}')
-    monkeypatch.setattr("jaxformers.files.sources._download", lambda _, file, commit: (folder / file).write_text("{}"))
-    tokenizer_from(ModelFiles("owner/bert", folder, on_hub=frozenset([side_file])))._save(tmp_path)
+    monkeypatch.setattr("jaxformers.hub.sources._download", lambda _, file, commit: (folder / file).write_text("{}"))
+    codec_of(tokenizer_from(ModelFiles("owner/bert", folder, on_hub=frozenset([side_file])))).save(tmp_path)
     assert (tmp_path / side_file).read_text() == "{}"

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxformers as jf
-from jaxformers.checkpoints.assembly import empty_model, read_config
+from jaxformers.checkpoints.reading.assembly import empty_model, read_config
 from jaxformers.training.batches import Batcher
 from jaxformers.training.examples import read_examples
 from jaxformers.training.step import compile_update, make_update, split

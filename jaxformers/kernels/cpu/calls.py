@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxformers.kernels.activations import ACTIVATIONS
-from jaxformers.kernels.int8 import Int8Matrix
+from jaxformers.kernels.matrices.int8 import Int8Matrix
 
 _FUSED_ACTIVATIONS = ("identity", "relu", "gelu", "gelu_tanh")  # In the order of kernels.h.
 

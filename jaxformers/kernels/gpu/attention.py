@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Int
 
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 from jaxformers.kernels.gpu.cards import DEEPEST_HEAD
 from jaxformers.kernels.gpu.launch import launch
 from jaxformers.kernels.gpu.padding import pad_to

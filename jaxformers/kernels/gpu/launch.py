@@ -11,7 +11,7 @@ import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from jaxformers.files.errors import InputError
+from jaxformers.errors import InputError
 
 LANES = 128
 TILE = 16 * LANES

@@ -1,0 +1,1 @@
+"""The comparison with peers that `python -m benchmarks` runs."""

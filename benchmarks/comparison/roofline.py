@@ -1,0 +1,70 @@
+"""The least time a workload could take, counted from the model's config and the inputs.
+
+Only products on real tokens count, all at the workload's precision, and only the reading of their weights:
+no padding, softmax, GELU, layer norm, tokenizing, or reading of keys and values.
+"""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from benchmarks.comparison.workloads import Workload
+from benchmarks.corpus import checkpoint
+
+WEIGHT_BYTES = {"float32": 4, "int8": 1}
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One trip through the weights, which has to end before the next can start."""
+
+    operations: int
+    weights: int
+
+
+def passes(workload: Workload, inputs: dict[str, Any]) -> list[Pass]:
+    """Empty for a workload that is not counted."""
+    folder = checkpoint(workload.model)
+    config = json.loads((folder / "config.json").read_text())
+    if workload.method == "encode":
+        return [_encoding(config, [len(row) for row in inputs["rows"]])]
+    if workload.method == "embed":
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer.no_padding()
+        tokenizer.enable_truncation(json.loads((folder / "sentence_bert_config.json").read_text())["max_seq_length"])
+        return [_encoding(config, [len(row) for row in tokenizer.encode_batch_fast(inputs["texts"])])]
+    if workload.method == "generate":
+        return _generating(config, **inputs)
+    return []
+
+
+def floor(passes: list[Pass], dtype: str, ceilings: dict[str, float]) -> tuple[float, str] | None:
+    """Seconds at the machine's ceilings, and the ceiling that accounts for most of them."""
+    if not passes or dtype not in ceilings:
+        return None
+    seconds = {"compute": 0.0, "memory": 0.0}
+    for one in passes:
+        compute, memory = one.operations / ceilings[dtype], one.weights * WEIGHT_BYTES[dtype] / ceilings["memory"]
+        seconds["compute" if compute > memory else "memory"] += max(compute, memory)
+    return sum(seconds.values()), max(seconds, key=seconds.__getitem__)
+
+
+def _encoding(config: dict[str, Any], lengths: list[int]) -> Pass:
+    layers, width = config["num_hidden_layers"], config["hidden_size"]
+    weights = layers * width * (4 * width + 2 * config["intermediate_size"])
+    return Pass(sum(2 * weights * n + 4 * layers * width * n * n for n in lengths), weights)
+
+
+def _generating(config: dict[str, Any], prompts: list[list[int]], new: int, beams: int = 1) -> list[Pass]:
+    layers, width = config["n_layer"], config["n_embd"]
+    blocks, head = 12 * layers * width * width, config["vocab_size"] * width
+
+    def token(position: int) -> int:
+        return 2 * blocks + 4 * layers * width * (position + 1)
+
+    # Beams share their prompt, and only its last token needs logits.
+    first = sum(2 * head + sum(map(token, range(len(prompt)))) for prompt in prompts)
+    later = [beams * sum(2 * head + token(len(prompt) + step) for prompt in prompts) for step in range(new - 1)]
+    return [Pass(operations, blocks + head) for operations in (first, *later)]

@@ -1,0 +1,1 @@
+"""Single measurements. Each file is a program of its own."""

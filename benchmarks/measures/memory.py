@@ -1,0 +1,56 @@
+"""Peak memory of loading, and of embedding many lines: `python -m benchmarks.measures.memory`. Linux only."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.corpus import Corpus
+
+LOADING = """
+import resource, jax, jaxformers as jf
+load, peak = jf.load, lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+jax.numpy.zeros(1).block_until_ready()
+before = peak()
+weights = sum(leaf.nbytes for leaf in jax.tree.leaves(load("google-bert/bert-base-uncased")))
+print(f"Loading BERT-base adds {(peak() - before) / weights:.2f} times its weights to peak memory.", flush=True)
+"""
+
+
+def embed(lines: int, folder: Path) -> None:
+    words = np.random.default_rng(0).choice(
+        np.array(sorted({word for word in Corpus().text.split() if word.isalpha()})), (lines, 6)
+    )
+    (folder / "in.txt").write_text("".join(" ".join(line) + "\n" for line in words), "utf-8")
+    command = [
+        sys.executable,
+        "-m",
+        "jaxformers",
+        "embed",
+        folder / "in.txt",
+        "--dtype",
+        "int8",
+        "-o",
+        folder / "out.npy",
+    ]
+    start = time.perf_counter()
+    _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
+    if status or len(np.load(folder / "out.npy", mmap_mode="r")) != lines:
+        raise SystemExit("embed failed")
+    seconds = time.perf_counter() - start
+    print(f"Embedding {lines} short lines in int8: {seconds:.0f} s, peak {usage.ru_maxrss // 1024} MB.")
+
+
+def main() -> None:
+    subprocess.run([sys.executable, "-c", LOADING], check=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        for lines in (20_000, 200_000):
+            embed(lines, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+from . import inspection as inspection
+from . import kernels as kernels
+from . import training as training
+from .checkpoints.reading.from_torch import from_torch as from_torch
+from .checkpoints.reading.loading import load as load
+from .checkpoints.writing.export import export as export
+from .checkpoints.writing.saved import save as save
+from .models.model import Model as Model
+from .models.model import Output as Output
+from .parity.compare import check_parity as check_parity
+from .parity.report import ParityReport as ParityReport
+from .quantization.quantize import quantize as quantize
+from .runners.answerer import Answer as Answer
+from .runners.answerer import Answerer as Answerer
+from .runners.classifier import Classification as Classification
+from .runners.classifier import Classifier as Classifier
+from .runners.embedder import Embedder as Embedder
+from .runners.encoder import Encoder as Encoder
+from .runners.generator import Attribution as Attribution
+from .runners.generator import Generation as Generation
+from .runners.generator import Generator as Generator
+from .runners.mask_filler import Candidate as Candidate
+from .runners.mask_filler import MaskFiller as MaskFiller
+from .runners.reranker import Ranked as Ranked
+from .runners.reranker import Reranker as Reranker
+from .runners.tagger import Entity as Entity
+from .runners.tagger import Tagger as Tagger
+from .text.loading import load_tokenizer as load_tokenizer
+from .text.tokenizer import Tokenizer as Tokenizer
+from .text.windows import Window as Window
+
+__version__: str

@@ -1,0 +1,1 @@
+"""From the files of any supported format to a model."""

@@ -1,0 +1,179 @@
+"""From a config and a list of tensors to a model: choosing the head, building, then filling."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from jaxformers.checkpoints.names import Stored, is_leftover, saved_weights, stored_weights
+from jaxformers.checkpoints.reading.filling import by_plain_name, fill, resolve_tied
+from jaxformers.checkpoints.tensors import Tensor
+from jaxformers.errors import CheckpointError, InputError, check_choice, suggest
+from jaxformers.kernels.backends import Implementation
+from jaxformers.models.architecture import Architecture
+from jaxformers.models.config import OTHER_KEYS, SHARED_KEYS, Config
+from jaxformers.models.embedding import EmbeddingHead, Recipe
+from jaxformers.models.model import Model
+from jaxformers.models.placement import check_mesh
+from jaxformers.models.registry import ARCHITECTURES
+from jaxformers.models.weights import check_key
+
+# transformers accepts these names for any architecture, beside its own.
+_ALIASES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Weights that have been listed but not read, wherever they come from."""
+
+    name: str
+    config: Config
+    tensors: dict[str, Tensor]
+    head: str | None
+    """The head that `tensors` are for. A recipe may stand beside it."""
+    read_recipe: Callable[[], tuple[Recipe, list[Tensor]]] | None = None
+    saved_dtype: str | None = None
+    """Set for a folder from `jf.save`, whose tensors have our names rather than PyTorch's."""
+
+    @classmethod
+    def from_pytorch(
+        cls,
+        name: str,
+        config: Config,
+        tensors: list[Tensor],
+        read_recipe: Callable[[], tuple[Recipe, list[Tensor]]] | None = None,
+    ) -> "Checkpoint":
+        architecture = ARCHITECTURES[config.model_type]
+        named = by_plain_name(tensors, architecture, name)
+        return cls(name, config, named, _stored_head(config, architecture, named), read_recipe)
+
+
+def read_config(given: Mapping[str, Any], overrides: Mapping[str, Any] | None, source: str) -> Config:
+    if not isinstance(overrides := overrides or {}, Mapping):
+        raise InputError(f"config must be a dict of keys to override, not {type(overrides).__name__}.")
+    model_type = overrides.get("model_type", given.get("model_type"))
+    if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
+        raise CheckpointError(
+            f"{source} has model_type {model_type!r}, which is not supported. Supported: {', '.join(ARCHITECTURES)}."
+            + (' If it is one of them, say so: config={"model_type": "bert"}.' if model_type is None else "")
+        )
+    architecture = ARCHITECTURES[model_type]
+    own = {field: key for field, (key, _) in {**SHARED_KEYS, **architecture.keys}.items()}
+    known = {*given, *own.values(), *architecture.fixed, *OTHER_KEYS, *_ALIASES}
+    for key in overrides.keys() - known:
+        mend = f" Use {own[key]!r}." if key in own else suggest(key, known)
+        raise InputError(f"config key {key!r} means nothing to a {model_type} model.{mend}")
+
+    merged: dict[str, Any] = {}
+    for layer in (given, overrides):
+        merged |= {key: value for key, value in layer.items() if key not in _ALIASES}
+        merged |= {own[key]: layer[key] for key in _ALIASES if key in layer}
+    if "id2label" in overrides and "num_labels" not in overrides:
+        merged.pop("num_labels", None)
+    try:
+        return architecture.read_config(merged)
+    except (InputError, TypeError) as error:
+        raise CheckpointError(f"The config of {source} cannot be used: {error}") from None
+
+
+def empty_model(
+    config: Config,
+    head: str | None,
+    recipe: Recipe | None,
+    has_pooler: bool,
+    implementation: Implementation | None,
+) -> Model:
+    """The modules, with shapes where their weights will be."""
+    architecture = ARCHITECTURES[config.model_type]
+    backbone = architecture.backbone(config)
+    module: Any = None
+    if head == "embedding":
+        module = EmbeddingHead(recipe or Recipe(max_length=config.max_length), config.hidden_size)
+    elif head is not None:
+        module = architecture.heads[head].build(config)
+        has_pooler |= architecture.heads[head].needs_pooler
+    if backbone.pooler is not None and not has_pooler:
+        backbone.pooler = None
+    return Model(config, backbone, head, module, implementation)
+
+
+def assemble(
+    checkpoint: Checkpoint,
+    head: str | None,
+    dtype: str,
+    key: Array | None,
+    implementation: Implementation | None,
+    mesh: Mesh | None = None,
+) -> Model:
+    config, tensors = checkpoint.config, dict(checkpoint.tensors)
+    architecture = ARCHITECTURES[config.model_type]
+    check_choice("head", head, ("auto", None, "embedding", *architecture.heads))
+    own_head = "embedding" if checkpoint.read_recipe else checkpoint.head
+    head = own_head if head == "auto" else head
+
+    recipe = None
+    if head == "embedding" and checkpoint.read_recipe:
+        recipe, stages = checkpoint.read_recipe()
+        tensors |= {tensor.name: tensor for tensor in stages}
+    has_pooler = any(name.startswith(("pooler.", "backbone.pooler.")) for name in tensors)
+    model = empty_model(config, head, recipe, has_pooler, implementation)
+    if mesh is not None:
+        check_mesh(mesh, config)
+        model.mesh = mesh
+    plan = saved_weights(model) if checkpoint.saved_dtype else stored_weights(model)
+
+    fresh = {}
+    if _lacks_head(checkpoint, head, plan, may_replace=key is not None):
+        if key is None:
+            raise CheckpointError(
+                f"{checkpoint.name} has {f'the {own_head!r} head' if own_head else 'no head'}, not the {head!r} "
+                "head. To add a new, untrained one, pass key=jax.random.key(0)."
+            )
+        check_key(key)
+        # For another number of labels, the trained layers below the classifier are kept.
+        new: tuple[str, ...] = ("head.classifier." if head == checkpoint.head else "head.",)
+        new += () if has_pooler else ("backbone.pooler.",)
+        fresh = {path: jax.random.fold_in(key, i) for i, path in enumerate(plan) if path.startswith(new)}
+
+    wanted = {name for path, stored in plan.items() if path not in fresh for name in stored.names}
+    if checkpoint.saved_dtype:
+        unused = {name for name in tensors if name.startswith("head.") and (fresh or head != own_head)}
+    else:
+        tensors = resolve_tied(model, tensors, plan, checkpoint.name)
+        unused = {name for name in tensors if is_leftover(name, architecture)}
+    used = {name: tensor for name, tensor in tensors.items() if name in wanted or name not in unused}
+    fill(model, plan, used, fresh, dtype, checkpoint.name)
+    return model
+
+
+def _lacks_head(checkpoint: Checkpoint, head: str | None, plan: Mapping[str, Stored], may_replace: bool) -> bool:
+    if head is None or head == "embedding":
+        return head is not None and checkpoint.read_recipe is None
+    own = [
+        (stored, checkpoint.tensors.get(stored.names[0])) for path, stored in plan.items() if path.startswith("head.")
+    ]
+    if head == checkpoint.head:
+        # With a key, a classifier for another number of labels is replaced. Without one, it is misshapen.
+        resized = any(tensor and tensor.shape != stored.part_shape for stored, tensor in own)
+        return may_replace and resized and head.endswith("classification")
+    # Different classifiers share their tensors' names, so only a language head is recognised by them.
+    found = head.endswith("-lm") and not checkpoint.saved_dtype and any(tensor for _, tensor in own)
+    return bool(own) and not found
+
+
+def _stored_head(config: Config, architecture: Architecture, tensors: Mapping[str, Tensor]) -> str | None:
+    """The head that the config's class has, or else a language head whose tensors are there."""
+    classes = config.to_dict().get("architectures")
+    classes = classes if isinstance(classes, list) else []
+    for name, head in architecture.heads.items():
+        if head.torch_class in classes:
+            return name
+    if architecture.torch_class in classes:
+        return None
+    name, head = next((name, head) for name, head in architecture.heads.items() if name.endswith("-lm"))
+    modules = tuple(map(str, head.names.values()))
+    no_weights_of_its_own = len(modules) == 1 and config.tie_word_embeddings
+    return name if no_weights_of_its_own or any(tensor.startswith(modules) for tensor in tensors) else None

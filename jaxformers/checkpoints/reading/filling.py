@@ -1,0 +1,106 @@
+"""Filling an empty model from stored tensors, strictly."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from jaxformers.checkpoints.names import Stored, plain_name
+from jaxformers.checkpoints.tensors import Tensor
+from jaxformers.errors import CheckpointError
+from jaxformers.models.architecture import Architecture
+from jaxformers.models.heads import LanguageHead
+from jaxformers.models.model import Model
+from jaxformers.models.placement import placer
+from jaxformers.models.registry import ARCHITECTURES
+from jaxformers.models.weights import named_weights, storage_dtype
+
+_SHOWN = 12
+_WEIGHT_TYPES = ("float64", "float32", "float16", "bfloat16", "calibrated int8")
+
+
+def by_plain_name(tensors: Iterable[Tensor], architecture: Architecture, source: str) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    for tensor in tensors:
+        name = plain_name(tensor.name, architecture)
+        if name in found:
+            raise CheckpointError(f"{source} holds {name} twice, as {found[name].name} and {tensor.name}.")
+        found[name] = tensor
+    return found
+
+
+def fill(
+    model: Model,
+    plan: Mapping[str, Stored],
+    tensors: Mapping[str, Tensor],
+    fresh: Mapping[str, Array],
+    dtype: str,
+    source: str,
+) -> None:
+    """Give every weight its value, once all of `tensors` are known to fit. Those in `fresh` are drawn anew."""
+    wanted = {name: stored for path, stored in plan.items() if path not in fresh for name in stored.names}
+    refuse_mismatches(
+        source,
+        missing=[name for name in wanted if name not in tensors],
+        misshapen=[
+            f"{tensor.name} is {tensor.dtype}{list(tensor.shape)}, not float{list(wanted[name].part_shape)}"
+            for name, tensor in tensors.items()
+            if name in wanted and (tensor.shape != wanted[name].part_shape or tensor.dtype not in _WEIGHT_TYPES)
+        ],
+        unknown=[tensor.name for name, tensor in tensors.items() if name not in wanted],
+    )
+    place = placer(model)
+    # Largest first: the passing second copy of a big table is gone before the rest has arrived.
+    for path, weight in sorted(named_weights(model).items(), key=lambda item: -item[1].get_value().size):
+        stored = plan[path]
+        if path in fresh:
+            value: Any = _initial_value(path, stored.shape, fresh[path], model.config.initializer_range)
+        else:
+            value = stored.join([tensors[name].read() for name in stored.names])
+        if isinstance(value, np.ndarray):
+            value = np.ascontiguousarray(value, storage_dtype(value, dtype))
+        # Waiting keeps host copies from piling up behind transfers that have not finished.
+        weight.set_value(jax.block_until_ready(place(path, value)))
+
+
+def refuse_mismatches(source: str, **problems: list[str]) -> None:
+    """Raise one error that lists every kind of mismatch."""
+    lines = [
+        f"{len(names)} {kind}: {'; '.join(names[:_SHOWN])}" + ("; ..." if len(names) > _SHOWN else "")
+        for kind, names in problems.items()
+        if names
+    ]
+    if lines:
+        raise CheckpointError("\n  ".join([f"The tensors of {source} do not match its config.", *lines]))
+
+
+def resolve_tied(
+    model: Model, tensors: Mapping[str, Tensor], plan: Mapping[str, Stored], source: str
+) -> dict[str, Tensor]:
+    """PyTorch may store a tied table under either name or both. Put it under the one that `plan` reads."""
+    architecture, resolved = ARCHITECTURES[model.config.model_type], dict(tensors)
+    decoder = next(str(head.names["decoder"]) for head in architecture.heads.values() if "decoder" in head.names)
+    (words,), copy = plan["backbone.words.weight"].names, tensors.get(f"{decoder}.weight")
+    if model.config.tie_word_embeddings and copy is not None:
+        table = resolved.setdefault(words, copy)
+        if isinstance(model.head, LanguageHead) and table is not copy and not _equal(table, copy):
+            raise CheckpointError(
+                f"{source} ties {copy.name} to {table.name}, but they differ. "
+                'To use both, pass config={"tie_word_embeddings": False}.'
+            )
+    # BERT holds its output bias twice. PyTorch adds the decoder's.
+    if "head.bias" in plan and f"{decoder}.bias" in tensors:
+        resolved[plan["head.bias"].names[0]] = tensors[f"{decoder}.bias"]
+    return resolved
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return {a.dtype, b.dtype} <= set(_WEIGHT_TYPES) and np.array_equal(a.read(), b.read())
+
+
+def _initial_value(path: str, shape: tuple[int, ...], key: Array, spread: float) -> np.ndarray:
+    if len(shape) == 2:
+        return np.asarray(jax.random.normal(key, shape, np.float32)) * np.float32(spread)
+    return np.full(shape, path.endswith("norm.weight"), np.float32)

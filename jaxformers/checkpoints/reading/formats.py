@@ -1,0 +1,44 @@
+"""Finding a folder's weights among the formats that are read."""
+
+import importlib.util
+from collections.abc import Callable
+
+from jaxformers.checkpoints.reading.flax_files import read_msgpack
+from jaxformers.checkpoints.reading.torch_files import read_pickle
+from jaxformers.checkpoints.reading.turbo import read_npz
+from jaxformers.checkpoints.tensors import Tensor, read_safetensors
+from jaxformers.errors import CheckpointError
+from jaxformers.hub.sources import ModelFiles
+
+_INDEX = ".index.json"
+_READERS: dict[str, Callable[[ModelFiles, str], list[Tensor]]] = {
+    "model.safetensors": read_safetensors,
+    "pytorch_model.bin": read_pickle,
+    "flax_model.msgpack": read_msgpack,
+    "bert.npz": read_npz,
+}
+
+
+def weights_file(files: ModelFiles, folder: str = "") -> str:
+    """The file, or index of shards, that the weights in `folder` are read from."""
+    if files.weights and not folder:
+        return files.weights
+    found = [file for name in _READERS for file in (folder + name, folder + name + _INDEX) if file in files]
+    if not found:
+        raise CheckpointError(f"{files.name} has no weights: expected {' or '.join(folder + n for n in _READERS)}.")
+    # Many older repositories hold a pickle and a Flax file, and the second needs no PyTorch.
+    return min(found, key=lambda file: ".bin" in file and importlib.util.find_spec("torch") is None)
+
+
+def list_tensors(files: ModelFiles, folder: str = "") -> list[Tensor]:
+    file = weights_file(files, folder)
+    read = _READERS.get(file.removeprefix(folder).removesuffix(_INDEX), read_npz)
+    if not file.endswith(_INDEX):
+        return read(files, file)
+    placed = files.json(file).get("weight_map")
+    if not isinstance(placed, dict) or not all(isinstance(shard, str) for shard in placed.values()):
+        raise CheckpointError(f"{file} in {files.name} has no weight_map from tensors to files.")
+    shards = [folder + shard for shard in sorted(set(placed.values()))]
+    for shard in shards:  # Before gigabytes of the others are downloaded or read.
+        files.require(shard)
+    return [tensor for shard in shards for tensor in read(files, shard)]

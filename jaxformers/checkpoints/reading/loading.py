@@ -1,0 +1,121 @@
+"""`jf.load`."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from jaxformers.checkpoints.reading.assembly import Checkpoint, assemble, read_config
+from jaxformers.checkpoints.reading.formats import list_tensors, weights_file
+from jaxformers.checkpoints.reading.recipes import has_recipe, read_recipe
+from jaxformers.checkpoints.reading.saved import MANIFEST, open_saved
+from jaxformers.checkpoints.reading.turbo import npz_config
+from jaxformers.checkpoints.tensors import Tensor
+from jaxformers.errors import CheckpointError, InputError, check_choice
+from jaxformers.hub.sources import ModelFiles, Source, open_source
+from jaxformers.kernels.backends import Implementation, check_model_implementation
+from jaxformers.models.embedding import Recipe
+from jaxformers.models.model import Model
+from jaxformers.models.weights import DTYPES, cast
+from jaxformers.quantization.quantize import quantize, warn_if_slow
+from jaxformers.text.loading import has_tokenizer, tokenizer_from
+from jaxformers.text.tokenizer import Tokenizer
+
+
+def load(
+    source: Source,
+    *,
+    head: str | None = "auto",
+    dtype: str | None = None,
+    config: Mapping[str, Any] | None = None,
+    revision: str | None = None,
+    key: Array | None = None,
+    mesh: Mesh | None = None,
+    implementation: Implementation | None = None,
+) -> Model:
+    """Load a model from a Hugging Face name, a folder, or a TurboTransformers `.npz` file.
+
+    Args:
+        head: "auto" for the checkpoint's own, None for the backbone alone, or a head's name.
+        dtype: "float32", "bfloat16", "float16" or "int8", which calibrates first. The default is float32,
+            but a folder from `jf.save` loads as it was saved.
+        config: Keys of the checkpoint's config to override.
+        revision: A branch, tag or commit on the Hub.
+        key: Initialises a head that the checkpoint lacks.
+        mesh: Its axis "data" splits rows, and its axis "model" splits weights. Either may be absent.
+        implementation: None for the fastest kernels that work; a named back end runs or raises.
+
+    >>> jf.load("openai-community/gpt2").head_name
+    'causal-lm'
+    """
+    dtype = dtype_name(dtype)
+    check_model_implementation(implementation)
+    files = open_source(source, revision)
+    checkpoint = open_checkpoint(files, config)
+    calibrates = dtype == "int8" and checkpoint.saved_dtype != "int8"
+    if calibrates and not has_tokenizer(files):
+        raise CheckpointError(
+            f"{files.name} has no tokenizer to calibrate int8 with. Load it in float32, and give jf.quantize "
+            "a tokenizer= or batches of token ids."
+        )
+    check_conversion(checkpoint.saved_dtype, dtype)
+    model = assemble(checkpoint, head, dtype or checkpoint.saved_dtype or "float32", key, implementation, mesh)
+    if model.dtype == "int8":
+        warn_if_slow()
+    return quantize(model, tokenizer=tokenizer_from(files)) if calibrates else model
+
+
+def open_checkpoint(files: ModelFiles, overrides: Mapping[str, Any] | None = None) -> Checkpoint:
+    if MANIFEST in files and not files.weights:
+        return open_saved(files, overrides)
+    if files.weights or ("bert.npz" in files and weights_file(files) == "bert.npz"):
+        tensors = list_tensors(files)
+        given = npz_config(files, weights_file(files), tensors, overrides)
+        return Checkpoint.from_pytorch(files.name, read_config(given, overrides, files.name), tensors)
+    given = with_special_ids(files.json("config.json"), files.json("generation_config.json", optional=True))
+    # A cross-encoder's activation goes where older folders keep it, so that it travels with the model.
+    if activation := files.json("config_sentence_transformers.json", optional=True).get("activation_fn"):
+        given["sentence_transformers"] = {"activation_fn": activation}
+    config = read_config(given, overrides, files.name)
+    recipe = functools.partial(_read_recipe, files, config.max_length) if has_recipe(files) else None
+    return Checkpoint.from_pytorch(files.name, config, list_tensors(files), recipe)
+
+
+def with_special_ids(config: dict[str, Any], generation: Mapping[str, Any]) -> dict[str, Any]:
+    """The generation config's start and end tokens win, as they do in transformers."""
+    ids = {key: generation.get(key) for key in ("bos_token_id", "eos_token_id")}
+    return config | {key: value for key, value in ids.items() if value is not None}
+
+
+def _read_recipe(files: ModelFiles, limit: int) -> tuple[Recipe, list[Tensor]]:
+    try:
+        return read_recipe(files, limit)
+    except InputError as error:
+        raise CheckpointError(
+            f"The sentence-transformers recipe of {files.name} cannot be followed: {error} "
+            "Pass head=None for the backbone alone."
+        ) from None
+
+
+def with_dtype(model: Model, dtype: str | None, tokenizer: Callable[[], Tokenizer | None]) -> Model:
+    """`model` in another type. The tokenizer is asked for only if calibration needs it."""
+    dtype = dtype_name(dtype)
+    check_conversion(model.dtype, dtype)
+    if dtype is None or dtype == model.dtype:
+        return model
+    return quantize(model, tokenizer=tokenizer()) if dtype == "int8" else cast(model, dtype)
+
+
+def dtype_name(dtype: Any) -> str | None:
+    """A supported type's name, from that name or from a NumPy or JAX type."""
+    name = dtype.name if isinstance(dtype, np.dtype) else getattr(dtype, "__name__", dtype)
+    check_choice("dtype", name, (None, *DTYPES))
+    return name
+
+
+def check_conversion(has: str | None, wanted: str | None) -> None:
+    if has == "int8" and wanted not in (None, "int8"):
+        raise InputError(f"An int8 model cannot become {wanted} again. Load the checkpoint that it was made from.")

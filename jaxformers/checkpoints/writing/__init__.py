@@ -1,0 +1,1 @@
+"""From a model to files: saving, exporting and converting."""

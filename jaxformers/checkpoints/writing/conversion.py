@@ -1,0 +1,117 @@
+"""From one format and type to another, checked before it takes its name. One model is in memory at a time."""
+
+import gc
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxformers.checkpoints.agreement import OUTPUTS, TOLERANCES, Difference, Row, Tally, padded, trial_rows, unpadded
+from jaxformers.checkpoints.reading.assembly import assemble
+from jaxformers.checkpoints.reading.loading import check_conversion, load, open_checkpoint
+from jaxformers.checkpoints.writing.export import FILE_WRITERS, check_exportable, prepare_file
+from jaxformers.checkpoints.writing.saved import write_saved
+from jaxformers.checkpoints.writing.stablehlo import input_names
+from jaxformers.checkpoints.writing.to_pytorch import write_pytorch
+from jaxformers.errors import CheckpointError, InputError
+from jaxformers.hub.sources import ModelFiles, open_source
+from jaxformers.models.model import Model
+from jaxformers.models.weights import named_weights, storage_dtype
+from jaxformers.quantization.quantize import quantize
+from jaxformers.records.atomic import atomic_file, atomic_folder, check_file_target, check_folder_target
+from jaxformers.text.loading import has_tokenizer, tokenizer_from
+
+_FOLDER_WRITERS = {"jaxformers": write_saved, "pytorch": write_pytorch}
+# Rounding that costs more than the tolerance gets a warning. Past this, the result is of no use.
+_RUINED = 0.5
+
+
+def convert(
+    source: str,
+    output: str,
+    format: str,
+    *,
+    dtype: str | None,
+    head: str | None,
+    calibration: Sequence[str] | None,
+    overwrite: bool,
+    progress: Callable[[str], None],
+) -> tuple[Difference, ...]:
+    """Write `source` to `output`, and say how far the outputs of what was written are from its own."""
+    target = (check_file_target if format in FILE_WRITERS else check_folder_target)(output, overwrite=overwrite)
+    if Path(source).expanduser().exists() and Path(source).expanduser().resolve().is_relative_to(target.resolve()):
+        raise InputError(f"{output} is also the source. Choose another --output.")
+    check_exportable(format, "bert", dtype)
+
+    progress(f"[1/4] Reading {source}")
+    files = open_source(source)
+    tokenizer = tokenizer_from(files) if has_tokenizer(files) else None
+    model = load(source, head=head)
+    check_conversion(model.dtype, dtype)
+    config, dtype = model.config, dtype or model.dtype
+    check_exportable(format, config.model_type, dtype)
+    rounds = dtype != "float32" or model.dtype != "float32"
+    rows = trial_rows(config, tokenizer)
+    expected = _results(vars(model(**padded(rows))), rows)  # type: ignore[arg-type]
+
+    progress(f"[2/4] Converting to {dtype}")
+    if dtype != "int8":
+        _cast_in_place(model, dtype)
+    elif model.dtype == "int8" and calibration is not None:
+        raise InputError(f"{source} is int8 already. To calibrate anew, start from its float weights.")
+    elif model.dtype != "int8":
+        if tokenizer is None:
+            raise InputError(f"{source} has no tokenizer to calibrate int8 with. Put its files in that folder.")
+        model = quantize(model, calibration, tokenizer=tokenizer)
+
+    def check(draft: Path) -> tuple[Difference, ...]:
+        progress("[4/4] Checking the result against its source")
+        gc.collect()
+        batch: dict[str, Any] = padded(rows)
+        if format == "stablehlo":
+            program = jax.export.deserialize(bytearray(draft.read_bytes()))
+            outputs = program.call(*(batch[name] for name in input_names(config)))
+        else:
+            files = (
+                ModelFiles(output, draft) if draft.is_dir() else ModelFiles(output, draft.parent, weights=draft.name)
+            )
+            outputs = vars(assemble(open_checkpoint(files), "auto", dtype, None, None)(**batch))
+        return _verified(_results(outputs, rows), expected, dtype, rounds)
+
+    progress(f"[3/4] Writing {output}")
+    if format in FILE_WRITERS:
+        with atomic_file(prepare_file(model, output, format, overwrite)) as stream:
+            FILE_WRITERS[format](model, stream)
+            stream.flush()
+            del model
+            return check(Path(stream.name))
+    with atomic_folder(output, overwrite=overwrite) as draft:
+        _FOLDER_WRITERS[format](model, draft, tokenizer)
+        del model
+        return check(draft)
+
+
+def _cast_in_place(model: Model, dtype: str) -> None:
+    for weight in named_weights(model).values():
+        value = weight.get_value()
+        weight.set_value(jax.block_until_ready(value.astype(storage_dtype(value, dtype))))
+
+
+def _results(outputs: Mapping[str, Any], rows: Sequence[Row]) -> list[Row]:
+    return unpadded({name: outputs.get(name) for name in ("last_hidden_state", *OUTPUTS)}, rows)
+
+
+def _verified(actual: list[Row], expected: list[Row], dtype: str, rounds: bool) -> tuple[Difference, ...]:
+    tally = Tally()
+    for pair in zip(actual, expected, strict=True):
+        tally.add(*pair)
+    for found in (differences := tally.differences()):
+        problem = f"{found.name} differs from the source's by up to {found.max_error:.3g} (cosine {found.cosine:.4f})"
+        if not (found.relative_error <= _RUINED if rounds else found._within(dtype, TOLERANCES[dtype])):
+            mend = "Use a wider --dtype, or check" if dtype != "float32" else "Check"
+            raise CheckpointError(f"In {dtype}, {problem}, so nothing was written. {mend} the source's weights.")
+        if dtype != "float32" and not found._within(dtype, TOLERANCES[dtype]):
+            warnings.warn(f"{problem}, which is more than is usual for {dtype}.", stacklevel=2)
+    return differences

@@ -1,0 +1,64 @@
+"""`jf.export`."""
+
+import warnings
+from pathlib import Path
+
+from jaxformers.checkpoints.writing.saved import check_writable
+from jaxformers.checkpoints.writing.stablehlo import write_stablehlo
+from jaxformers.checkpoints.writing.to_pytorch import write_pytorch
+from jaxformers.checkpoints.writing.turbo import write_npz
+from jaxformers.errors import InputError, check_choice
+from jaxformers.hub.sources import Source
+from jaxformers.models.model import Model
+from jaxformers.records.atomic import atomic_file, atomic_folder, check_file_target
+from jaxformers.text.tokenizer import Tokenizer
+
+FILE_WRITERS = {"stablehlo": write_stablehlo, "turbo-npz": write_npz}
+
+
+def export(
+    model: Model,
+    path: Source,
+    format: str = "pytorch",
+    *,
+    tokenizer: Tokenizer | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Write `model` for use without jaxformers. The result appears whole or not at all.
+
+    Args:
+        format: "pytorch", a folder for transformers and sentence-transformers; "stablehlo", one file for
+            `jax.export.deserialize`; or "turbo-npz", one file of a BERT backbone for TurboTransformers.
+        tokenizer: Copied into a "pytorch" folder. The single files have no place for one.
+
+    >>> name = "sentence-transformers/all-MiniLM-L6-v2"
+    >>> jf.export(jf.load(name), "minilm-pytorch", tokenizer=jf.load_tokenizer(name))
+    """
+    check_writable(model, tokenizer)
+    check_choice("format", format, ("pytorch", *FILE_WRITERS))
+    check_exportable(format, model.config.model_type, model.dtype)
+    if format == "pytorch":
+        with atomic_folder(path, overwrite=overwrite) as draft:
+            write_pytorch(model, draft, tokenizer)
+        return
+    target = prepare_file(model, path, format, overwrite)
+    with atomic_file(target) as stream:
+        FILE_WRITERS[format](model, stream)
+
+
+def check_exportable(format: str, model_type: str, dtype: str | None) -> None:
+    if dtype == "int8" and format in ("pytorch", "turbo-npz"):
+        raise InputError(
+            f"The format {format!r} cannot hold an int8 model. Export the float model that it was made from, "
+            "or keep int8 with jf.save or the format 'stablehlo'."
+        )
+    if format == "turbo-npz" and model_type != "bert":
+        raise InputError(f"The format 'turbo-npz' holds only BERT, not {model_type}. Use 'pytorch' or 'stablehlo'.")
+
+
+def prepare_file(model: Model, path: Source, format: str, overwrite: bool) -> Path:
+    target = check_file_target(path, overwrite=overwrite)
+    if format == "turbo-npz" and model.head_name is not None:
+        warnings.warn(f"'turbo-npz' holds the backbone only: the {model.head_name} head is left out.", stacklevel=3)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return target

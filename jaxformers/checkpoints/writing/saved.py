@@ -1,0 +1,72 @@
+"""`jf.save`. docs/precision.md describes the format."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from jaxformers.checkpoints.reading.saved import FORMAT_VERSION, INT8_PARTS, MANIFEST, WEIGHTS
+from jaxformers.checkpoints.tensors import write_safetensors
+from jaxformers.errors import InputError
+from jaxformers.hub.sources import Source
+from jaxformers.kernels.matrices.int8 import BLOCK, Int8Matrix
+from jaxformers.layers.lora import has_lora
+from jaxformers.models.embedding import Recipe
+from jaxformers.models.model import Model
+from jaxformers.models.weights import check_model, named_weights
+from jaxformers.records.atomic import atomic_folder
+from jaxformers.text.tokenizer import Tokenizer, codec_of
+
+
+def save(model: Model, folder: Source, *, tokenizer: Tokenizer | None = None, overwrite: bool = False) -> None:
+    """Write `model`, and `tokenizer` if given, to a folder that `jf.load` reads back exactly.
+
+    The folder appears whole or not at all, and replaces an earlier one only with `overwrite=True`.
+
+    >>> jf.save(jf.load("sentence-transformers/all-MiniLM-L6-v2", dtype="int8"), "minilm-int8")
+    >>> jf.load("minilm-int8").dtype
+    'int8'
+    """
+    check_writable(model, tokenizer)
+    with atomic_folder(folder, overwrite=overwrite) as draft:
+        write_saved(model, draft, tokenizer)
+
+
+def write_saved(model: Model, folder: Path, tokenizer: Tokenizer | None) -> None:
+    tensors: dict[str, Any] = {}
+    for path, weight in named_weights(model).items():
+        value = weight.get_value()
+        if isinstance(value, Int8Matrix):
+            tensors |= {f"{path}.{part}": getattr(value, part) for part in INT8_PARTS}
+        else:
+            tensors[path] = value
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "dtype": model.dtype,
+        "block_size": BLOCK if model.dtype == "int8" else None,
+        "head": model.head_name,
+        "recipe": _recipe_to_json(model.head.recipe) if model.head_name == "embedding" else None,
+        "config": model.config.to_dict(),
+    }
+    write_safetensors(folder / WEIGHTS, tensors)
+    if tokenizer is not None:
+        codec_of(tokenizer).save(folder)
+    # Last, so that even the hidden draft of a killed save does not load.
+    write_json(folder / MANIFEST, manifest)
+
+
+def check_writable(model: Any, tokenizer: Any) -> None:
+    check_model(model)
+    if has_lora(model):
+        raise InputError("This model has LoRA. Use jf.training.merge_lora first, or jf.training.save_lora instead.")
+    if not isinstance(tokenizer, Tokenizer | None):
+        raise InputError(f"tokenizer must come from jf.load_tokenizer, not be a {type(tokenizer).__name__}.")
+
+
+def write_json(path: Path, content: Any) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def _recipe_to_json(recipe: Recipe) -> dict[str, Any]:
+    stages = [{"kind": type(stage).__name__.lower(), **vars(stage)} for stage in recipe.stages]
+    return vars(recipe) | {"stages": stages, "prompts": dict(recipe.prompts)}

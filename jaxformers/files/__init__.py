@@ -1,1 +1,0 @@
-"""Finding a model's files, reading users' records, atomic writes and the error types. No JAX."""

@@ -1,0 +1,1 @@
+"""Finding and fetching a model's files. No JAX."""

@@ -1,0 +1,1 @@
+"""The forms that a weight matrix can take."""

@@ -1,0 +1,76 @@
+"""DistilBERT (Sanh et al., 2019): BERT without segments or a pooler, under other names."""
+
+from jaxformers.models.architecture import Architecture, HeadSpec
+from jaxformers.models.config import ACTIVATION_NAMES, Config
+from jaxformers.models.families.bert import Bert
+from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenHead
+
+
+def _backbone(config: Config) -> Bert:
+    backbone = Bert(config, has_pooler=False)
+    for block in backbone.blocks:
+        block.attended_dropout = 0.0  # Unlike BERT, it drops only the feed-forward layer's output.
+    return backbone
+
+
+DISTILBERT = Architecture(
+    torch_class="DistilBertModel",
+    prefix="distilbert.",
+    keys={
+        "vocab_size": ("vocab_size", 30522),
+        "hidden_size": ("dim", 768),
+        "num_hidden_layers": ("n_layers", 6),
+        "num_attention_heads": ("n_heads", 12),
+        "intermediate_size": ("hidden_dim", 3072),
+        "max_position_embeddings": ("max_position_embeddings", 512),
+        "hidden_act": ("activation", "gelu"),
+        "embedding_dropout": ("dropout", 0.1),
+        "hidden_dropout": ("dropout", 0.1),
+        "attention_dropout": ("attention_dropout", 0.1),
+        "classifier_dropout": ("seq_classif_dropout", 0.2),
+        "span_dropout": ("qa_dropout", 0.1),
+        "pad_token_id": ("pad_token_id", 0),
+    },
+    fixed={"is_causal": False, "pruned_heads": {}},
+    backbone=_backbone,
+    names={
+        "words": "embeddings.word_embeddings",
+        # With sinusoidal_pos_embds, the table is stored here all the same.
+        "positions": "embeddings.position_embeddings",
+        "norm": "embeddings.LayerNorm",
+        "blocks.{}.attention.qkv": (
+            "transformer.layer.{}.attention.q_lin",
+            "transformer.layer.{}.attention.k_lin",
+            "transformer.layer.{}.attention.v_lin",
+        ),
+        "blocks.{}.attention.out": "transformer.layer.{}.attention.out_lin",
+        "blocks.{}.attention_norm": "transformer.layer.{}.sa_layer_norm",
+        "blocks.{}.feed_forward.up": "transformer.layer.{}.ffn.lin1",
+        "blocks.{}.feed_forward.down": "transformer.layer.{}.ffn.lin2",
+        "blocks.{}.feed_forward_norm": "transformer.layer.{}.output_layer_norm",
+    },
+    heads={
+        "masked-lm": HeadSpec(
+            "DistilBertForMaskedLM",
+            lambda config: LanguageHead(config, bias=True, transform=ACTIVATION_NAMES[config.hidden_act]),
+            {
+                "dense": "vocab_transform",
+                "norm": "vocab_layer_norm",
+                "decoder": "vocab_projector",
+                "bias": "vocab_projector.bias",
+            },
+        ),
+        "sequence-classification": HeadSpec(
+            "DistilBertForSequenceClassification",
+            lambda config: SequenceHead(config, "first", transform="relu"),
+            {"dense": "pre_classifier", "classifier": "classifier"},
+        ),
+        "token-classification": HeadSpec(
+            "DistilBertForTokenClassification",
+            lambda config: TokenHead(config, dropout=config.hidden_dropout),
+            {"classifier": "classifier"},
+        ),
+        "question-answering": HeadSpec("DistilBertForQuestionAnswering", SpanHead, {"classifier": "qa_outputs"}),
+    },
+    leftovers=r"embeddings\.position_ids",
+)
