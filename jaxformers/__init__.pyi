@@ -5,6 +5,8 @@ from .checkpoints.reading.from_torch import from_torch as from_torch
 from .checkpoints.reading.loading import load as load
 from .checkpoints.writing.export import export as export
 from .checkpoints.writing.saved import save as save
+from .errors import CheckpointError as CheckpointError
+from .errors import InputError as InputError
 from .models.model import Model as Model
 from .models.model import Output as Output
 from .parity.compare import check_parity as check_parity

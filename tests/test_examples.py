@@ -30,7 +30,6 @@ COMMANDS_NOT_RUN = {
     r"(\S*/)?pip ": "it would change the environment under test",
     r"\S*python (-m benchmarks|benchmarks/)": "benchmarks need the peers, and a machine to themselves",
 }
-DOCSTRINGS_NOT_RUN = {"jf.Generator.attribute": "the real CTRL is a download of 6.6 GB"}
 # The rest are also marked slow, so that CI runs them once and not again on the newest JAX.
 QUICK = re.compile(r"jf\.(kernels|Tokenizer|load_tokenizer|Embedder)|tokenizers\.md|from-flax\.md")
 
@@ -104,8 +103,6 @@ def inputs(tmp_path_factory):
 @pytest.mark.hub
 @pytest.mark.parametrize("name", [case(name, name) for name in DOCSTRINGS])
 def test_docstring(name, tmp_path, monkeypatch):
-    if name in DOCSTRINGS_NOT_RUN:
-        pytest.skip(DOCSTRINGS_NOT_RUN[name])
     require_what_it_names(DOCSTRINGS[name])
     monkeypatch.chdir(tmp_path)
     test = doctest.DocTestParser().get_doctest(DOCSTRINGS[name], {"jax": jax, "jf": jf, "np": np}, name, None, None)

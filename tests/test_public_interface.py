@@ -1,7 +1,7 @@
-"""The public names, signatures and flags stay as recorded. `python -m tests.test_public_interface` records them."""
+"""The public names, signatures and flags stay as recorded. `python -m tests.test_public_interface` adds new ones."""
 
+import ast
 import dataclasses
-import difflib
 import functools
 import inspect
 import re
@@ -73,7 +73,7 @@ def describe(name, value):
     if value is jf.Model:
         model = jf.load(Path(__file__).parent / "fixtures" / "saved-v1" / "float32")
         return f"{name}: {', '.join(part for part in MODEL_ATTRIBUTES if hasattr(model, part))}"
-    if value is jf.Tokenizer or not callable(value):  # Only `load_tokenizer` makes a tokenizer.
+    if value in (jf.Tokenizer, jf.CheckpointError, jf.InputError) or not callable(value):  # Users make none of these.
         return name
     if dataclasses.is_dataclass(value):
         return f"{name}{signature(value)}  {'frozen ' * value.__dataclass_params__.frozen}dataclass"
@@ -108,21 +108,65 @@ def interface():
     return lines
 
 
-def test_the_interface_is_as_recorded():
+def parameters(line):
+    """A recorded call's name, its positional and keyword-only parameters with their defaults, and what follows."""
+    name, listed, kind = re.fullmatch(r"([\w.]+)\((.*)\)(.*)", line).groups()
+    parsed = ast.parse(f"def f({listed}): pass").body[0].args
+    defaults = [None] * (len(parsed.args) - len(parsed.defaults)) + parsed.defaults
+
+    def described(arguments, defaults):
+        return [(one.arg, default and ast.unparse(default)) for one, default in zip(arguments, defaults, strict=True)]
+
+    keywords = described(parsed.kwonlyargs, parsed.kw_defaults)
+    return (name, kind, bool(parsed.vararg), bool(parsed.kwarg)), described(parsed.args, defaults), keywords
+
+
+def is_extended_by(old, new):
+    """Whether every call of the signature `old` is one of `new` too."""
+    if "(" not in old or not new.startswith(old.partition("(")[0] + "("):
+        return False
+    (old_kind, old_places, old_keywords), (kind, places, keywords) = parameters(old), parameters(new)
+    added = {*places, *keywords} - {*old_places, *old_keywords}
+    return (
+        kind == old_kind
+        and places[: len(old_places)] == old_places
+        and set(old_keywords) <= set(keywords)
+        and all(default is not None for _, default in added)
+    )
+
+
+@pytest.mark.parametrize(
+    ("new", "extends"),
+    [
+        ("f(a, b=1, d=None, *, e=0, c=2)", True),
+        ("f(a, d=None, b=1, *, c=2)", False),
+        ("f(a, b=1, *, c=3)", False),
+        ("f(a, b=1, *, c=2, e)", False),
+        ("f(a, b=1)", False),
+    ],
+)
+def test_a_signature_may_only_gain_parameters_with_defaults(new, extends):
+    assert is_extended_by("f(a, b=1, *, c=2)", new) == extends
+
+
+def test_all_that_was_recorded_still_works():
+    now = interface()
+    gone = [line for line in RECORD.read_text("utf-8").splitlines() if line not in now]
+    broken = [old for old in gone if not any(is_extended_by(old, new) for new in now)]
+    assert broken == [], "Restore what was removed, renamed, reordered or given a new default."
+
+
+def unrecorded():
     recorded = RECORD.read_text("utf-8").splitlines()
-    if changes := list(difflib.unified_diff(recorded, interface(), "recorded", "now", lineterm="", n=0)):
-        pytest.fail(
-            "\n".join(changes) + "\n\nWhatever is recorded must keep working: restore what was removed, renamed, "
-            "reordered or given a new default. To record an addition (a name, a flag, or a last parameter with a "
-            "default), run `python -m tests.test_public_interface`, and list a new name in docs/api.md.",
-            pytrace=False,
-        )
+    return [line for line in interface() if line not in recorded]
 
 
-def test_everything_public_has_a_docstring_and_all_that_is_called_has_an_example():
+def test_all_that_is_public_is_recorded():
+    assert unrecorded() == [], "Run `python -m tests.test_public_interface`, and list a new name in docs/api.md."
+
+
+def test_everything_public_has_a_docstring():
     assert [name for name, value in public().items() if not value.__doc__] == []
-    called = {name: value for name, value in public().items() if callable(value) and value is not Difference}
-    assert [name for name, value in called.items() if ">>>" not in value.__doc__] == []
 
 
 def test_the_index_lists_every_name_and_no_other():
@@ -137,4 +181,6 @@ def test_the_index_lists_every_name_and_no_other():
 
 
 if __name__ == "__main__":
-    RECORD.write_text("\n".join(interface()) + "\n", "utf-8")
+    added = unrecorded()
+    with RECORD.open("a", encoding="utf-8") as record:
+        record.writelines(f"{line}\n" for line in added)

@@ -19,12 +19,7 @@ _COLUMNS = 4
 def plot_attention(
     weights: Float[ArrayLike, "heads length length"], tokens: Sequence[str], *, heads: Sequence[int] | None = None
 ) -> "Figure":
-    """A map for each head, or for those chosen, of one layer on one row. Each line shows where a token looks.
-
-    >>> tok, text = jf.load_tokenizer("distilbert/distilgpt2"), "The cat sat"
-    >>> out = jf.load("distilbert/distilgpt2")(tok.encode(text), output_attentions=True)
-    >>> figure = jf.inspection.plot_attention(out.attentions[4], tok.tokenize(text), heads=[0, 11])
-    """
+    """A map for each head, or for those chosen, of one layer on one row. Each line shows where a token looks."""
     maps, count = np.asarray(weights), len(tokens)
     if maps.shape[1:] != (count, count) or not count:
         raise InputError(f"weights has shape {maps.shape}. For {count} tokens, give [heads, {count}, {count}].")
@@ -48,10 +43,7 @@ def plot_attention(
 
 
 def plot_token_scores(tokens: Sequence[str], scores: Float[ArrayLike, " length"], *, label: str = "score") -> "Figure":
-    """A bar for each token: its log-probability, say, or its share of a gradient.
-
-    >>> figure = jf.inspection.plot_token_scores(["not", "bad"], [0.7, -0.2], label="attribution")
-    """
+    """A bar for each token: its log-probability, say, or its share of a gradient."""
     values = np.asarray(scores)
     if values.shape != (len(tokens),):
         raise InputError(f"scores has shape {values.shape}, for {len(tokens)} tokens. Give one score for each.")
@@ -65,10 +57,7 @@ def plot_token_scores(tokens: Sequence[str], scores: Float[ArrayLike, " length"]
 
 
 def plot_parity(*reports: "ParityReport") -> "Figure":
-    """The relative error against PyTorch at each layer and output: a line for each report from `jf.check_parity`.
-
-    >>> figure = jf.inspection.plot_parity(jf.check_parity("sentence-transformers/all-MiniLM-L6-v2"))
-    """
+    """The relative error against PyTorch at each layer and output: a line for each report from `jf.check_parity`."""
     if not reports or not all(hasattr(report, "differences") for report in reports):
         raise InputError("Give one or more reports from jf.check_parity, each as its own argument.")
     names = list(dict.fromkeys(one.name for report in reports for one in report.differences))

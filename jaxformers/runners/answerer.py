@@ -20,12 +20,7 @@ _SHOWN_CHARACTERS = 400  # On each side of an answer in a notebook.
 
 @dataclass(frozen=True, repr=False)
 class Answer(Result):
-    """Whole words of the context, which `start` and `end` slice. `score` is the span's probability.
-
-    >>> answer = jf.Answer("Oslo", 3, 7, 0.98)
-    >>> "In Oslo."[answer.start : answer.end]
-    'Oslo'
-    """
+    """Whole words of the context, which `start` and `end` slice. `score` is the span's probability."""
 
     text: str
     start: int

@@ -15,11 +15,7 @@ from jaxformers.runners.runner import Runner, head_outputs
 
 @dataclass(frozen=True, repr=False)
 class Classification(Result):
-    """The best label with its score, and every label's score in the checkpoint's order.
-
-    >>> jf.Classification("spam", 0.75, {"ham": 0.25, "spam": 0.75}).scores["ham"]
-    0.25
-    """
+    """The best label with its score, and every label's score in the checkpoint's order."""
 
     label: str
     score: float

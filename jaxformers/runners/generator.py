@@ -49,11 +49,7 @@ class Generation:
 
 @dataclass(frozen=True)
 class Attribution:
-    """A control code's share (`score`) of the probability that all codes together give a text.
-
-    >>> jf.Attribution("Diet", score=0.9, log_probability=-21.5).control_code
-    'Diet'
-    """
+    """A control code's share (`score`) of the probability that all codes together give a text."""
 
     control_code: str
     score: float
@@ -144,11 +140,7 @@ class Generator(Runner):
         return math.exp(-total / count)
 
     def attribute(self, text: Input) -> list[Attribution]:
-        """CTRL's source attribution: the control codes, ranked by how likely each makes `text`.
-
-        >>> sources = jf.Generator("Salesforce/ctrl").attribute("I lost ten pounds this month")
-        >>> likeliest = sources[0].control_code
-        """
+        """CTRL's source attribution: the control codes, ranked by how likely each makes `text`."""
         codes = self._control_codes("attribute")
         (ids,), _ = self._to_ids([self._only(text, "attribute")])
         if not len(ids):

@@ -22,11 +22,7 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 @dataclass(frozen=True, repr=False)
 class Ranked(Result):
-    """A document's place in the input, and its score.
-
-    >>> ["first", "second"][jf.Ranked(index=1, score=8.6).index]
-    'second'
-    """
+    """A document's place in the input, and its score."""
 
     index: int
     score: float

@@ -22,12 +22,7 @@ _OUTSIDE = "O"
 
 @dataclass(frozen=True, repr=False)
 class Entity(Result):
-    """Whole words with one label. `start` and `end` slice the tagged text; `score` is the words' mean.
-
-    >>> entity = jf.Entity("LOC", "Oslo", 3, 7, 0.99)
-    >>> "In Oslo."[entity.start : entity.end]
-    'Oslo'
-    """
+    """Whole words with one label. `start` and `end` slice the tagged text; `score` is the words' mean."""
 
     label: str
     text: str

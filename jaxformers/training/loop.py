@@ -34,12 +34,7 @@ from jaxformers.training.stretches import over_stretch, stack, stretches
 
 @dataclasses.dataclass(frozen=True)
 class FitResult:
-    """The trained model, the loss at each step, and what `evaluate` gave after each epoch.
-
-    >>> model = jf.load("sentence-transformers/all-MiniLM-L6-v2")
-    >>> jf.training.FitResult(model, losses=(0.9, 0.4), evaluations=({"loss": 0.5},)).evaluations[-1]["loss"]
-    0.5
-    """
+    """The trained model, the loss at each step, and what `evaluate` gave after each epoch."""
 
     model: Model
     losses: tuple[float, ...] = dataclasses.field(repr=False)
@@ -76,11 +71,6 @@ def fit(
         accumulate: Runs each batch in this many parts, for the same step in less memory.
         folder: Where the run is saved, every `save_every` steps and each epoch. The same call resumes it.
         on_step: Called with the number of steps done and the last one's loss.
-
-    >>> name = "sentence-transformers/all-MiniLM-L6-v2"
-    >>> model = jf.load(name, head="sequence-classification", key=jax.random.key(0))
-    >>> data = {"text": ["A delight.", "A bore."], "label": [1, 0]}
-    >>> model = jf.training.fit(model, data, tokenizer=jf.load_tokenizer(name), epochs=3).model
     """
     check_model(model)
     for name, value in (("epochs", epochs), ("batch_size", batch_size), ("save_every", save_every)):

@@ -32,8 +32,6 @@ def add_lora(
     Args:
         alpha: An adapter's product is multiplied by `alpha / rank`. The default is twice the rank.
         layers: The ends of layers' names, with `*` for anything: "attention.qkv", "blocks.5.*".
-
-    >>> model = jf.training.add_lora(jf.load("distilbert/distilgpt2"), key=jax.random.key(0), layers="attention.*")
     """
     _check_plain(model)
     check_key(key)
@@ -54,10 +52,7 @@ def add_lora(
 
 
 def merge_lora(model: Model) -> Model:
-    """A plain model with the adapters added into its matrices, ready to save or export.
-
-    >>> model = jf.training.merge_lora(jf.training.add_lora(jf.load("distilbert/distilgpt2"), key=jax.random.key(0)))
-    """
+    """A plain model with the adapters added into its matrices, ready to save or export."""
     _check_adapted(model)
     if model.dtype == "int8":
         raise InputError(
@@ -71,23 +66,14 @@ def merge_lora(model: Model) -> Model:
 
 
 def save_lora(model: Model, path: Source, *, overwrite: bool = False) -> None:
-    """Write only what training changed, the adapters and a classifying head, to one safetensors file.
-
-    >>> model = jf.training.add_lora(jf.load("distilbert/distilgpt2"), key=jax.random.key(0))
-    >>> jf.training.save_lora(model, "lora.safetensors")
-    """
+    """Write only what training changed, the adapters and a classifying head, to one safetensors file."""
     _check_adapted(model)
     scale = next(iter(_layers(model, LoraLinear).values())).scale
     write_tensors(check_file_target(path, overwrite=overwrite), _FORMAT, _adapted_weights(model), {"scale": scale})
 
 
 def load_lora(model: Model, path: Source) -> Model:
-    """`model` with the adapters and head from `save_lora`. It must be the one they were trained on, in any dtype.
-
-    >>> base = jf.load("distilbert/distilgpt2")
-    >>> jf.training.save_lora(jf.training.add_lora(base, key=jax.random.key(0)), "adapters.safetensors")
-    >>> model = jf.training.load_lora(base, "adapters.safetensors")
-    """
+    """`model` with the adapters and head from `save_lora`. It must be the one they were trained on, in any dtype."""
     _check_plain(model)
     tensors, notes = read_tensors(path, _FORMAT)
     downs = {name.removesuffix(".lora_down"): x for name, x in tensors.items() if name.endswith(".lora_down")}

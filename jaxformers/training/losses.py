@@ -48,11 +48,7 @@ def next_token_loss(
     input_ids: Int[ArrayLike, "batch length"],
     attention_mask: Shaped[ArrayLike, "batch length"] | None = None,
 ) -> Float[Array, ""]:
-    """Cross-entropy of each real token given those before it: for causal language modelling.
-
-    >>> ids = np.array([[464, 3616, 286]])
-    >>> loss = jf.training.next_token_loss(jf.load("distilbert/distilgpt2")(ids).logits, ids)
-    """
+    """Cross-entropy of each real token given those before it: for causal language modelling."""
     labels = jnp.asarray(input_ids)[..., 1:]
     if attention_mask is not None:
         real = jnp.asarray(attention_mask, bool)

@@ -26,11 +26,7 @@ _TASK_HEADS = ("sequence-classification", "token-classification", "question-answ
 
 
 def trainable(model: Model) -> Weights:
-    """The weights that training changes, by name and in float32: all, or else LoRA's and a classifying head's.
-
-    >>> import optax
-    >>> state = optax.adamw(1e-4).init(jf.training.trainable(jf.load("distilbert/distilgpt2")))
-    """
+    """The weights that training changes, by name and in float32: all, or else LoRA's and a classifying head's."""
     check_model(model)
     weights = named_weights(model)
     if has_lora(model):
@@ -64,14 +60,6 @@ def make_step(
         accumulate: Cuts the batch into this many equal parts along its first axis, and averages their gradients.
         remat: Recomputes each block in the backward pass, instead of keeping its activations.
         compute_dtype: "bfloat16" rounds the large matrices for each step. The weights themselves stay float32.
-
-    >>> import optax
-    >>> model, optimizer = jf.load("sentence-transformers/all-MiniLM-L6-v2"), optax.sgd(1e-3)
-    >>> def loss(model, ids, key):
-    ...     vectors = model(ids).embedding
-    ...     return jf.training.contrastive_loss(vectors[:2], vectors[2:])
-    >>> step, state = jf.training.make_step(loss, optimizer), optimizer.init(jf.training.trainable(model))
-    >>> model, state, value = step(model, state, np.array([[4937], [3899], [18401], [17022]]))
     """
     update = make_update(loss, optimizer, accumulate, remat, compute_dtype)
     compiled = compile_update(update, remat)

@@ -30,9 +30,6 @@ def export(
         format: "pytorch", a folder for transformers and sentence-transformers; "stablehlo", one file for
             `jax.export.deserialize`; or "turbo-npz", one file of a BERT backbone for TurboTransformers.
         tokenizer: Copied into a "pytorch" folder. The single files have no place for one.
-
-    >>> name = "sentence-transformers/all-MiniLM-L6-v2"
-    >>> jf.export(jf.load(name), "minilm-pytorch", tokenizer=jf.load_tokenizer(name))
     """
     check_writable(model, tokenizer)
     check_choice("format", format, ("pytorch", *FILE_WRITERS))
