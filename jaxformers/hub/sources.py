@@ -4,9 +4,12 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxformers.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from jaxformers.hub.snapshots import Snapshot
 
 Source = str | os.PathLike[str]
 
@@ -19,26 +22,30 @@ class ModelFiles:
 
     name: str
     folder: Path
-    on_hub: frozenset[str] = frozenset()
     weights: str | None = None
     """Set when the source is a single `.npz` file in `folder`."""
+    snapshot: "Snapshot | None" = None
+    """Set when the source is on the Hub."""
 
     def __contains__(self, file: str) -> bool:
+        """Whether the file can be read. One that the model may have, but that cannot be fetched, gives a warning."""
         # Path.is_file raises for a name that is too long, which a damaged index can hold.
-        return file in self.on_hub or os.path.isfile(self.folder / file)  # noqa: PTH113
+        if os.path.isfile(self.folder / file):  # noqa: PTH113
+            return True
+        return self.snapshot is not None and _is_inside(file) and self.snapshot.offers(self.folder / file)
 
     def require(self, file: str) -> None:
-        relative = PurePosixPath(file.replace("\\", "/"))
-        if relative.is_absolute() or ".." in relative.parts or ":" in file:
+        if not _is_inside(file):
             raise CheckpointError(f"{self.name} names the file {file!r}, which is outside its folder.")
-        if file not in self:
+        exists = self.snapshot.has(self.folder / file) if self.snapshot else file in self
+        if not exists:
             raise CheckpointError(f"{self.name} has no file {file}.")
 
     def path(self, file: str) -> Path:
         self.require(file)
         path = self.folder / file
-        if not path.is_file():
-            _download(self.name, file, commit=self.folder.name)
+        if self.snapshot and not path.is_file():
+            self.snapshot.download(path)
         with path.open("rb") as stream:
             if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
@@ -66,7 +73,7 @@ class ModelFiles:
 
 
 def open_source(source: Source, revision: str | None = None) -> ModelFiles:
-    """Find a model by folder or Hub name. A cached model is opened without the network."""
+    """Find a model by folder or Hub name. A cached model stays at its commit, and opens without the network."""
     if not isinstance(source, str | os.PathLike):
         raise CheckpointError(f"Expected a Hugging Face name or a folder, not {type(source).__name__}.")
     name, folder = os.fspath(source), Path(source).expanduser()
@@ -82,75 +89,13 @@ def open_source(source: Source, revision: str | None = None) -> ModelFiles:
         raise CheckpointError(f"{name} is a file. Give the folder that holds the model: {folder.parent}")
     if not isinstance(source, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise CheckpointError(f"There is no folder {name}.")
-    return _open_hub(name, revision)
+
+    from jaxformers.hub.snapshots import open_snapshot  # huggingface-hub is slow to import, and folders need none.
+
+    snapshot = open_snapshot(name, revision)
+    return ModelFiles(name, snapshot.folder, snapshot=snapshot)
 
 
-def _open_hub(name: str, revision: str | None) -> ModelFiles:
-    import huggingface_hub as hub  # Slow to import, and folders do not need it.
-    from huggingface_hub.errors import CachedRepoTreeNotFoundError, HfHubHTTPError
-
-    def cached_listing() -> frozenset[str]:
-        try:
-            return frozenset(file.path for file in hub.get_cached_repo_tree(name, revision=revision))
-        except CachedRepoTreeNotFoundError:
-            return frozenset()
-
-    try:
-        # Downloading no file still records the repository's listing, which tells a file that the
-        # model lacks from one that is not cached yet.
-        folder = hub.snapshot_download(
-            name,
-            revision=revision,
-            allow_patterns=["config.json"],
-            local_files_only=bool(cached_listing()) and _is_cached(name, revision),
-            tqdm_class=_silent_bar(),
-        )
-        return ModelFiles(name, Path(folder), cached_listing())
-    except (OSError, ValueError, HfHubHTTPError) as error:
-        raise _hub_error(name, error) from None
-
-
-def _is_cached(name: str, revision: str | None) -> bool:
-    from huggingface_hub import try_to_load_from_cache
-
-    return isinstance(try_to_load_from_cache(name, "config.json", revision=revision), str)
-
-
-def _silent_bar() -> type:
-    from tqdm import tqdm
-
-    class SilentBar(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})
-
-    return SilentBar
-
-
-def _download(name: str, file: str, commit: str) -> None:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import HfHubHTTPError
-
-    try:
-        hf_hub_download(name, file, revision=commit)
-    except (OSError, HfHubHTTPError) as error:
-        raise _hub_error(name, error) from None
-
-
-def _hub_error(name: str, error: BaseException) -> CheckpointError:
-    from huggingface_hub import errors
-
-    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-    if isinstance(cause, errors.RevisionNotFoundError):
-        return CheckpointError(f"{name} has no such revision on the Hugging Face Hub.")
-    if isinstance(cause, ValueError):
-        return CheckpointError(f"{name!r} is neither a folder nor a Hugging Face name.")
-    if isinstance(cause, errors.HfHubHTTPError) and (status := cause.response.status_code) in (401, 403, 404):
-        return CheckpointError(
-            f"{name} is not a folder, and the Hugging Face Hub does not serve it (HTTP {status}). "
-            "Check the name, or log in with `hf auth login` if the model is private."
-        )
-    reason = str(cause or error).strip().split("\n")[0]
-    return CheckpointError(
-        f"{name} is not cached and could not be fetched from the Hugging Face Hub ({reason}). "
-        "Check the connection, or give a folder."
-    )
+def _is_inside(file: str) -> bool:
+    relative = PurePosixPath(file.replace("\\", "/"))
+    return not (relative.is_absolute() or ".." in relative.parts or ":" in file)

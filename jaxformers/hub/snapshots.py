@@ -1,0 +1,163 @@
+"""One commit of a model on the Hub, and the part of it that huggingface-hub's cache holds.
+
+Other libraries share that cache. So a cached branch is never moved, and nothing is added that they read but the
+model's own files.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import warnings
+from pathlib import Path
+from urllib.parse import quote
+
+import huggingface_hub as hub
+
+from jaxformers.errors import CheckpointError
+from jaxformers.hub import client
+
+# Small files, one of which any model has. Fetching one makes huggingface-hub note the revision's commit.
+_FIRST_FILES = (
+    "config.json",
+    "jaxformers.json",
+    "tokenizer_config.json",
+    "modules.json",
+    "adapter_config.json",
+    "tokenizer.json",
+    "vocab.json",
+    "vocab.txt",
+    ".gitattributes",
+)
+_SMALL = (".json", ".jinja", ".txt")
+_INDEX = ".index.json"
+
+
+class Snapshot:
+    """Its methods take paths under `folder`. It asks the Hub only what the cache cannot tell."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.folder, self._commit = name, folder, folder.name
+        # Not huggingface-hub's own marks, since a mirror may lack a file that the Hub has.
+        self._absent = folder.parents[1] / ".jaxformers-absent" / self._commit
+        self._warned: set[str] = set()
+
+    def has(self, path: Path) -> bool:
+        """Whether the model has a file. Raises if that cannot be told, or if the file cannot be fetched."""
+        file = self._file(path)
+        if os.path.isfile(path):  # noqa: PTH113
+            return True
+        if self._is_known_absent(file):
+            return False
+        if self._failure:
+            raise client.fetch_error(self.name, f"{file} of {self.name}", self._failure)
+        try:
+            exists = file in self._listing if self._listing else client.serves(self.name, file, self._commit)
+        except Exception as error:
+            raise client.fetch_error(self.name, f"{file} of {self.name}", error) from None
+        if not exists:
+            with contextlib.suppress(OSError, ValueError):  # A read-only cache only means asking again.
+                self._absent.mkdir(parents=True, exist_ok=True)
+                self._mark(file).touch()
+        return exists
+
+    def offers(self, path: Path) -> bool:
+        """`has`, for an uncached file that a model can do without. With no Hub, it warns and does without."""
+        file, formats = self._file(path), _weight_files()
+        cached = [name for name in formats if (path.parent / name).is_file()] if path.name in formats else []
+        if cached and formats.index(cached[0]) < formats.index(path.name):
+            return False  # The same weights, in a format that would not be chosen.
+        if self._is_known_absent(file):
+            return False
+        if self._failure and path.name in formats and not cached:
+            raise client.fetch_error(self.name, f"The weights file of {self.name}", self._failure)
+        if self._failure:
+            self._warn(file, client.reason(self._failure))
+            return False
+        exists = self.has(path)
+        if exists and file.endswith(_SMALL) and path.name not in formats:
+            self.download(path)  # So that the next load need not ask.
+        return exists
+
+    def download(self, path: Path) -> None:
+        file = self._file(path)
+        try:
+            client.download(self.name, file, self._commit)
+        except Exception as error:
+            raise client.fetch_error(self.name, f"{file} of {self.name}", error) from None
+
+    def _file(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
+
+    def _mark(self, file: str) -> Path:
+        return self._absent / quote(file, safe="", errors="replace")
+
+    def _is_known_absent(self, file: str) -> bool:
+        if self._cached_listing:
+            return file not in self._cached_listing
+        if os.path.isfile(self._mark(file)):  # noqa: PTH113
+            return True
+        with contextlib.suppress(ValueError):  # For a name that no file can have.
+            found = hub.try_to_load_from_cache(self.name, file, revision=self._commit)
+            return not isinstance(found, str | None)  # Its third answer is that the Hub said there is none.
+        return True
+
+    @functools.cached_property
+    def _cached_listing(self) -> frozenset[str] | None:
+        return client.cached_listing(self.name, self._commit)
+
+    @functools.cached_property
+    def _listing(self) -> frozenset[str] | None:
+        return self._cached_listing or client.listing(self.name, self._commit)
+
+    @functools.cached_property
+    def _failure(self) -> Exception | None:
+        """Why the Hub does not serve this commit. Only when it does can a 404 mean that a file is absent."""
+        paths = [*(self.folder / name for name in _FIRST_FILES), *sorted(self.folder.rglob("*"))]
+        file = self._file(next(filter(Path.is_file, paths), paths[0]))
+        try:
+            commit = client.commit_of(self.name, file, self._commit)
+        except Exception as error:
+            return error
+        return None if commit == self._commit else CheckpointError(f"it does not serve commit {self._commit}")
+
+    def _warn(self, file: str, reason: str) -> None:
+        if self._cached_listing:
+            problem = f"{self.name} has a file {file} that is not cached"
+        elif (self.folder / "modules.json").is_file() or self._is_known_absent("modules.json"):
+            problem = f"{self.name} may have settings in files that are not cached"
+        else:
+            problem = f"{self.name} may have files that are not cached, such as sentence-transformers' modules.json"
+        if problem not in self._warned:
+            self._warned.add(problem)
+            warnings.warn(
+                f"{problem}, and the Hugging Face Hub cannot be asked ({reason}). It is loaded from the cached files "
+                "alone, which can change its results. Load it once with the Hub in reach.",
+                stacklevel=1,
+            )
+
+
+def open_snapshot(name: str, revision: str | None) -> Snapshot:
+    try:
+        folder = client.cached_folder(name, revision) or _first_download(name, revision)
+    except Exception as error:
+        raise client.open_error(name, revision, error) from None
+    if folder is None:
+        raise client.not_served(name, "HTTP 404 for config.json")
+    return Snapshot(name, folder)
+
+
+def _first_download(name: str, revision: str | None) -> Path | None:
+    for file in _FIRST_FILES:
+        if client.serves(name, file, revision):
+            return client.download(name, file, revision).parent
+    return None
+
+
+@functools.cache
+def _weight_files() -> tuple[str, ...]:
+    """In the order that loading prefers them. A pickle needs PyTorch."""
+    older = ["pytorch_model.bin", "flax_model.msgpack", "bert.npz"]
+    if importlib.util.find_spec("torch") is None:
+        older.append(older.pop(0))
+    return tuple(name + end for name in ["model.safetensors", *older] for end in ("", _INDEX))
