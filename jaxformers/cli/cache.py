@@ -1,7 +1,7 @@
-"""The commands' cache folder: entries that are whole and checked, or absent.
+"""The commands' cache folder: what JAX's own cache does not do, which is checksums and one limit on everything.
 
-It takes no lock. An entry appears by one rename and is checked before each use, so the worst that another
-process can cause is a miss.
+An entry is a folder, of compiled programs or of an int8 model. There is no lock. Files are checked before each use,
+so the worst that another process can cause is a miss.
 """
 
 import contextlib
@@ -10,33 +10,19 @@ import math
 import os
 import re
 import shutil
-import time
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import platformdirs
 
 from jaxformers.errors import InputError
-from jaxformers.records.atomic import atomic_folder
 
 _DEFAULT_MEGABYTES = "4000"
-_CHECKSUM = "checksum"
 # The folder may be one that the user keeps other things in, so nothing but these names is ever removed.
-_OURS = re.compile(r"\.?(program|int8)-[0-9a-f]{64}(\.\w+\.partial)?")
-_ABANDONED_SECONDS = 3600
-
-
-class _Entry(NamedTuple):
-    used: float
-    size: int
-    path: Path
-
-    @property
-    def is_draft(self) -> bool:
-        return self.path.name.startswith(".")
+_OURS = re.compile(r"\.?(programs?|int8)-[0-9a-f]{64}(\.\w+\.partial)?")
+# JAX rewrites the last two, if it has been given a size limit.
+_UNCHECKED = (".crc", "-atime", ".lockfile")
 
 
 @dataclass(frozen=True)
@@ -47,50 +33,33 @@ class Cache:
     limit: int
     """In bytes."""
 
-    def find(self, name: str) -> Path | None:
-        """The entry's folder, if it is as it was written. A damaged one is removed, so that `add` can mend it."""
-        entry = self.folder / name
+    def entry(self, kind: str, *depends_on: object) -> Path:
+        """The place of a "programs" or "int8" entry, from everything that could change its content."""
         with contextlib.suppress(OSError):
-            if (entry / _CHECKSUM).read_bytes() == _checksum(name, entry):
-                with contextlib.suppress(OSError):  # A read-only cache is still of use.
-                    os.utime(entry)
-                return entry
-        _remove(entry)
-        return None
-
-    def add(self, name: str, size: int, write: Callable[[Path], object]) -> None:
-        """Keep the files, of about `size` bytes, that `write` puts in a folder."""
-        if size > self.limit:
-            return
-        # InputError means that another process has added this entry first.
-        with contextlib.suppress(OSError, InputError):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # Programs are code that will be run.
-            self._shrink_to(self.limit - size)
-            with atomic_folder(self.folder / name, overwrite=False) as draft:
-                write(draft)
-                (draft / _CHECKSUM).write_bytes(_checksum(name, draft))
-        self._shrink_to(self.limit)
+        return self.folder / f"{kind}-{hashlib.sha256(ascii(depends_on).encode()).hexdigest()}"
 
     def size(self) -> int:
-        return sum(entry.size for entry in self._entries())
+        return sum(size for _, size, _ in self._entries())
 
-    def _shrink_to(self, room: int) -> None:
-        """Remove what killed processes left, and then the entries that were used longest ago."""
-        for entry in sorted(self._entries(), reverse=True):
-            if entry.is_draft:
-                if entry.used < time.time() - _ABANDONED_SECONDS:
-                    _remove(entry.path)
-            elif (room := room - entry.size) < 0:
-                _remove(entry.path)
+    def trim(self) -> None:
+        """Remove the entries that were used longest ago, and those in version 0.1's layout, which nothing reads."""
+        room = self.limit
+        for _, size, entry in sorted(self._entries(), reverse=True):
+            if size <= room and not os.path.lexists(entry / "checksum"):
+                room -= size
+            else:
+                remove(entry)
 
-    def _entries(self) -> list[_Entry]:
+    def _entries(self) -> list[tuple[float, int, Path]]:
+        """When each was last used, its size, and its place."""
         entries = []
         with contextlib.suppress(OSError):
-            for path in self.folder.iterdir():
-                if _OURS.fullmatch(path.name):
+            for entry in self.folder.iterdir():
+                if _OURS.fullmatch(entry.name):
                     with contextlib.suppress(OSError):  # Another process may be removing it.
-                        size = sum(file.stat().st_size for file in path.iterdir())
-                        entries.append(_Entry(path.stat().st_mtime, size, path))
+                        size = sum(file.stat().st_size for file in entry.iterdir())
+                        entries.append((entry.stat().st_mtime, size, entry))
         return entries
 
 
@@ -106,25 +75,35 @@ def user_cache() -> Cache | None:
     raise InputError(f"JAXFORMERS_CACHE_MB is {megabytes!r}. Give a number of megabytes, such as {_DEFAULT_MEGABYTES}.")
 
 
-def entry_name(kind: str, *depends_on: object) -> str:
-    """The name of a "program" or "int8" entry, from everything that could change its content."""
-    return f"{kind}-{hashlib.sha256(ascii(depends_on).encode()).hexdigest()}"
+def check(entry: Path) -> bool:
+    """Note the checksums of an entry's new files, and remove its altered ones. Returns whether it can be used."""
+    try:
+        for file in entry.iterdir():
+            if not file.name.endswith(_UNCHECKED):
+                _check_file(file)
+    except OSError:
+        return False
+    with contextlib.suppress(OSError):  # A read-only cache is still of use.
+        os.utime(entry)
+    return True
 
 
-def _checksum(name: str, folder: Path) -> bytes:
-    """A CRC, since the enemy is accident and a model has to be checked at every start."""
-    lines = [name]
-    for file in sorted(folder.iterdir()):
-        if file.name != _CHECKSUM:
-            crc = 0
-            with file.open("rb") as stream:
-                while block := stream.read(2**20):
-                    crc = zlib.crc32(block, crc)
-                lines.append(f"{file.name!a} {stream.tell()} {crc:08x}")
-    return "\n".join(lines).encode()
-
-
-def _remove(entry: Path) -> None:
+def remove(entry: Path) -> None:
     shutil.rmtree(entry, ignore_errors=True)
     with contextlib.suppress(OSError):  # In case a file has taken the folder's place.
         entry.unlink()
+
+
+def _check_file(file: Path) -> None:
+    """By a CRC, since the enemy is accident and a model has to be checked at every start."""
+    crc = 0
+    with file.open("rb") as stream:
+        while block := stream.read(2**20):
+            crc = zlib.crc32(block, crc)
+    note = file.with_name(f"{file.name}.crc")
+    if not note.exists():
+        with contextlib.suppress(OSError):
+            note.write_bytes(b"%08x" % crc)
+    elif note.read_bytes() != b"%08x" % crc:
+        file.unlink()
+        note.unlink()

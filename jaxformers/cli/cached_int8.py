@@ -11,9 +11,10 @@ import tokenizers
 from jaxformers.checkpoints.reading.loading import load, open_checkpoint
 from jaxformers.checkpoints.writing.saved import write_saved
 from jaxformers.cli import fingerprints
-from jaxformers.cli.cache import Cache, entry_name
-from jaxformers.errors import CheckpointError
+from jaxformers.cli.cache import Cache, check, remove
+from jaxformers.errors import CheckpointError, InputError
 from jaxformers.hub.sources import ModelFiles, open_source
+from jaxformers.records.atomic import atomic_folder
 from jaxformers.runners.runner import Runner
 from jaxformers.text.loading import has_tokenizer, tokenizer_from
 
@@ -40,15 +41,20 @@ def int8_runner(kind: type[R], source: str, cache: Cache) -> R:
     tokenizer = tokenizer_from(files)
     software = (fingerprints.package(), jax.__version__, tokenizers.__version__)
     hardware = (fingerprints.processor(), jax.devices()[0].device_kind)
-    # With the head in the name, a checkpoint that does not fit the command misses, and is refused by its own name.
-    name = entry_name("int8", kind._head, sorted(files.opened.items()), software, hardware)
+    # With the runner in the name, a checkpoint that does not fit the command misses, and is refused by its own name.
+    entry = cache.entry("int8", kind.__name__, sorted(files.opened.items()), software, hardware)
 
-    if entry := cache.find(name):
-        with contextlib.suppress(OSError, CheckpointError):  # Another process may just have removed it.
+    if check(entry):
+        with contextlib.suppress(OSError, CheckpointError):  # A file was damaged, or has just been removed.
             return kind(load(entry), tokenizer=tokenizer)
+    remove(entry)
     runner = kind(source, tokenizer=tokenizer, dtype="int8")
-    size = sum(leaf.nbytes for leaf in jax.tree.leaves(runner.model))
-    cache.add(name, size, lambda draft: write_saved(runner.model, draft, None))
+    if sum(leaf.nbytes for leaf in jax.tree.leaves(runner.model)) <= cache.limit:
+        # InputError means that another process has added this entry first.
+        with contextlib.suppress(OSError, InputError), atomic_folder(entry, overwrite=False) as draft:
+            write_saved(runner.model, draft, None)
+            check(draft)
+        cache.trim()
     return runner
 
 

@@ -1,66 +1,36 @@
-"""JAX's persistent compilation cache, kept in the commands' folder.
-
-JAX names and serialises the programs, but its own store is not used: that writes in place, never replaces a
-damaged entry, and under a size limit stops adding once a killed process has left half an entry.
-"""
+"""Pointing JAX's persistent compilation cache at the commands' folder."""
 
 import contextlib
 import os
+import platform
+import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
+from jaxformers import __version__
 from jaxformers.cli import fingerprints
-from jaxformers.cli.cache import Cache, entry_name
-
-_FILE = "program"
-
-
-class _Store:
-    """The methods that JAX asks of a store."""
-
-    def __init__(self, cache: Cache) -> None:
-        self._cache, self._path = cache, cache.folder
-
-    def get(self, key: str) -> bytes | None:
-        if entry := self._cache.find(self._name(key)):
-            with contextlib.suppress(OSError):  # Another process may just have removed it.
-                return (entry / _FILE).read_bytes()
-        return None
-
-    def put(self, key: str, value: bytes) -> None:
-        self._cache.add(self._name(key), len(value), lambda draft: (draft / _FILE).write_bytes(value))
-
-    @staticmethod
-    def _name(key: str) -> str:
-        # JAX's key covers the program, jaxlib's version, XLA's flags and the devices.
-        return entry_name("program", key, fingerprints.processor())
+from jaxformers.cli.cache import Cache, check, remove
 
 
 @contextlib.contextmanager
-def cached_programs(cache: Cache) -> Iterator[None]:
-    """Keep what is compiled in the block, and then put JAX's settings back."""
-    hooks = _hooks()
-    if hooks is None or _user_has_chosen():
-        yield
-        return
-    settings = {
-        "jax_compilation_cache_dir": str(cache.folder),
-        # The default keeps only what took a second, but a start is made of many quicker programs.
-        "jax_persistent_cache_min_compile_time_secs": 0.0,
-        # On a GPU, XLA would write files of its own there, unchecked and unbounded.
-        "jax_persistent_cache_enable_xla_caches": "none",
-    }
-    with contextlib.ExitStack() as undo:
-        undo.callback(hooks.reset_cache)
-        undo.callback(setattr, hooks, "get_file_cache", hooks.get_file_cache)
-        hooks.get_file_cache = lambda path: (_Store(cache), path)
-        for name, value in settings.items():
-            if not os.environ.get(name.upper()):
-                undo.callback(jax.config.update, name, jax.config.values[name])
-                jax.config.update(name, value)
-        hooks.reset_cache()  # JAX decides once whether it has a cache.
+def cached_programs(cache: Cache, *job: object) -> Iterator[None]:
+    """Keep what is compiled in the block, and then put JAX's settings back.
+
+    Each job has its own entry, so that a start checks only programs that it may run.
+    """
+    # JAX's key covers the program, XLA's flags and the devices. How it compresses depends on Python's version.
+    software = (__version__, jax.__version__, platform.python_version())
+    entry = cache.entry("programs", job, software, fingerprints.processor())
+    with contextlib.ExitStack() as stack:
+        stack.callback(cache.trim)
+        if not _user_has_chosen() and _prepare(entry):
+            stack.callback(check, entry)
+            stack.enter_context(_mending(entry))
+            _configure(entry, stack)
         yield
 
 
@@ -71,11 +41,46 @@ def _user_has_chosen() -> bool:
     return is_off or values["jax_compilation_cache_dir"] is not None
 
 
-def _hooks() -> Any:
-    """JAX has no public way to give it a store. If a later one moves this, the commands compile every time."""
-    with contextlib.suppress(ImportError):
-        from jax._src import compilation_cache
+def _prepare(entry: Path) -> bool:
+    if not check(entry):
+        remove(entry)
+        try:
+            entry.mkdir()
+        except OSError:
+            return False
+    return True
 
-        if hasattr(compilation_cache, "get_file_cache") and hasattr(compilation_cache, "reset_cache"):
-            return compilation_cache
-    return None
+
+def _configure(entry: Path, undo: contextlib.ExitStack) -> None:
+    settings = {
+        "jax_compilation_cache_dir": str(entry),
+        # The default keeps only what took a second, but a start is made of many quicker programs.
+        "jax_persistent_cache_min_compile_time_secs": 0.0,
+        # On a GPU, XLA would write files of its own there.
+        "jax_persistent_cache_enable_xla_caches": "none",
+    }
+    undo.callback(reset_cache)
+    for name, value in settings.items():
+        if not os.environ.get(name.upper()):
+            undo.callback(jax.config.update, name, jax.config.values[name])
+            jax.config.update(name, value)
+    reset_cache()  # JAX decides once whether it has a cache.
+
+
+@contextlib.contextmanager
+def _mending(entry: Path) -> Iterator[None]:
+    """JAX warns of a program that it cannot read, such as one that a kill cut short, but never replaces it."""
+    show = warnings.showwarning
+
+    def mend_or_show(message: Warning | str, *details: Any) -> None:
+        if str(message).startswith("Error reading persistent compilation cache"):
+            remove(entry)
+            _prepare(entry)
+        else:
+            show(message, *details)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", "Error reading persistent compilation cache")
+        warnings.filterwarnings("ignore", "Error writing persistent compilation cache")
+        warnings.showwarning = mend_or_show  # type: ignore[assignment]
+        yield

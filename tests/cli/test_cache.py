@@ -5,21 +5,21 @@ import os
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import warnings
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 import jaxformers as jf
 from jaxformers.cli import cached_int8, fingerprints, main
-from jaxformers.cli.cache import Cache, entry_name, user_cache
+from jaxformers.cli.cache import Cache, check, user_cache
 from jaxformers.cli.cached_programs import cached_programs
 from jaxformers.quantization import quantize
 
 EMBEDDER = Path(__file__).parents[1] / "fixtures" / "saved-v1" / "float32"
-NAMES = [entry_name("program", number) for number in range(4)]
 
 
 @pytest.fixture
@@ -28,8 +28,29 @@ def cache(tmp_path, monkeypatch):
     return user_cache()
 
 
-def add(cache, name, content=b"x" * 1000):
-    cache.add(name, len(content), lambda draft: (draft / "data").write_bytes(content))
+@pytest.fixture
+def jax_settings(monkeypatch):
+    """Sets JAX's settings as a user would. They start with no cache of the tests' own."""
+    before = {name: value for name, value in jax.config.values.items() if "compil" in name or "persistent" in name}
+    for name in before:
+        monkeypatch.delenv(name.upper(), raising=False)
+    jax.config.update("jax_compilation_cache_dir", None)
+
+    def choose(name, value):
+        monkeypatch.setenv(name.upper(), str(value))
+        jax.config.update(name, value)
+
+    yield choose
+    for name, value in before.items():
+        if jax.config.values[name] != value:
+            jax.config.update(name, value)
+    reset_cache()
+
+
+def write(folder, size, file="data"):
+    folder.mkdir(parents=True)
+    (folder / file).write_bytes(bytes(size))
+    return folder
 
 
 def flip(path):
@@ -47,70 +68,33 @@ def replace_folder_by_file(path):
     path.parent.touch()
 
 
-@pytest.mark.parametrize("file", ["data", "checksum"])
-@pytest.mark.parametrize("damage", [flip, truncate, Path.unlink, replace_folder_by_file])
-def test_a_damaged_entry_is_a_miss_and_can_be_mended(cache, damage, file):
-    add(cache, NAMES[0])
-    damage(cache.find(NAMES[0]) / file)
-    assert cache.find(NAMES[0]) is None
-    add(cache, NAMES[0])
-    assert (cache.find(NAMES[0]) / "data").read_bytes() == b"x" * 1000
+def truncate_before_its_checksum(path):
+    """As a kill in the middle of a write does."""
+    truncate(path)
+    path.with_name(f"{path.name}.crc").unlink()
 
 
 def test_the_entries_used_longest_ago_go_first_and_nothing_else_does(tmp_path):
-    cache = Cache(tmp_path, 3500)
-    others = ["thesis", f".{NAMES[0]}.0b.partial"]
-    for name in [*others, f".{NAMES[0]}.0a.partial"]:
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "data").write_bytes(bytes(5000))
-    for age, name in enumerate(["thesis", f".{NAMES[0]}.0a.partial", *NAMES[:3]]):
-        if name in NAMES:
-            add(cache, name)
-        os.utime(tmp_path / name, (age, age))
-    assert cache.find(NAMES[0])
-    add(cache, NAMES[3])
-    add(cache, NAMES[1], bytes(4000))
-    assert {path.name for path in tmp_path.iterdir()} == {*others, NAMES[0], NAMES[2], NAMES[3]}
+    cache = Cache(tmp_path, 2500)
+    entries = [write(cache.entry(kind, age), 1000) for age, kind in enumerate(["programs", "int8", "programs"])]
+    draft, thesis = write(tmp_path / f".{entries[1].name}.0a.partial", 1000), write(tmp_path / "thesis", 5000)
+    for age, folder in enumerate([thesis, draft, *entries]):
+        os.utime(folder, (age, age))
+    assert check(entries[0])
+    cache.trim()
+    assert set(tmp_path.iterdir()) == {thesis, entries[0], entries[2]}
 
 
-def test_a_full_disk_leaves_nothing_behind(cache):
-    def write(draft):
-        (draft / "data").write_bytes(b"half")
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    cache.add(NAMES[0], 8, write)
-    assert list(cache.folder.iterdir()) == []
-
-
-def test_processes_that_add_and_evict_at_once_never_read_a_wrong_entry(tmp_path):
-    code = f"""
-import pathlib, random, sys
-from jaxformers.cli.cache import Cache
-cache, hits = Cache(pathlib.Path({str(tmp_path)!r}), 200_000), 0
-print(flush=True), sys.stdin.read()
-for name in random.Random(sys.argv[1]).choices({NAMES}, k=150):
-    if entry := cache.find(name):
-        try:
-            assert (entry / "data").read_text() == name * 1000
-            hits += 1
-        except FileNotFoundError:
-            pass
-    else:
-        cache.add(name, 72_000, lambda draft: (draft / "data").write_text(name * 1000))
-assert hits
-"""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    processes = [subprocess.Popen([sys.executable, "-c", code, seed], **pipes) for seed in "abc"]
-    for process in processes:
-        process.stdout.readline()
-    with ThreadPoolExecutor(3) as threads:
-        list(threads.map(subprocess.Popen.communicate, processes))
-    assert [process.returncode for process in processes] == [0, 0, 0]
-    assert Cache(tmp_path, 0).size() <= 200_000
+def test_the_first_releases_entries_are_removed(cache):
+    for kind in ("program", "int8"):
+        write(cache.folder / f"{kind}-{'0' * 64}", 10, file="checksum")
+    with cached_programs(cache):
+        pass
+    assert not list(cache.folder.glob("*-0000*"))
 
 
 def test_the_environment_moves_bounds_or_turns_off_the_cache(cache, monkeypatch, capfd):
-    add(cache, NAMES[0], bytes(300_000))
+    write(cache.entry("int8"), 300_000)
     monkeypatch.setenv("JAXFORMERS_CACHE_MB", "2")
     assert main(["info"]) == 0 and f"{cache.folder} (0.3 of 2 MB)" in capfd.readouterr().out
     monkeypatch.setenv("JAXFORMERS_CACHE_MB", "2GB")
@@ -128,17 +112,43 @@ def is_a_hit(cache):
 
     jax.monitoring.register_event_listener(listen)
     try:
-        with cached_programs(cache):
+        with warnings.catch_warnings(action="error"), cached_programs(cache):
             assert jax.jit(lambda x: x * 2)(np.float32(3)) == 6
     finally:
         jax.monitoring.unregister_event_listener(listen)
     return "/jax/compilation_cache/cache_hits" in events
 
 
-def test_a_program_is_kept_for_this_cpu_only(cache, monkeypatch):
+def test_a_program_is_kept_for_this_cpu_only(cache, jax_settings, monkeypatch):
+    before = dict(jax.config.values)
     assert [is_a_hit(cache), is_a_hit(cache)] == [False, True]
+    assert dict(jax.config.values) == before
     monkeypatch.setattr(fingerprints, "processor", lambda: ("another",))
     assert not is_a_hit(cache)
+
+
+@pytest.mark.parametrize("damage", [flip, truncate, truncate_before_its_checksum, replace_folder_by_file])
+def test_a_damaged_program_is_quietly_made_again(cache, jax_settings, damage):
+    is_a_hit(cache)
+    damage(*cache.folder.glob("programs-*/*-cache"))
+    assert [is_a_hit(cache), is_a_hit(cache)] == [False, True]
+
+
+def test_an_altered_program_never_reaches_jax(cache, jax_settings):
+    """With Zstandard, JAX has no checksum of its own, and would run it."""
+    is_a_hit(cache)
+    (program,) = cache.folder.glob("programs-*/*-cache")
+    flip(program)
+    with cached_programs(cache):
+        assert not program.exists()
+
+
+def test_a_program_runs_when_another_command_has_evicted_its_entry(cache, jax_settings):
+    with warnings.catch_warnings(action="error"), cached_programs(cache):
+        assert jax.jit(lambda x: x * 2)(np.float32(3)) == 6
+        Cache(cache.folder, 0).trim()
+        assert jax.jit(lambda x: x * 3)(np.float32(3)) == 9
+    assert cache.size() == 0
 
 
 @pytest.mark.parametrize(
@@ -150,57 +160,46 @@ def test_a_program_is_kept_for_this_cpu_only(cache, monkeypatch):
         ("jax_persistent_cache_min_compile_time_secs", 1000.0),
     ],
 )
-def test_a_users_own_jax_settings_win(cache, setting, value, monkeypatch):
-    monkeypatch.setenv(setting.upper(), str(value))
-    before = jax.config.values[setting]
-    jax.config.update(setting, value)
-    try:
-        with cached_programs(cache):
-            assert jax.config.values[setting] == value
-            if value != "own":  # JAX would go on using that folder in later tests.
-                jax.jit(lambda x: x * 2)(np.float32(3))
-    finally:
-        jax.config.update(setting, before)
+def test_a_users_own_jax_settings_win(cache, jax_settings, setting, value, tmp_path):
+    value = str(tmp_path / value) if value == "own" else value
+    jax_settings(setting, value)
+    with cached_programs(cache):
+        assert jax.config.values[setting] == value
+        jax.jit(lambda x: x * 2)(np.float32(3))
     assert cache.size() == 0
 
 
-def test_a_later_process_compiles_nothing_and_mends_what_is_damaged(cache):
-    def embed():
-        command = [sys.executable, "-m", "jaxformers", "embed", "-", "--model", EMBEDDER]
-        ran = subprocess.run(command, input=b"the cat", capture_output=True, check=True)
-        return ran.stdout, ran.stderr, {path: path.stat().st_mtime_ns for path in cache.folder.glob("*/program")}
-
-    first, _, before = embed()
-    damaged = min(before, key=lambda path: path.stat().st_size)
-    flip(damaged)
-    before[damaged] = damaged.stat().st_mtime_ns
-    second, errors, after = embed()
-    assert (second, errors) == (first, b"") and cache.find(damaged.parent.name)
-    assert [path for path in after if after[path] != before.get(path)] == [damaged]
-
-
-def test_a_command_runs_without_a_usable_folder_and_puts_settings_back(tmp_path, monkeypatch, capfd):
+def test_the_library_keeps_nothing_and_a_second_command_compiles_nothing(cache, tmp_path):
     (tmp_path / "in.txt").write_text("the cat")
-    monkeypatch.setenv("JAXFORMERS_CACHE", str(tmp_path / "in.txt" / "cache"))
-    before = dict(jax.config.values)
-    assert main(["embed", str(tmp_path / "in.txt"), "--model", str(EMBEDDER), "--dtype", "int8"]) == 0
-    out, err = capfd.readouterr()
-    assert "embedding" in out and "cache" not in err and dict(jax.config.values) == before
-
-
-def test_the_library_changes_no_jax_setting_and_keeps_nothing(cache):
     code = f"""
-import jax
+import pathlib, jax
 before = dict(jax.config.values)
 import jaxformers as jf, jaxformers.cli
 for name in jf.__all__:
     getattr(jf, name)
 jf.Embedder({str(EMBEDDER)!r}).embed("the cat")
-changed = {{name for name, value in before.items() if jax.config.values[name] != value}}
-assert not changed, changed
+assert before.items() <= jax.config.values.items() and not pathlib.Path({str(cache.folder)!r}).exists()
+
+events = []
+jax.monitoring.register_event_listener(lambda event, **details: events.append(event.split("/")[-1]))
+for expected, unexpected in ("cache_misses", "cache_hits"), ("cache_hits", "cache_misses"):
+    events.clear(), jax.clear_caches()
+    assert jaxformers.cli.main(["embed", {str(tmp_path / "in.txt")!r}, "--model", {str(EMBEDDER)!r}]) == 0
+    assert expected in events and unexpected not in events, events
 """
-    subprocess.run([sys.executable, "-c", code], check=True)
-    assert not cache.folder.exists()
+    settings = {name: value for name, value in os.environ.items() if "CACHE" not in name or name[:4] != "JAX_"}
+    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=settings)
+    assert (ran.returncode, ran.stderr) == (0, "")
+    first, second = ran.stdout.splitlines()
+    assert first == second
+
+
+def test_a_command_runs_without_a_usable_folder(jax_settings, tmp_path, monkeypatch, capfd):
+    (tmp_path / "in.txt").write_text("the cat")
+    monkeypatch.setenv("JAXFORMERS_CACHE", str(tmp_path / "in.txt" / "cache"))
+    assert main(["embed", str(tmp_path / "in.txt"), "--model", str(EMBEDDER), "--dtype", "int8"]) == 0
+    out, err = capfd.readouterr()
+    assert "embedding" in out and "cache" not in err
 
 
 @pytest.fixture
@@ -208,14 +207,18 @@ def source(tmp_path):
     return shutil.copytree(EMBEDDER, tmp_path / "model")
 
 
+@pytest.fixture(scope="module")
+def expected():
+    return jf.Embedder(EMBEDDER, dtype="int8")
+
+
 @pytest.fixture
-def calibrates(cache, source, monkeypatch):
+def calibrates(cache, source, expected, monkeypatch):
     """Whether opening the model in int8 now calibrates. Either way, the weights must be the library's."""
     calls, real = [], quantize.measure
     monkeypatch.setattr(quantize, "measure", lambda *arguments: calls.append(1) or real(*arguments))
 
     def calibrates():
-        expected = jf.Embedder(source, dtype="int8")
         calls.clear()
         found = cached_int8.int8_runner(jf.Embedder, str(source), cache)
         assert np.array_equal(found.embed("the cat"), expected.embed("the cat"))
@@ -228,7 +231,7 @@ def test_a_model_is_calibrated_once_and_again_if_its_entry_is_damaged(cache, sou
     assert calibrates()
     (source / "vectors.npy").touch()
     assert not calibrates()
-    for damage in (flip, truncate):
+    for damage in (flip, truncate, Path.unlink, replace_folder_by_file):
         damage(*cache.folder.glob("int8-*/weights.safetensors"))
         assert [calibrates(), calibrates()] == [True, False]
 
@@ -262,9 +265,17 @@ def test_the_version_and_calibration_text_are_part_of_the_fingerprint(file, tmp_
 
 def test_an_entry_evicted_while_it_is_opened_is_a_miss(calibrates, monkeypatch):
     calibrates()
-    find = Cache.find
-    monkeypatch.setattr(Cache, "find", lambda *arguments: (entry := find(*arguments), shutil.rmtree(entry))[0])
+    monkeypatch.setattr(cached_int8, "load", lambda entry: shutil.rmtree(entry) or jf.load(entry))
     assert calibrates()
+
+
+def test_a_full_disk_leaves_nothing_behind(cache, calibrates, monkeypatch):
+    def write_half(model, draft, tokenizer):
+        (draft / "data").write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(cached_int8, "write_saved", write_half)
+    assert calibrates() and list(cache.folder.iterdir()) == []
 
 
 def test_a_kept_model_does_not_hide_which_checkpoint_is_unfit(cache, source):
