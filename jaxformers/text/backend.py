@@ -1,4 +1,4 @@
-"""One face for tokenizers 0.23 and 1.x, which give the same ids through different calls."""
+"""One face for tokenizers 0.x and 1.x, which give the same ids through different calls."""
 
 import json
 from collections.abc import Sequence
@@ -15,9 +15,14 @@ COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 class Backend:
     """Text to bare ids. It never changes once built, so threads can share it."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, splits_special: bool = False) -> None:
         bare = spec | {"truncation": None, "padding": None, "post_processor": None}
         built: Any = tokenizers.Tokenizer.from_str(json.dumps(bare))
+        self._options = {"add_special_tokens": False}
+        if COMPILES:
+            self._options["encode_special_tokens"] = splits_special
+        else:
+            built.encode_special_tokens = splits_special
         self._library = built.compile() if COMPILES else built
 
     def lists(self, texts: Sequence[str]) -> list[list[int]]:
@@ -33,9 +38,9 @@ class Backend:
 
     def _encode(self, texts: Sequence[str]) -> list[Any]:
         if len(texts) == 1:  # Not worth waking the thread pool.
-            return [self._library.encode(texts[0], add_special_tokens=False)]
+            return [self._library.encode(texts[0], **self._options)]
         batch = self._library.encode_batch if COMPILES else self._library.encode_batch_fast
-        return batch(texts, add_special_tokens=False)
+        return batch(texts, **self._options)
 
 
 def components(stage: Spec | None) -> list[Spec]:

@@ -110,6 +110,7 @@ class Codec:
 
     def save(self, folder: Path) -> None:
         for name, content in self._files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
 
     def cover(self, text: str, pair: str | None, max_length: int, stride: int) -> Cover:

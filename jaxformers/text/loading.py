@@ -8,17 +8,21 @@ import tokenizers
 from jaxformers.errors import CheckpointError, InputError
 from jaxformers.hub.sources import ModelFiles, Source, open_source
 from jaxformers.text.backend import Spec, byte_level_spec, components, new_spec
+from jaxformers.text.classes import BY_NAME, TokenizerClass
 from jaxformers.text.codec import Codec
 from jaxformers.text.ctrl import ctrl_spec, looks_like_ctrl
+from jaxformers.text.keys import refuse_keys
 from jaxformers.text.pipeline import Pipeline, vocabulary
 from jaxformers.text.settings import LOWERCASE_KEY, Settings, read_settings
-from jaxformers.text.stages import BERTS, family_stages, set_lowercase
+from jaxformers.text.stages import class_stages, set_lowercase, wordpiece_model
 from jaxformers.text.template import Conventions, templates
 from jaxformers.text.tokenizer import Tokenizer
+from jaxformers.text.transformer_stage import TransformerStage, transformer_stage
 
 _VOCABULARY_FILES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("vocab.txt",))
-_SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-_WITHOUT_SEGMENTS = ("gpt2", "ctrl", "roberta", "xlm-roberta", "distilbert")
+_SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_MORE_TEMPLATES = "additional_chat_templates"
+_USUAL_TEMPLATES = ("tool_use.jinja", "rag.jinja")
 
 
 def load_tokenizer(source: Source, *, lowercase: bool | None = None, revision: str | None = None) -> Tokenizer:
@@ -31,57 +35,68 @@ def load_tokenizer(source: Source, *, lowercase: bool | None = None, revision: s
 
 
 def has_tokenizer(files: ModelFiles) -> bool:
-    return bool(_vocabulary_files(files))
+    return bool(_vocabulary_files(files, transformer_stage(files).prefix))
 
 
 def tokenizer_from(files: ModelFiles, lowercase: bool | None = None) -> Tokenizer:
     if lowercase is not None and not isinstance(lowercase, bool):
         raise InputError(f"lowercase={lowercase!r} is not supported. Give True, False or None.")
-    if not has_tokenizer(files):
+    stage = transformer_stage(files)
+    names = _vocabulary_files(files, stage.prefix)
+    if not names:
         raise CheckpointError(
             f"{files.name} has no tokenizer: it needs tokenizer.json, vocab.txt, or vocab.json with merges.txt."
         )
     try:
-        return _build(files, lowercase)
+        return _build(files, stage, names, lowercase)
     except (OSError, MemoryError):
         raise
-    except Exception as error:  # tokenizers 0.23 raises plain Exception.
+    except Exception as error:  # tokenizers 0.x raises plain Exception.
         if isinstance(error, CheckpointError) and (files.name in str(error) or str(files.folder) in str(error)):
             raise
         reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise CheckpointError(
-            f"The tokenizer of {files.name} ({' and '.join(_vocabulary_files(files))}) cannot be used with "
+            f"The tokenizer of {files.name} ({' and '.join(names)}) cannot be used with "
             f"tokenizers {tokenizers.__version__}: {reason}."
         ) from error
 
 
-def _vocabulary_files(files: ModelFiles) -> tuple[str, ...]:
-    return next((group for group in _VOCABULARY_FILES if all(file in files for file in group)), ())
+def _vocabulary_files(files: ModelFiles, prefix: str) -> tuple[str, ...]:
+    return next((group for group in _VOCABULARY_FILES if all(prefix + file in files for file in group)), ())
 
 
-def _build(files: ModelFiles, lowercase: bool | None) -> Tokenizer:
-    settings = read_settings(files)
-    spec, family = _read_spec(files, settings)
-    changes = _config_changes(settings, family, lowercase)
+def _build(files: ModelFiles, stage: TransformerStage, names: tuple[str, ...], lowercase: bool | None) -> Tokenizer:
+    settings = read_settings(files, stage)
+    spec, known = _read_spec(files, stage.prefix, names, settings)
+    kind = known.stages if known else None
+    if names == ("tokenizer.json",) and kind in ("gpt2", None):
+        # As arguments, these replace the file's template, which a saved copy could not record.
+        refuse_keys(f"{stage.file}", settings.arguments, ["add_bos_token", "add_eos_token"])
+    changes = _config_changes(settings, stage, known, lowercase)
     config = settings.config | changes
-    roles = settings.roles(family)
+    defaults = known.tokens if known and kind else {"pad": (spec.get("padding") or {}).get("pad_token", "")}
+    roles = settings.roles(defaults)
     vocab = vocabulary(spec)
     added = settings.added_tokens(spec.get("added_tokens") or [], vocab, roles)
     vocab = vocab | {token["content"]: token["id"] for token in added}
     role_ids = {role: vocab[token["content"]] for role, token in roles.items()}
+    splits_special = bool(config.get("split_special_tokens"))
 
     table = None
-    if family == "CTRL":
-        spec, table = ctrl_spec(vocab, spec["model"]["merges"], added, roles["unk"]["content"])
+    if kind == "ctrl":
+        # CTRL's reference splits every added token, special or not.
+        whole = [token | {"special": True} for token in added] if splits_special else added
+        spec, table = ctrl_spec(vocab, spec["model"]["merges"], whole, roles["unk"]["content"])
     else:
         spec["added_tokens"] = added
         if spec.get("version", "1.0") == "1.0":  # What tokenizers 1.x writes has other stages.
-            spec |= family_stages(family, config, spec, roles, role_ids)
+            spec |= class_stages(kind, config, spec, roles, role_ids)
+    refuse_keys("the model in tokenizer.json", spec["model"], ["dropout"])
     if config.get(LOWERCASE_KEY) is not None:
         set_lowercase(spec, config[LOWERCASE_KEY])
 
     single, pair = templates(spec.get("post_processor"))
-    has_segments = any(slot.segment for slot in pair.slots) and family in ("Bert", None)
+    marks_segments = any(slot.segment for slot in pair.slots) and bool(pair.special_count)
     asks_to_trim = any(step.get("trim_offsets") for step in components(spec.get("post_processor")))
     conventions = Conventions(
         single=single,
@@ -89,65 +104,93 @@ def _build(files: ModelFiles, lowercase: bool | None) -> Tokenizer:
         role_ids=role_ids,
         special_ids=frozenset(token["id"] for token in added if token["special"]),
         max_length=settings.max_length,
-        cuts_left=config.get("truncation_side") == "left",
-        has_segments=has_segments and bool(pair.special_count) and settings.model_type not in _WITHOUT_SEGMENTS,
-        trims_offsets=config.get("trim_offsets", True) if family == "Roberta" else asks_to_trim,
+        cuts_left=settings.on_left("truncation", spec),
+        pads_left=settings.on_left("padding", spec),
+        has_segments=settings.gives_segments(known.segments if known else marks_segments),
+        trims_offsets=config.get("trim_offsets", True) if kind == "roberta" else asks_to_trim,
+        cleans_spaces=_cleans_spaces(config, is_bpe="merges" in spec["model"] and kind != "ctrl"),
+        lowercases=bool(config.get(LOWERCASE_KEY)),
     )
-    pipeline = Pipeline(spec) if table is None else Pipeline(spec, vocab, table)
-    return Tokenizer(Codec(pipeline, conventions, _files_to_save(files, changes)))
+    pipeline = Pipeline(spec, None if table is None else vocab, table, splits_special=splits_special)
+    return Tokenizer(Codec(pipeline, conventions, _files_to_save(files, stage.prefix, names, changes)))
 
 
-def _read_spec(files: ModelFiles, settings: Settings) -> tuple[Spec, str | None]:
-    """The stored tokenizer and its family, which the older files imply where nothing names it."""
-    family, names = settings.family, _vocabulary_files(files)
+def _cleans_spaces(config: dict[str, Any], is_bpe: bool) -> bool:
+    if is_bpe and not config.get("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"):
+        return False
+    return bool(config.get("clean_up_tokenization_spaces"))
+
+
+def _read_spec(
+    files: ModelFiles, prefix: str, names: tuple[str, ...], settings: Settings
+) -> tuple[Spec, TokenizerClass | None]:
+    """The stored tokenizer and its class, which the older files imply where nothing names it."""
+    known = settings.tokenizer_class
     if names == ("tokenizer.json",):
-        return files.json("tokenizer.json"), family
-    if settings.declared and not family:
+        return files.json(prefix + "tokenizer.json"), known
+    if settings.declared and not (known and known.stages):
         raise ValueError(f"a {settings.declared} tokenizer is only read from tokenizer.json")
     if names == ("vocab.txt",):
-        lines = files.text("vocab.txt").removesuffix("\n").split("\n")
-        model = {
-            "type": "WordPiece",
-            "vocab": {token.rstrip(): id for id, token in enumerate(lines)},
-            "unk_token": settings.roles("Bert")["unk"]["content"],
-            "continuing_subword_prefix": "##",
-            "max_input_chars_per_word": 100,
-        }
-        if model["unk_token"] not in model["vocab"]:
-            raise ValueError(f"the vocabulary lacks its unknown token, {model['unk_token']}")
-        return new_spec(model), family or "Bert"
-    vocab = files.json("vocab.json")
-    lines = [line for line in files.text("merges.txt").split("\n") if not line.startswith("#version")]
+        known = known or BY_NAME["BertTokenizer"]
+        lines = files.text(prefix + "vocab.txt").removesuffix("\n").split("\n")
+        vocab = {token.rstrip(): id for id, token in enumerate(lines)}
+        unknown = settings.roles(known.tokens)["unk"]["content"]
+        if unknown not in vocab:
+            raise ValueError(f"the vocabulary lacks its unknown token, {unknown}")
+        return new_spec(wordpiece_model(vocab, unknown)), known
+    vocab = files.json(prefix + "vocab.json")
+    lines = [line for line in files.text(prefix + "merges.txt").split("\n") if not line.startswith("#version")]
     # Some of CTRL's merges hold a no-break space, and so can never apply.
     merges = [parts for parts in map(str.split, lines) if len(parts) == 2]
-    if family is None and looks_like_ctrl(vocab, merges):
-        family = "CTRL"
-    elif family is None:
-        family = "Roberta" if {"<s>", "</s>", "<mask>"} <= vocab.keys() else "GPT2"
-    return byte_level_spec(vocab, merges), family
+    if known is None and looks_like_ctrl(vocab, merges):
+        known = BY_NAME["CTRLTokenizer"]
+    elif known is None:
+        known = BY_NAME["RobertaTokenizer" if {"<s>", "</s>", "<mask>"} <= vocab.keys() else "GPT2Tokenizer"]
+    return byte_level_spec(vocab, merges), known
 
 
-def _config_changes(settings: Settings, family: str | None, lowercase: bool | None) -> dict[str, Any]:
+def _config_changes(
+    settings: Settings, stage: TransformerStage, known: TokenizerClass | None, lowercase: bool | None
+) -> dict[str, Any]:
     """What tokenizer_config.json must gain to describe this tokenizer with no other file's help."""
-    changes: dict[str, Any] = {}
-    if family and not settings.config.get("tokenizer_class"):
-        changes["tokenizer_class"] = f"{family}Tokenizer"
-    if settings.recipe.get("max_seq_length"):
-        changes["model_max_length"] = settings.max_length
-    if lowercase is not None and family in BERTS:
+    config, changes = settings.config, dict(settings.arguments)
+    if known and not config.get("tokenizer_class"):
+        changes["tokenizer_class"] = known.names[0]
+    has_case_setting = known is not None and known.stages == "bert"
+    if lowercase is not None and has_case_setting:
         changes |= {"do_lower_case": lowercase, LOWERCASE_KEY: None}
     elif lowercase is not None:
         changes[LOWERCASE_KEY] = lowercase
-    elif settings.recipe.get("do_lower_case") and LOWERCASE_KEY not in settings.config:
-        changes[LOWERCASE_KEY] = True
+    elif stage.settings.get("do_lower_case") and config.get(LOWERCASE_KEY) is None:
+        if not has_case_setting:
+            changes[LOWERCASE_KEY] = True
+        elif not config.get("do_lower_case", True):
+            # The stage only lowercases, while this setting would also strip accents by default.
+            changes |= {"do_lower_case": True, "strip_accents": bool(config.get("strip_accents"))}
     return changes
 
 
-def _files_to_save(files: ModelFiles, changes: dict[str, Any]) -> dict[str, bytes]:
+def _more_templates(files: ModelFiles, prefix: str) -> list[str]:
+    names = [path.name for path in (files.folder / prefix / _MORE_TEMPLATES).glob("*.jinja")]
+    if prefix + "chat_template.jinja" in files:  # A Hub model's folder shows only what is cached.
+        names += _USUAL_TEMPLATES
+    return [f"{_MORE_TEMPLATES}/{name}" for name in names]
+
+
+def _files_to_save(files: ModelFiles, prefix: str, used: tuple[str, ...], changes: dict[str, Any]) -> dict[str, bytes]:
     """Held in memory, since the source folder may be gone or replaced by the time of saving."""
-    at_hand = [name for group in _VOCABULARY_FILES for name in group if (files.folder / name).is_file()]
-    saved = {name: files.path(name).read_bytes() for name in [*at_hand, *_SIDE_FILES] if name in files}
-    config = files.json("tokenizer_config.json", optional=True)
-    if config | changes != config:
-        saved["tokenizer_config.json"] = (json.dumps(config | changes, indent=2) + "\n").encode()
+    folder = files.folder / prefix
+    at_hand = [name for group in _VOCABULARY_FILES for name in group if (folder / name).is_file()]
+    names = dict.fromkeys([*used, *at_hand, *_SIDE_FILES, *_more_templates(files, prefix)])
+    saved = {name: files.path(prefix + name).read_bytes() for name in names if prefix + name in files}
+
+    def update(name: str, values: dict[str, Any]) -> None:
+        content = files.json(prefix + name, optional=True)
+        if content | values != content:
+            saved[name] = (json.dumps(content | values, indent=2) + "\n").encode()
+
+    update("tokenizer_config.json", changes)
+    if changes:  # An old value left in this file would win over the new one.
+        tokens = files.json(prefix + "special_tokens_map.json", optional=True)
+        update("special_tokens_map.json", {key: changes[key] for key in tokens if key in changes})
     return saved

@@ -35,8 +35,15 @@ class Pipeline:
     CTRL's back end has ids of its own: `vocab` is then CTRL's vocabulary, and `table` translates.
     """
 
-    def __init__(self, spec: Spec, vocab: dict[str, int] | None = None, table: np.ndarray | None = None) -> None:
-        self.backend = Backend(spec)
+    def __init__(
+        self,
+        spec: Spec,
+        vocab: dict[str, int] | None = None,
+        table: np.ndarray | None = None,
+        *,
+        splits_special: bool = False,
+    ) -> None:
+        self.backend = Backend(spec, splits_special)
         self.kind: Kind = kind_of(spec) if table is None else "ctrl"
         self.normalizer: Spec | None = spec.get("normalizer")
         self.splitters = components(spec.get("pre_tokenizer")) + components(spec.get("piece_normalizer"))

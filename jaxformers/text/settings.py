@@ -6,29 +6,13 @@ from typing import Any
 from jaxformers.errors import CheckpointError
 from jaxformers.hub.sources import ModelFiles
 from jaxformers.text.backend import Spec
+from jaxformers.text.classes import BY_MODEL_TYPE, BY_NAME, TokenizerClass
+from jaxformers.text.keys import KEYS, is_followed, refuse_keys
+from jaxformers.text.transformer_stage import TransformerStage
 
 # transformers has no setting that lowercases for GPT-2 or CTRL, so a saved copy records it here.
 LOWERCASE_KEY = "jaxformers_lowercase"
 
-_BERT = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
-_ROBERTA = {
-    "bos": "<s>",
-    "eos": "</s>",
-    "unk": "<unk>",
-    "sep": "</s>",
-    "pad": "<pad>",
-    "cls": "<s>",
-    "mask": "<mask>",
-}
-_DEFAULT_TOKENS = {
-    "Bert": _BERT,
-    "DistilBert": _BERT,
-    "GPT2": dict.fromkeys(["bos", "eos", "unk"], "<|endoftext|>"),
-    "Roberta": _ROBERTA,
-    "XLMRoberta": _ROBERTA,
-    "CTRL": {"unk": "<unk>"},
-}
-_FAMILIES = {family.lower(): family for family in _DEFAULT_TOKENS} | {"electra": "Bert"}
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _NO_LIMIT = 10**9  # transformers writes 1e30 for a tokenizer without one.
@@ -36,43 +20,58 @@ _NO_LIMIT = 10**9  # transformers writes 1e30 for a tokenizer without one.
 
 @dataclass(frozen=True)
 class Settings:
-    config: dict[str, Any]  # tokenizer_config.json, with special_tokens_map.json merged in.
-    recipe: dict[str, Any]  # sentence_bert_config.json
-    model_type: str | None
+    config: dict[str, Any]  # tokenizer_config.json, under special_tokens_map.json and `arguments`.
+    arguments: dict[str, Any]  # What a sentence-transformers stage gives its tokenizer.
+    model: dict[str, Any]  # config.json
     old_added: dict[str, int]  # added_tokens.json
 
     @property
     def declared(self) -> str | None:
-        """The tokenizer class or model type that the files name, as a bare lowercase word."""
-        name = self.config.get("tokenizer_class") or self.model_type
-        return name and name.removesuffix("Fast").removesuffix("Tokenizer").replace("-", "").lower()
+        """The tokenizer class that the files name, or else the model type."""
+        return self.config.get("tokenizer_class") or self.model.get("model_type")
 
     @property
-    def family(self) -> str | None:
+    def tokenizer_class(self) -> TokenizerClass | None:
         """The transformers class whose rules apply. Without one, tokenizer.json stands as it is."""
-        return _FAMILIES.get(self.declared or "")
+        name = self.config.get("tokenizer_class")
+        return BY_NAME.get(name.removesuffix("Fast")) if name else BY_MODEL_TYPE.get(self.declared or "")
+
+    def gives_segments(self, default: bool) -> bool:
+        """Whether a batch has token_type_ids. `default` is the class's answer."""
+        usual = BY_MODEL_TYPE.get(self.model.get("model_type", ""))
+        if usual and not usual.segments and (self.model.get("type_vocab_size") or 0) < 2:
+            return False  # Such a model may come with BERT's tokenizer, but has no second segment.
+        names = self.config.get("model_input_names")
+        if names is None:
+            return default
+        if not isinstance(names, list):
+            raise CheckpointError(f"model_input_names is {names!r}, but should be a list")
+        return "token_type_ids" in names
+
+    def on_left(self, action: str, spec: Spec) -> bool:
+        """The side for "truncation" or "padding", which tokenizer.json gives where the config does not."""
+        side = self.config.get(f"{action}_side") or (spec.get(action) or {}).get("direction", "right").lower()
+        if side not in ("left", "right"):
+            raise CheckpointError(f"{action}_side is {side!r}, but should be 'left' or 'right'")
+        return side == "left"
 
     @property
     def max_length(self) -> int | None:
-        config = self.config
-        limit = self.recipe.get("max_seq_length") or config.get("model_max_length", config.get("max_len"))
+        limit = self.config.get("model_max_length", self.config.get("max_len"))
         if limit is None:
             return None
         if isinstance(limit, bool) or not isinstance(limit, int | float) or not limit >= 1:
             raise CheckpointError(f"the length limit is {limit!r}, but should be a positive whole number")
         return int(limit) if limit < _NO_LIMIT else None
 
-    def roles(self, family: str | None) -> dict[str, Spec]:
+    def roles(self, defaults: dict[str, str]) -> dict[str, Spec]:
         """The special token for each of "eos", "mask" and so on."""
-        defaults = _DEFAULT_TOKENS.get(family or "", {})
         named = {role: self.config.get(f"{role}_token", defaults.get(role)) for role in _ROLES}
         return {role: _added_token(token, special=True) for role, token in named.items() if token}
 
     def added_tokens(self, stored: list[Spec], vocab: dict[str, int], roles: dict[str, Spec]) -> list[Spec]:
         """Every token that is matched whole, with its id. `stored` are those of tokenizer.json."""
-        extra = self.config.get("extra_special_tokens") or self.config.get("additional_special_tokens") or []
-        extra = extra.values() if isinstance(extra, dict) else extra
-        specials = [*roles.values(), *(_added_token(token, special=True) for token in extra)]
+        specials = [*roles.values(), *(_added_token(token, special=True) for token in self._other_specials())]
         special_names = {token["content"] for token in specials}
         numbered = [
             *((id, _added_token(name, name in special_names)) for name, id in self.old_added.items()),
@@ -90,18 +89,46 @@ class Settings:
                 free += name not in vocab
         return sorted(added.values(), key=lambda token: token["id"])
 
+    def _other_specials(self) -> list[str | Spec]:
+        """Those with a name of the model's own, such as image_token, and then those with none."""
+        config = self.config
+        standard = {f"{role}_token" for role in _ROLES}
+        named = {key: token for key, token in config.items() if key.endswith("_token") and key not in standard}
+        named |= config.get("model_specific_special_tokens") or {}
+        unnamed = config.get("extra_special_tokens")
+        if isinstance(unnamed, dict):
+            named |= unnamed
+            unnamed = None
+        tokens = [*named.values(), *(unnamed or config.get("additional_special_tokens") or [])]
+        # A key such as add_bos_token holds no token.
+        return [token for token in tokens if token and isinstance(token, str | dict)]
 
-def read_settings(files: ModelFiles) -> Settings:
-    model = files.json("jaxformers.json", optional=True).get("config") or files.json("config.json", optional=True)
-    config = files.json("tokenizer_config.json", optional=True)
+
+def read_settings(files: ModelFiles, stage: TransformerStage) -> Settings:
+    def read(name: str) -> dict[str, Any]:
+        return files.json(stage.prefix + name, optional=True)
+
+    model = read("jaxformers.json").get("config") or read("config.json")
+    config = read("tokenizer_config.json")
     if "added_tokens_decoder" not in config:
-        config |= files.json("special_tokens_map.json", optional=True)
-    return Settings(
-        config={"tokenizer_class": model.get("tokenizer_class")} | config,
-        recipe=files.json("sentence_bert_config.json", optional=True),
-        model_type=model.get("model_type"),
-        old_added=files.json("added_tokens.json", optional=True),
-    )
+        config |= read("special_tokens_map.json")
+    config["tokenizer_class"] = config.get("tokenizer_class") or model.get("tokenizer_class")
+
+    refused = list(KEYS["tokenizer_config.json"].refused)
+    if model.get("model_type") in BY_MODEL_TYPE:
+        refused.remove("fix_mistral_regex")  # transformers applies it to Mistral's models alone.
+    if stage.prefix + "tokenizer.json" in files:
+        for key in ("add_bos_token", "add_eos_token", "vocab", "merges"):  # That file has the last word on these.
+            config.pop(key, None)
+    refuse_keys("tokenizer_config.json", config, refused)
+
+    given = stage.settings.get("processor_kwargs", {})
+    refuse_keys(f"{stage.file}", given, refused + KEYS["tokenizer_args"].refused)
+    refuse_keys(f"{stage.file}", stage.settings, ["tokenizer_name_or_path"])
+    arguments = {key: value for key, value in given.items() if is_followed(key) and key != "tokenizer_class"}
+    if stage.settings.get("max_seq_length"):
+        arguments.setdefault("model_max_length", stage.settings["max_seq_length"])
+    return Settings(config | arguments, arguments, model, read("added_tokens.json"))
 
 
 def _added_token(token: str | Spec, special: bool) -> Spec:

@@ -58,8 +58,11 @@ class Conventions:
     special_ids: frozenset[int]
     max_length: int | None
     cuts_left: bool
+    pads_left: bool
     has_segments: bool
     trims_offsets: bool
+    cleans_spaces: bool  # Whether decoding drops the space before punctuation.
+    lowercases: bool  # Whether it lowercases in a way that tokenizer_config.json cannot tell transformers.
 
 
 def templates(post_processor: Spec | None) -> tuple[Template, Template]:

@@ -12,6 +12,8 @@ from jaxformers.text.checks import checked_ids, checked_pair, checked_text
 from jaxformers.text.codec import Codec
 from jaxformers.text.windows import Window
 
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+
 
 class Tokenizer:
     """Text to ids and back. Get one from `load_tokenizer`. Threads may share it.
@@ -76,7 +78,11 @@ class Tokenizer:
         row = checked_ids(ids, self.vocab_size)
         if skip_special_tokens:
             row = [id for id in row if id not in self._codec.special_ids]
-        return self._codec.pipeline.decode(row)
+        text = self._codec.pipeline.decode(row)
+        if self._codec.conventions.cleans_spaces:
+            for spaced in _SPACED:
+                text = text.replace(spaced, spaced.strip())
+        return text
 
     def tokenize(self, text: str) -> list[str]:
         """The vocabulary's entry for each token of `text`, with no special tokens added.
@@ -94,8 +100,9 @@ class Tokenizer:
         max_length: int | None = None,
         truncation: str | None = "longest_first",
     ) -> dict[str, np.ndarray]:
-        """A model's arguments, as int32 arrays padded on the right to the longest row.
+        """A model's arguments, as int32 arrays padded to the longest row.
 
+        The padding is on the right, unless the checkpoint asks for the left.
         Rows are cut to `max_length`, by default the checkpoint's. With `truncation=None` nothing is
         cut, and a row that exceeds a `max_length` given here is an error.
 
@@ -108,6 +115,8 @@ class Tokenizer:
         rows = self._codec.encode_rows(texts, pairs, max_length=max_length, truncation=truncation)
         lengths = np.array([len(row) for row in rows.ids], np.int32)
         mask = np.arange(lengths.max(initial=0)) < lengths[:, None]
+        if self._codec.conventions.pads_left:
+            mask = mask[:, ::-1]
 
         def padded(values: list[list[int]] | None, fill: int) -> np.ndarray:
             array = np.full(mask.shape, fill, np.int32)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxformers.errors import CheckpointError, InputError
-from jaxformers.hub.sources import ModelFiles
+from jaxformers.hub.sources import open_source
 from jaxformers.text import pieces
 from jaxformers.text.loading import load_tokenizer, tokenizer_from
 from jaxformers.text.tokenizer import codec_of
@@ -246,9 +246,22 @@ def test_unusable_files(files, message, tmp_path):
         load_tokenizer(write_files(tmp_path, **files))
 
 
-def test_a_side_file_that_only_saving_needs_is_downloaded(tmp_path, monkeypatch):
-    folder, side_file = tiny_bert(tmp_path / "bert"), "special_tokens_map.json"
-    (folder / "tokenizer_config.json").write_text('{"added_tokens_decoder": {}}')
-    monkeypatch.setattr("jaxformers.hub.sources._download", lambda _, file, commit: (folder / file).write_text("{}"))
-    codec_of(tokenizer_from(ModelFiles("owner/bert", folder, on_hub=frozenset([side_file])))).save(tmp_path)
-    assert (tmp_path / side_file).read_text() == "{}"
+def test_a_side_file_that_only_saving_needs_is_fetched(tmp_path):
+    class Remote:
+        """Has the files of a folder, none of which is in its own."""
+
+        name, folder = "owner/bert", tmp_path / "cache"
+
+        def __contains__(self, file):
+            return file in origin
+
+        def __getattr__(self, method):
+            return getattr(origin, method)
+
+    files = {"tokenizer_config_json": {"added_tokens_decoder": {}}, "special_tokens_map_json": {}}
+    origin = open_source(tiny_bert(tmp_path / "origin", chat_template_jinja="{{ messages }}", **files))
+    write_files(tmp_path / "origin" / "additional_chat_templates", tool_use_jinja="{{ tools }}")
+    codec_of(tokenizer_from(Remote())).save(tmp_path)
+    assert (tmp_path / "special_tokens_map.json").read_text() == "{}"
+    assert (tmp_path / "chat_template.jinja").read_text() == "{{ messages }}"
+    assert (tmp_path / "additional_chat_templates" / "tool_use.jinja").read_text() == "{{ tools }}"

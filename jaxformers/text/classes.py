@@ -1,0 +1,31 @@
+"""transformers' tokenizer classes, as far as they decide what a checkpoint's files leave open."""
+
+from typing import Literal, NamedTuple
+
+Stages = Literal["bert", "gpt2", "roberta", "xlm-roberta", "ctrl"]
+
+
+class TokenizerClass(NamedTuple):
+    names: tuple[str, ...]  # Without "Fast". A saved copy gets the first.
+    model_types: tuple[str, ...]  # Those that have this class when no file names one.
+    stages: Stages | None  # Which steps it builds anew. With None, tokenizer.json stands as it is.
+    tokens: dict[str, str]  # Its default special tokens.
+    segments: bool = False  # Whether it gives token_type_ids by default.
+
+
+_BERT = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
+_GPT2 = dict.fromkeys(["bos", "eos", "unk"], "<|endoftext|>")
+_ROBERTA = {"bos": "<s>", "eos": "</s>", "unk": "<unk>", "sep": "</s>", "pad": "<pad>", "cls": "<s>", "mask": "<mask>"}
+
+CLASSES = (
+    TokenizerClass(("BertTokenizer", "ElectraTokenizer"), ("bert", "electra"), "bert", _BERT, segments=True),
+    TokenizerClass(("DistilBertTokenizer",), ("distilbert",), "bert", _BERT),
+    TokenizerClass(("GPT2Tokenizer",), ("gpt2",), "gpt2", _GPT2),
+    TokenizerClass(("RobertaTokenizer",), ("roberta",), "roberta", _ROBERTA),
+    TokenizerClass(("XLMRobertaTokenizer",), ("xlm-roberta",), "xlm-roberta", _ROBERTA),
+    TokenizerClass(("CTRLTokenizer",), ("ctrl",), "ctrl", {"unk": "<unk>"}),
+    TokenizerClass(("TokenizersBackend", "PreTrainedTokenizer", "PythonBackend"), (), None, {}),
+)
+
+BY_NAME = {name: row for row in CLASSES for name in row.names}
+BY_MODEL_TYPE = {model_type: row for row in CLASSES for model_type in row.model_types}
