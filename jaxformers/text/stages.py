@@ -56,7 +56,8 @@ def class_stages(
         stages["post_processor"] = wrap("RobertaProcessing", "cls", "sep")
     elif not spec.get("post_processor"):
         start, end = ([{"ids": [ids[role]]}] if config.get(f"add_{role}_token") else [] for role in ("bos", "eos"))
-        first, second = ([*start, {"seq": text}, *end] for text in "AB")
+        first: list[Spec] = [*start, {"seq": "A"}, *end]
+        second: list[Spec] = [*start, {"seq": "B"}, *end]
         second = [item | {"type_id": 1} for item in second]
         stages["post_processor"] = {"type": "TemplateProcessing", "single": first, "pair": first + second}
     return stages
