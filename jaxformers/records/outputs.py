@@ -5,7 +5,6 @@ import contextlib
 import csv
 import json
 import math
-import struct
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +18,6 @@ from jaxformers.hub.sources import Source
 from jaxformers.records.atomic import atomic_file
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
-_NPY_HEADER_BYTES = 128
 
 
 class Writer(Protocol):
@@ -65,21 +63,24 @@ class NpyStream:
         if not stream.seekable():
             raise InputError("A .npy file cannot be written to a pipe. Give the name of a regular file.")
         self._stream, self._dtype, self._row_shape, self._count = stream, np.dtype(dtype), row_shape, 0
-        stream.write(bytes(_NPY_HEADER_BYTES))
 
     def append(self, rows: np.ndarray) -> None:
-        if self._count and rows.shape[1:] != self._row_shape:
+        if not self._stream.tell():
+            self._row_shape = rows.shape[1:]
+            self._write_header()
+        if rows.shape[1:] != self._row_shape:
             raise InputError(f"A row of shape {rows.shape[1:]} cannot follow rows of shape {self._row_shape}.")
-        self._row_shape = rows.shape[1:]
         self._stream.write(rows.astype(self._dtype, copy=False).tobytes())
         self._count += len(rows)
 
     def finish(self) -> None:
-        fields = {"descr": self._dtype.str, "fortran_order": False, "shape": (self._count, *self._row_shape)}
-        magic = np.lib.format.magic(1, 0)
-        size = _NPY_HEADER_BYTES - len(magic) - 2
         self._stream.seek(0)
-        self._stream.write(magic + struct.pack("<H", size) + repr(fields).ljust(size - 1).encode() + b"\n")
+        self._write_header()
+
+    def _write_header(self) -> None:
+        # NumPy pads a header so that its length stays the same however far the first axis grows.
+        fields = {"descr": self._dtype.str, "fortran_order": False, "shape": (self._count, *self._row_shape)}
+        np.lib.format.write_array_header_1_0(self._stream, fields)
 
 
 class _Vectors:

@@ -25,6 +25,14 @@ def test_npy(tmp_path):
     assert np.load(write(tmp_path / "out.npy", [], width=7)).shape == (0, 7)
 
 
+@pytest.mark.parametrize("rows", [1, 10, 1234])
+def test_npy_is_what_numpy_saves(rows, tmp_path):
+    vectors = np.arange(rows * 3, dtype=np.float32).reshape(rows, 3)
+    np.save(tmp_path / "expected.npy", vectors)
+    written = write(tmp_path / "out.npy", [{"vector": vector} for vector in vectors])
+    assert written.read_bytes() == (tmp_path / "expected.npy").read_bytes()
+
+
 def test_json_lines_in_a_file_and_on_standard_output(tmp_path, capsysbinary):
     expected = '{"text": "é\\n,", "vector": [1.0, 0.5]}\n{"text": "=1+1", "vector": [-2.0, 0.0]}\n'.encode()
     assert write(tmp_path / "out.jsonl").read_bytes() == expected
