@@ -210,4 +210,6 @@ def _is_punctuation(char: str) -> bool:
 
 
 def _is_mark(char: str) -> bool:
+    if "\u1160" <= char <= "\u11ff":  # The vowels and last consonants of decomposed Hangul.
+        return True
     return char >= "\u0300" and (unicodedata.category(char)[0] == "M" or char in "\u200c\u200d\uff9e\uff9f")
