@@ -1,7 +1,10 @@
 """Tokenizing speed beside its peers, and how time and memory grow with a file.
 
     python benchmarks/measures/tokenizing.py speed [CORPUS] [--ctrl FOLDER]
+    python benchmarks/measures/tokenizing.py repeats [CORPUS] [--ctrl FOLDER]
     python benchmarks/measures/tokenizing.py scale [CORPUS] [--megabytes 1000]
+
+`repeats` compares our own speed with and without the cache of words in text/repeats.py.
 
 Each run is a new process, so every cache is cold; loading the tokenizer is not timed. Peers that are
 not installed are skipped. Without a corpus, seeded text that does not repeat is made up.
@@ -18,6 +21,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import unittest.mock
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,9 +29,11 @@ from typing import Any
 import numpy as np
 
 from jaxformers.hub.sources import open_source
+from jaxformers.text import pieces
 from jaxformers.text.backend import BYTE_ALPHABET
 from jaxformers.text.loading import load_tokenizer
 
+BERT = "google-bert/bert-base-uncased"
 GPT2 = "openai-community/gpt2"
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -42,14 +48,18 @@ GPT2_CONTENDERS = [
     ("transformers", "text"),
 ]
 CTRL_CONTENDERS = [("jaxformers", "file"), ("jaxformers", "text"), ("transformers", "text")]
+UNCACHED = "file, no word cache"
+REPEATS_CONTENDERS = [("jaxformers", "file"), ("jaxformers", UNCACHED)]
 Encoder = Callable[[Path, str], Any]
 
 
 def jaxformers_encoder(model: str, form: str) -> Encoder:
+    if form == UNCACHED:  # For the rest of this process, which measures nothing else.
+        unittest.mock.patch.object(pieces, "word_rule", return_value=None).start()
     tokenizer = load_tokenizer(model)
-    if form == "file":
-        return lambda path, _: tokenizer.encode_file(path)
-    return lambda _, text: tokenizer.encode(text, add_special_tokens=False)
+    if form == "text":
+        return lambda _, text: tokenizer.encode(text, add_special_tokens=False)
+    return lambda path, _: tokenizer.encode_file(path)
 
 
 def tiktoken_encoder(model: str, form: str) -> Encoder:
@@ -107,12 +117,12 @@ def cut_between_words(text: str, count: int) -> list[str]:
 
 def measure(library: str, form: str, model: str, corpus: str) -> None:
     encode, text = ENCODERS[library](model, form), Path(corpus).read_bytes().decode()
-    started = time.perf_counter()
+    started, cpu_started = time.perf_counter(), time.process_time()
     ids = encode(Path(corpus), text)
-    seconds = time.perf_counter() - started
+    seconds, cpu = time.perf_counter() - started, time.process_time() - cpu_started
     flat = np.concatenate([np.asarray(row) for row in ids]) if np.ndim(ids[0]) else np.asarray(ids)
     digest = hashlib.sha256(flat.astype(np.int64).tobytes()).hexdigest()
-    print(json.dumps({"seconds": seconds, "tokens": len(flat), "digest": digest}))
+    print(json.dumps({"seconds": seconds, "cpu": cpu, "tokens": len(flat), "digest": digest}))
 
 
 def compare(title: str, model: str, contenders: list[tuple[str, str]], corpus: Path, runs: int) -> bool:
@@ -126,8 +136,8 @@ def compare(title: str, model: str, contenders: list[tuple[str, str]], corpus: P
             results[contender].append(json.loads(output.splitlines()[-1]))
     megabytes, expected = corpus.stat().st_size / 1e6, results[present[0]][0]["digest"]
     print(f"\n{title}, {megabytes:.1f} MB, median of {runs}\n")
-    print("| Library | Input | MB/s | Slowest to fastest | Million tokens/s | Same ids |")
-    print("|---|---|---|---|---|---|")
+    print("| Library | Input | MB/s | Slowest to fastest | Million tokens/s | CPU seconds | Same ids |")
+    print("|---|---|---|---|---|---|---|")
     for (library, form), rows in results.items():
         seconds = sorted(row["seconds"] for row in rows)
         middle = statistics.median(seconds)
@@ -135,7 +145,7 @@ def compare(title: str, model: str, contenders: list[tuple[str, str]], corpus: P
         print(
             f"| {library} | {form} | {megabytes / middle:.1f} "
             f"| {megabytes / seconds[-1]:.1f} to {megabytes / seconds[0]:.1f} "
-            f"| {rows[0]['tokens'] / middle / 1e6:.2f} | {same} |"
+            f"| {rows[0]['tokens'] / middle / 1e6:.2f} | {statistics.median(row['cpu'] for row in rows):.2f} | {same} |"
         )
     if absent := {library for library, _ in contenders} - {library for library, _ in present}:
         print(f"\nNot installed: {', '.join(sorted(absent))}")
@@ -188,7 +198,7 @@ def main() -> None:
     if sys.argv[1:2] == ["measure"]:
         return measure(*sys.argv[2:])
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["speed", "scale"])
+    parser.add_argument("what", choices=["speed", "repeats", "scale"])
     parser.add_argument("corpus", nargs="?", type=Path, help="a UTF-8 text file")
     parser.add_argument("--ctrl", help="a folder or Hub name with CTRL's tokenizer")
     parser.add_argument("--runs", type=int, default=3)
@@ -202,10 +212,13 @@ def main() -> None:
         corpus.write_bytes(text.encode())
         if options.what == "scale":
             return scale(corpus, options.megabytes, Path(scratch))
-        agree = compare("GPT-2", GPT2, GPT2_CONTENDERS, corpus, options.runs)
-        if options.ctrl:
-            agree &= compare("CTRL", options.ctrl, CTRL_CONTENDERS, corpus, options.runs)
-    if not agree:
+        if options.what == "speed":
+            tables = [("GPT-2", GPT2, GPT2_CONTENDERS), ("CTRL", options.ctrl, CTRL_CONTENDERS)]
+        else:
+            models = {"GPT-2": GPT2, "BERT": BERT, "CTRL": options.ctrl}
+            tables = [(title, model, REPEATS_CONTENDERS) for title, model in models.items()]
+        agree = [compare(title, model, peers, corpus, options.runs) for title, model, peers in tables if model]
+    if not all(agree):
         sys.exit("Some ids differ.")
 
 
