@@ -22,11 +22,11 @@ def file_options(command: Command) -> Command:
             help="The column or JSON key with the text (default: text), or its number from 1 if there is no header.",
         ),
         click.option("--encoding", metavar="NAME", help="The input's encoding (default: UTF-8)."),
-        click.option("--skip-empty", is_flag=True, help="Drop blank lines and empty texts."),
+        click.option("--skip-empty", is_flag=True, help="Drop blank lines and empty texts, and say which."),
         click.option(
             "--format",
             type=click.Choice(FORMATS),
-            help="The input's format (default: by its name, and text for standard input).",
+            help="The input's format (default: by its name, and text for standard input). jsonl covers JSON arrays.",
         ),
     ]
     for option in reversed(options):

@@ -43,8 +43,8 @@ def tokenize(
 ) -> None:
     """Turn files or folders into a training set of token ids.
 
-    A plain text file is one document, and so is each record of a JSON Lines, CSV or TSV file. Raw ids
-    are little-endian uint16, or uint32 where the vocabulary needs it. "-" is standard input.
+    A plain text file is one document, and so is each record of a JSON, JSON Lines, CSV or TSV file.
+    Raw ids are little-endian uint16, or uint32 where the vocabulary needs it. "-" is standard input.
     """
     # Imported here so that --help stays quick.
     from tqdm import tqdm

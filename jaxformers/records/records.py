@@ -1,19 +1,16 @@
-"""The one reader of users' texts: plain text, CSV, TSV and JSON Lines."""
+"""The one reader of users' texts: plain text, CSV, TSV, JSON Lines and JSON arrays."""
 
-import itertools
-import json
-import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from jaxformers.errors import InputError, check_choice
 from jaxformers.hub.sources import Source
-from jaxformers.records.columns import Columns, column_numbers, find_columns, missing_column
-from jaxformers.records.streams import content_suffix, display_name, numbered_lines, open_text
-from jaxformers.records.tables import Line, table_records
+from jaxformers.records.columns import Columns
+from jaxformers.records.json_files import json_records
+from jaxformers.records.streams import Line, content_suffix, display_name, open_text
+from jaxformers.records.tables import table_records
+from jaxformers.records.tally import Note, Record, Tally
 
 FORMATS = ("text", "csv", "tsv", "jsonl")
-MAX_JSON_DEPTH = 200
 
 _FORMAT_OF = {
     ".csv": "csv",
@@ -24,10 +21,6 @@ _FORMAT_OF = {
     ".json": "jsonl",
 }
 _UNREADABLE = (".xlsx", ".xls", ".ods", ".docx", ".doc", ".pdf", ".parquet", ".zip", ".bz2", ".xz", ".zst")
-_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
-_SURROGATE = re.compile("[\ud800-\udfff]")
-# Numbers stay as they were written, since they are wanted as text.
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
 
 def format_of(path: Source, format: str | None = None) -> str:
@@ -47,11 +40,12 @@ def read_records(
     encoding: str | None = None,
     skip_empty: bool = False,
     format: str | None = None,
-    note: Callable[[str], None],
-) -> Iterator[tuple[str, ...]]:
+    note: Note,
+) -> Iterator[Record]:
     """Stream one tuple for each record, with one text for each of `columns`. "-" is standard input.
 
     A column is a name, a number from 1 for a table without a header, or None for the usual name.
+    `note` is told of every row that is left out.
     """
     name, format = display_name(path), format_of(path, format)
     if format == "text" and tuple(columns) != (None,):
@@ -59,77 +53,20 @@ def read_records(
             f"{name} is read as plain text, which has no columns. Give a CSV, TSV or JSON Lines file, "
             "or say which it is with --format."
         )
-    with open_text(path, encoding) as stream:
-        lines = numbered_lines(stream, name)
+    tally = Tally(name, skip_empty, note, len(columns))
+    with open_text(path, encoding) as text:
         if format == "text":
-            records = _plain_records(lines, name, (lambda _: None) if skip_empty else note)
+            yield from _plain_records(text.lines(), tally)
         elif format == "jsonl":
-            records = (_json_record(line, f"{name}, line {at}", columns) for at, line in lines if line.strip())
+            yield from json_records(text.lines(), columns, content_suffix(path) == ".json", tally)
         else:
-            records = table_records(lines, name, columns, "," if format == "csv" else "\t", note)
-        for record in records:
-            if not skip_empty or any(text.strip() for text in record):
-                yield record
+            yield from table_records(text.lines(), columns, "," if format == "csv" else "\t", tally)
+    tally.finish()
 
 
-def _plain_records(lines: Iterator[Line], name: str, note: Callable[[str], None]) -> Iterator[tuple[str, ...]]:
-    blanks, noted = 0, False  # Blank lines wait for a text, since those that end the file are no records.
+def _plain_records(lines: Iterator[Line], tally: Tally) -> Iterator[Record]:
     for number, line in lines:
         if line.isspace():
-            blanks += 1
-            continue
-        if blanks and not noted:
-            note(
-                f"{name}, line {number - blanks} is blank. Blank lines keep their rows, so that row and "
-                "line numbers agree; --skip-empty drops them."
-            )
-            noted = True
-        yield from itertools.repeat(("",), blanks)
-        blanks = 0
-        yield (line.rstrip("\r\n"),)
-
-
-def _json_record(line: str, where: str, columns: Columns) -> tuple[str, ...]:
-    _check_depth(line, where)
-    try:
-        value = _JSON.decode(line)
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{where} is not valid JSON ({error.msg}: column {error.pos + 1}). "
-            "JSON Lines has one whole record on each line."
-        ) from None
-    if isinstance(value, dict):
-        keys = list(value)
-        if (places := find_columns(keys, columns)) is None:
-            raise InputError(f"{where} has {missing_column(keys, columns, 'key')}.")
-        cells = [value[keys[place]] for place in places]
-    elif isinstance(value, list) and (places := column_numbers(columns)) and max(places) < len(value):
-        cells = [value[place] for place in places]
-    elif isinstance(value, str) and tuple(columns) == (None,):
-        cells = [value]
-    else:
-        raise InputError(
-            f'{where} is not an object such as {{"text": "..."}}. JSON Lines has one record on each line; '
-            "if that is a list, choose its item with --column and a number from 1."
-        )
-    return tuple(_json_text(cell, where) for cell in cells)
-
-
-def _json_text(cell: Any, where: str) -> str:
-    if cell is None:
-        return ""
-    if not isinstance(cell, str):
-        raise InputError(f"{where} holds a {type(cell).__name__} in place of a text. Choose with --column.")
-    if not cell.isascii() and (half := _SURROGATE.search(cell)):
-        raise InputError(f"{where} has half of a character, {half[0]!a}. Remove it or restore its other half.")
-    return cell
-
-
-def _check_depth(line: str, where: str) -> None:
-    if line.count("[") + line.count("{") <= MAX_JSON_DEPTH:
-        return
-    depth = 0
-    for bracket in re.finditer(r"[][{}]", _JSON_STRING.sub("", line)):
-        depth += 1 if bracket[0] in "[{" else -1
-        if depth > MAX_JSON_DEPTH:
-            raise InputError(f"{where} nests deeper than the limit of {MAX_JSON_DEPTH} levels. Flatten it.")
+            tally.blank(number)
+        else:
+            yield from tally.keep(number, (line.rstrip("\r\n"),))

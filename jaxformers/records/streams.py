@@ -16,6 +16,10 @@ from jaxformers.hub.sources import Source
 
 MAX_RECORD_CHARACTERS = 1 << 25
 
+Line = tuple[int, str]  # Its number from 1, and its text with the line end.
+
+_NAME_THE_ENCODING = "Name its encoding with --encoding, such as cp1252 or utf-16."
+
 
 def display_name(path: Source) -> str:
     return "standard input" if path == "-" else os.fspath(path)
@@ -26,21 +30,54 @@ def content_suffix(path: Source) -> str:
     return Path(Path(path).name.lower().removesuffix(".gz")).suffix
 
 
+class TextReader:
+    """Text with its line ends untouched. A byte that could not be decoded is refused with its line."""
+
+    def __init__(self, stream: TextIO, name: str, encoding: str) -> None:
+        self._stream, self._name, self._encoding, self._line = stream, name, encoding, 1
+
+    def read(self, size: int) -> str:
+        block = self._stream.read(size)
+        self._check_bytes(block, self._line)
+        self._line += _line_ends(block)
+        return block
+
+    def lines(self) -> Iterator[Line]:
+        """A line past the limit is refused before it is read whole."""
+        for number, line in enumerate(iter(lambda: self._stream.readline(MAX_RECORD_CHARACTERS + 2), ""), 1):
+            self._check_bytes(line, number)
+            if len(line) > MAX_RECORD_CHARACTERS and len(line.rstrip("\r\n")) > MAX_RECORD_CHARACTERS:
+                raise too_long(self._name, number)
+            if number == 1 and "\0" in line:
+                raise InputError(
+                    f"{self._name} has NUL characters in its first line. If it is text, name its encoding with "
+                    "--encoding, such as utf-16-le."
+                )
+            yield number, line
+
+    def _check_bytes(self, text: str, line: int) -> None:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:  # "surrogateescape" left the byte in the text, as U+DC80 onwards.
+            line += _line_ends(text[: error.start])
+            raise InputError(
+                f"{self._name} is not {self._encoding} text: line {line} has the byte "
+                f"0x{ord(text[error.start]) & 0xFF:02X}. {_NAME_THE_ENCODING}"
+            ) from None
+
+
 @contextlib.contextmanager
-def open_text(path: Source, encoding: str | None = None) -> Iterator[TextIO]:
-    """The text with its line ends untouched. Failures to decode it become errors that name it."""
+def open_text(path: Source, encoding: str | None = None) -> Iterator[TextReader]:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"Expected the name of a file, not {type(path).__name__}.")
-    name, codec = display_name(path), _codec(encoding)
+    name, codec, encoding = display_name(path), _codec(encoding), encoding or "UTF-8"
     with _open_bytes(path) as binary:
-        stream = io.TextIOWrapper(binary, encoding=codec, newline="")
+        stream = io.TextIOWrapper(binary, encoding=codec, errors="surrogateescape", newline="")
         try:
-            yield stream
-        except UnicodeError as error:
-            raise InputError(
-                f"{name} is not {encoding or 'UTF-8'} text ({getattr(error, 'reason', error)}). "
-                "Name its encoding with --encoding, such as cp1252 or utf-16."
-            ) from None
+            yield TextReader(stream, name, encoding)
+        except UnicodeError as error:  # UTF-16 and UTF-32 can fail in ways that no escape covers.
+            reason = getattr(error, "reason", error)
+            raise InputError(f"{name} is not {encoding} text ({reason}). {_NAME_THE_ENCODING}") from None
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise InputError(f"{name} is not a whole gzip file: {error}.") from None
         finally:
@@ -48,24 +85,15 @@ def open_text(path: Source, encoding: str | None = None) -> Iterator[TextIO]:
                 stream.detach()  # Or the wrapper would close standard input.
 
 
-def numbered_lines(stream: TextIO, name: str) -> Iterator[tuple[int, str]]:
-    """Each line with its line end, counted from 1. One past the limit is refused before it is read whole."""
-    for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD_CHARACTERS + 2), ""), 1):
-        if len(line) > MAX_RECORD_CHARACTERS and len(line.rstrip("\r\n")) > MAX_RECORD_CHARACTERS:
-            raise too_long(name, number)
-        if number == 1 and "\0" in line:
-            raise InputError(
-                f"{name} has NUL characters in its first line. If it is text, name its encoding with "
-                "--encoding, such as utf-16-le."
-            )
-        yield number, line
-
-
 def too_long(name: str, line: int) -> InputError:
     return InputError(
         f"{name}, line {line}: the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. "
-        "Split it into shorter texts."
+        "Split it into shorter texts or, if it is a JSON array, write it as JSON Lines."
     )
+
+
+def _line_ends(text: str) -> int:
+    return text.count("\n") or text.count("\r")
 
 
 def _codec(encoding: str | None) -> str:

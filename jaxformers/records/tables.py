@@ -3,153 +3,168 @@
 import collections
 import csv
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from jaxformers.errors import InputError
 from jaxformers.records import streams
 from jaxformers.records.columns import Columns, column_numbers, find_columns, missing_column
-
-Line = tuple[int, str]
-Row = tuple[int, list[str]]
+from jaxformers.records.streams import Line
+from jaxformers.records.tally import Note, Record, Tally
 
 _HEAD_LINES = 30  # How far down the header may be.
 _DELIMITERS = ",;\t|"
 
 
-def table_records(
-    lines: Iterator[Line], name: str, columns: Columns, delimiter: str, note: Callable[[str], None]
-) -> Iterator[tuple[str, ...]]:
+class _Row(NamedTuple):
+    line: int  # Where it starts.
+    cells: list[str]
+
+
+def table_records(lines: Iterator[Line], columns: Columns, delimiter: str, tally: Tally) -> Iterator[Record]:
+    name = tally.name
     # The csv module has one limit for the whole process. The real one is kept in `_rows`.
     csv.field_size_limit(max(csv.field_size_limit(), streams.MAX_RECORD_CHARACTERS))
     head = list(itertools.islice(lines, _HEAD_LINES))
-    samples = {mark: _sample(head, name, mark) for mark in dict.fromkeys(delimiter + _DELIMITERS)}
+    samples = {mark: _sample(head, mark) for mark in dict.fromkeys(delimiter + _DELIMITERS)}
     headers = {mark: row for mark, sample in samples.items() if (row := _header(sample, columns))}
     if headers:
-        delimiter = max(headers, key=lambda mark: len(headers[mark][1]))
-    else:
+        delimiter = max(headers, key=lambda mark: len(headers[mark].cells))
+        _skip_title(name, head[: headers[delimiter].line - 1], tally.note)
+        head = head[headers[delimiter].line - 1 :]
+    elif delimiter == ",":
         delimiter = next((mark for mark, sample in samples.items() if _usual_width(sample) > 1), delimiter)
-    rows = _rows(itertools.chain(head, lines), name, delimiter)
+    opening = next((text for _, text in head if not text.isspace()), "")
+    spaced = opening.count(f"{delimiter} ") == opening.count(delimiter) > 0  # As in "id, text".
+    rows = _rows(itertools.chain(head, lines), delimiter, spaced, tally)
 
     if headers:
-        start, first = headers[delimiter]
-        places = find_columns(first, columns) or []
-        for place in places:
-            if first.count(first[place]) > 1:
-                raise InputError(f"{name}, line {start}: two columns are named {first[place]!r}. Rename one.")
-        if start != samples[delimiter][0][0]:
-            note(f"{name}: the header is on line {start}, so the lines above it are skipped.")
-        rows = itertools.dropwhile(lambda row: row[0] <= start, rows)
-        needed = max(index for index, cell in enumerate(first) if cell.strip()) + 1
+        first = next(rows)
+        places = _named_places(name, columns, first)
     else:
-        if (opening := next(rows, None)) is None:
+        rows, ahead = itertools.tee(rows)
+        first = next((row for row in ahead if row.cells), _Row(0, []))
+        del ahead  # Or it would hold every row that is read from here on.
+        if not first.cells:
             return
-        start, first = opening
-        places = _numbered_places(name, columns, samples[delimiter] or [opening])
-        note(f"{name}: columns are given by number, so line {start} is read as a record, not as a header.")
-        rows = itertools.chain([opening], rows)
-        needed = max(len(first), max(places) + 1)
+        places = _numbered_places(name, columns, first, samples[delimiter])
+        tally.note(f"{name}: columns are given by number, so no line is a header. Cells end at {delimiter!r}.")
 
-    spaced = bool(headers) and all(cell.startswith(" ") for cell in first[1:])  # As in "id, text".
-    for number, cells in rows:
-        if spaced:
-            cells[1:] = [cell.removeprefix(" ") for cell in cells[1:]]
-        if len(cells) < needed or any(cell.strip() for cell in cells[len(first) :]):
+    width = len(first.cells)
+    for line, cells in rows:
+        if width == 1 and not cells:  # Spreadsheets write a lone empty cell as a blank line.
+            tally.blank(line)
+        elif width > 1 and not any(map(str.strip, cells)):
+            tally.leave_out(line)
+        elif len(cells) != width:
             raise InputError(
-                f"{name}, line {number}: {len(cells)} cells, but line {start} has {len(first)}. "
+                f"{name}, line {line}: {len(cells)} cells, but line {first.line} has {width}. "
                 f"Put double quotes around a text that holds {delimiter!r} or a line break, and remove "
                 "lines that are not records."
             )
-        yield tuple(cells[place].replace("\r\n", "\n") for place in places)
+        else:
+            yield from tally.keep(line, tuple(cells[place].replace("\r\n", "\n") for place in places))
 
 
-def _numbered_places(name: str, columns: Columns, sample: list[Row]) -> list[int]:
-    widest = max((cells for _, cells in sample), key=lambda cells: sum(map(bool, cells)))
-    places = column_numbers(columns)
-    if places is None:
-        if find_columns(widest, columns) is not None:
-            raise InputError(f"{name} has records above its header. Remove the lines above the header.")
-        raise InputError(
-            f"{name} has {missing_column(widest, columns, 'column')}: "
-            "a name, or a number from 1 if the file has no header."
-        )
-    if max(places) >= len(widest):
-        raise InputError(f"{name} has no column {max(places) + 1}: its columns run from 1 to {len(widest)}.")
-    return places
-
-
-def _sample(head: list[Line], name: str, delimiter: str) -> list[Row]:
-    sample = []
-    try:
-        for row in _rows(head, name, delimiter):
-            sample.append(row)
-    except InputError:  # The wrong delimiter, or a record that goes on past the head.
-        pass
+def _sample(head: list[Line], delimiter: str) -> list[_Row]:
+    """A lenient reading of the first rows, since the delimiter may be wrong and a title may hold anything."""
+    reader = csv.reader((text for _, text in head), delimiter=delimiter, skipinitialspace=True)
+    sample, line = [], 1
+    for cells in reader:
+        if any(map(str.strip, cells)):
+            sample.append(_Row(line, cells))
+        line = reader.line_num + 1
     return sample
 
 
-def _header(sample: list[Row], columns: Columns) -> Row | None:
-    """The first row that names the columns, if nothing above it is as full as a record."""
-    fullest = 0
-    for number, cells in sample:
-        filled = sum(bool(cell.strip()) for cell in cells)
-        # A number is never a name: a record may well hold a "1".
-        if column_numbers(columns) is None and find_columns(cells, columns) is not None:
-            return (number, cells) if fullest < max(filled, 2) else None
-        fullest = max(fullest, filled)
+def _header(sample: list[_Row], columns: Columns) -> _Row | None:
+    """The first row that names the columns."""
+    if column_numbers(columns) is not None:  # A number is never a name: a record may well hold a "1".
+        return None
+    for above, row in itertools.pairwise([_Row(0, []), *sample]):
+        # "2,text" below "1,good" is one more record, whose text happens to be a column's name.
+        pairs = zip(row.cells, above.cells, strict=False)
+        is_record = any(cell.isdecimal() and over.isdecimal() for cell, over in pairs)
+        if not is_record and find_columns(row.cells, columns) is not None:
+            return row
     return None
 
 
-def _usual_width(sample: list[Row]) -> int:
-    """The number of cells that nearly all rows have, or 0."""
-    widths = collections.Counter(len(cells) for _, cells in sample)
+def _usual_width(sample: list[_Row]) -> int:
+    """The number of cells that most rows have, or 0."""
+    widths = collections.Counter(len(row.cells) for row in sample)
     return next((width for width, count in widths.most_common(1) if count > 0.6 * len(sample)), 0)
 
 
-def _rows(lines: Iterable[Line], name: str, delimiter: str) -> Iterator[Row]:
-    """The rows that are not wholly empty, each with the line that it starts on."""
-    source, returned = iter(lines), collections.deque[Line]()
-    taken: list[Line] = []
+def _skip_title(name: str, title: list[Line], note: Note) -> None:
+    if any(text.startswith("```") for _, text in title):  # Its other end would be read as a record.
+        raise InputError(f"{name} is inside a Markdown code fence. Remove the two lines of ```.")
+    if any(text.strip() for _, text in title):
+        note(f"{name}: the header is on line {len(title) + 1}, so the lines above it are skipped.")
 
-    def take() -> str | None:
-        line = returned.popleft() if returned else next(source, None)
-        if line is None:
-            return None
-        taken.append(line)
-        return line[1]
 
-    def record_lines(first: str) -> Iterator[str]:
+def _named_places(name: str, columns: Columns, header: _Row) -> list[int]:
+    places = find_columns(header.cells, columns)
+    if places is None:  # Only the lenient reading found them.
+        raise InputError(f"{name}, line {header.line} has {missing_column(header.cells, columns, 'column')}.")
+    for place in places:
+        if header.cells.count(header.cells[place]) > 1:
+            raise InputError(f"{name}, line {header.line}: two columns are named {header.cells[place]!r}. Rename one.")
+    return places
+
+
+def _numbered_places(name: str, columns: Columns, first: _Row, sample: list[_Row]) -> list[int]:
+    places = column_numbers(columns)
+    if places is None:
+        fullest = max((row.cells for row in [first, *sample]), key=lambda cells: sum(map(bool, cells)))
+        shown = fullest if find_columns(fullest, columns) is None else first.cells
+        raise InputError(
+            f"{name} has {missing_column(shown, columns, 'column')}: "
+            "a name, or a number from 1 if the file has no header."
+        )
+    line, cells = first
+    if max(places) >= len(cells):
+        raise InputError(f"{name}, line {line} has no column {max(places) + 1}: they run from 1 to {len(cells)}.")
+    return places
+
+
+def _rows(lines: Iterator[Line], delimiter: str, spaced: bool, tally: Tally) -> Iterator[_Row]:
+    """Each row as the csv module reads it. A blank line has no cells."""
+    taken: list[Line] = []  # The lines of the row that is being read.
+
+    def take() -> Iterator[str]:
         size = 0
-        for text in itertools.chain([first], iter(take, None)):
-            size += len(text)
-            if size > streams.MAX_RECORD_CHARACTERS:
-                raise streams.too_long(name, taken[0][0])
-            yield text
+        for line in lines:
+            size = len(line[1]) + (size if taken else 0)
+            taken.append(line)
+            if len(taken) > 1 and size > streams.MAX_RECORD_CHARACTERS:
+                raise streams.too_long(tally.name, taken[0][0])
+            yield line[1]
 
-    while (text := take()) is not None:
-        number = taken[0][0]
-        cells = text.rstrip("\r\n").split(delimiter)
-        if '"' in text:
-            spaced = delimiter != "\t" and f'{delimiter} "' in text and f'{delimiter}"' not in text
-            reader = csv.reader(record_lines(text), delimiter=delimiter, strict=True, skipinitialspace=spaced)
-            try:
-                quoted = next(reader)
-            except csv.Error as error:
-                if delimiter != "\t":
-                    raise InputError(
-                        f"{name}, line {number}: a quoted cell is malformed ({error}). "
-                        'Close its quotes, and write a quote inside it as "".'
-                    ) from None
-                quoted = None
-            # Many TSV files quote nothing, so there a quote that spans whole rows is only text.
-            if delimiter == "\t" and (quoted is None or _are_whole_rows(taken)):
-                returned.extendleft(reversed(taken[1:]))
-            elif quoted is not None:
-                cells = quoted
-        taken.clear()
-        if any(cell.strip() for cell in cells) or (len(cells) == 1 and '"' in text):
-            yield number, cells
+    width = 0
+    try:
+        for cells in csv.reader(take(), delimiter=delimiter, skipinitialspace=spaced, strict=True):
+            if delimiter == "\t" and _quotes_join_cells(taken, cells, width or len(cells)):
+                break
+            yield _Row(taken[0][0], [] if taken[0][1].isspace() else cells)
+            width = width or len(cells)
+            taken.clear()
+        else:
+            return
+    except csv.Error as error:
+        if delimiter != "\t":
+            raise InputError(
+                f"{tally.name}, line {taken[0][0]}: a quoted cell is malformed ({error}). "
+                'Close its quotes, and write a quote inside it as "".'
+            ) from None
+    # Many TSV files quote nothing, and this has turned out to be one.
+    tally.note(f"{tally.name}, line {taken[0][0]}: its quotes enclose no cell, so from here on quotes are text.")
+    for number, text in itertools.chain(taken, lines):
+        yield _Row(number, [] if text.isspace() else text.rstrip("\r\n").split("\t"))
 
 
-def _are_whole_rows(lines: list[Line]) -> bool:
-    tabs = {text.count("\t") for _, text in lines if text.strip()}
-    return len(lines) > 1 and len(tabs) == 1 and tabs != {0}
+def _quotes_join_cells(lines: list[Line], cells: list[str], width: int) -> bool:
+    """Whether quotes have swallowed the tabs or line ends of lines that are whole rows as they stand."""
+    if width < 2 or (len(lines) == 1 and len(cells) == width):
+        return False
+    return {text.count("\t") + 1 for _, text in lines if not text.isspace()} == {width}

@@ -35,6 +35,13 @@ def test_a_folder_becomes_documents_with_the_end_token_between():
     assert "tokens a second" in result.stderr.splitlines()[-1]
 
 
+def test_each_item_of_a_json_array_is_a_document():
+    Path("in.json").write_text('["x", "", "y"]')
+    result = run(tokenize, "in.json --model gpt2 --output out.bin --skip-empty")
+    assert np.fromfile("out.bin", "<u2").tolist() == [120, END, 121]
+    assert "left out 1 empty item: item 2." in result.stderr
+
+
 def test_contexts():
     result = run(tokenize, "docs --model gpt2 --output out.npy --context 3")
     assert np.load("out.npy").tolist() == [[256, 257, 10], [END, 120, END]]
@@ -73,7 +80,7 @@ def test_a_large_vocabulary_takes_four_bytes():
 @pytest.mark.parametrize(
     ("command", "line", "message"),
     [
-        (tokenize, "docs bad.txt --model gpt2 --output out.bin", "bad.txt is not UTF-8"),
+        (tokenize, "docs bad.txt --model gpt2 --output out.bin", "bad.txt is not UTF-8 text: line 2 "),
         (tokenize, "absent.txt --model gpt2 --output out.bin", "no file or folder absent.txt"),
         (tokenize, "docs --model gpt2 --output out.bin --context 99", "7 tokens, too few"),
         (tokenize, "docs --model gpt2 --output out.bin --separator xyz", "not one token"),
@@ -87,7 +94,7 @@ def test_a_large_vocabulary_takes_four_bytes():
 )
 def test_a_refusal_leaves_the_earlier_output(command, line, message):
     Path("out.bin").write_text("earlier")
-    Path("bad.txt").write_bytes(b"caf\xe9 noir")
+    Path("bad.txt").write_bytes(b"un\ncaf\xe9 noir")
     np.array([1, 260], "<u2").tofile("other.bin")
     np.save("floats.npy", np.ones(3))
     with pytest.raises(ValueError, match=message):
