@@ -29,7 +29,7 @@ def table_records(lines: Iterator[Line], columns: Columns, delimiter: str, tally
     samples = {mark: _sample(head, mark) for mark in dict.fromkeys(delimiter + _DELIMITERS)}
     headers = {mark: row for mark, sample in samples.items() if (row := _header(sample, columns))}
     if headers:
-        delimiter = max(headers, key=lambda mark: len(headers[mark].cells))
+        delimiter = min(headers, key=lambda mark: (headers[mark].line, -len(headers[mark].cells)))
         _skip_title(name, head[: headers[delimiter].line - 1], tally.note)
         head = head[headers[delimiter].line - 1 :]
     elif delimiter == ",":

@@ -139,6 +139,10 @@ def test_a_tsv_without_a_header_is_split_at_tabs_only(read):
     assert read("a.tsv", '" a, b\t0\nc, d\t1\n', columns=["1"]) == ['" a, b', "c, d"]
 
 
+def test_a_text_that_looks_like_another_header_is_a_text(read):
+    assert read("a.csv", "id,text\n1,image; text; sound\n") == ["image; text; sound"]
+
+
 def test_quotes_do_not_join_two_cells_of_an_unquoted_tsv(read):
     assert read("a.tsv", 'a\tb\n" one\ttwo "\n', columns=["a", "b"]) == [('" one', 'two "')]
 
