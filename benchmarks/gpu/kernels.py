@@ -12,6 +12,7 @@ from benchmarks.gpu.timing import milliseconds, table
 from jaxformers import kernels
 from jaxformers.kernels.attention import attention
 from jaxformers.kernels.gpu import cards, cudnn
+from jaxformers.kernels.mask import Mask
 from jaxformers.kernels.norm import layer_norm
 
 # A kernel must win by more than noise before it becomes the default.
@@ -44,18 +45,19 @@ def cases(tiny: bool) -> Iterator[Case]:
         operands = (normal(rows, width), normal(width), normal(width), normal(rows, width))
         yield Case("layer_norm", f"{rows} x {width}", functools.partial(layer_norm, epsilon=1e-5), operands, 1e-5)
 
-    batch, place = 1 if tiny else 16, np.arange(length)
+    batch = 1 if tiny else 16
+    place = np.tile(np.arange(length, dtype=np.int32), (batch, 1))
+    one_row, eight_rows = np.zeros_like(place), place * 8 // length
     masks = {
-        "full": np.ones((length, length), bool),
-        "causal": place[:, None] >= place,
-        "packed": place[:, None] * 8 // length == place * 8 // length,
+        "full": Mask(one_row, place, one_row, place),
+        "causal": Mask(one_row, place, one_row, place, causal=True),
+        "packed": Mask(eight_rows, place, eight_rows, place),
     }
-    options: dict[str, Any] = {"scale": 0.125, "dtype": "bfloat16"}
-    run, rival = (functools.partial(function, **options) for function in (attention, cudnn.attention))
-    # Rounded already, so the error is that of the weights: a part in 2**8 of values that stay below 6.
-    qkv = normal(3, batch, length, heads, 64).astype(jnp.bfloat16).astype(np.float32)
+    run, rival = (functools.partial(function, scale=0.125) for function in (attention, cudnn.attention))
+    # The error is that of the rounded weights: a part in 2**8 of values that stay below 6.
+    qkv = normal(3, batch, length, heads, 64).astype(jnp.bfloat16)
     for name, mask in masks.items():
-        operands = (*qkv, np.tile(mask, (batch, 1, 1)))
+        operands = (*qkv, mask)
         yield Case("attention", f"{batch} x {length}, {name}, bfloat16", run, operands, 6 / 2**8, rival)
 
 
@@ -68,7 +70,7 @@ def repeated(run: Callable[..., jax.Array], times: int, operands: tuple[jax.Arra
         operands, result = jax.lax.optimization_barrier((operands, result))
         first = operands[0]
         corner = (0,) * first.ndim
-        operands = (first.at[corner].add(0 * result.ravel()[0]), *operands[1:])
+        operands = (first.at[corner].add(0 * result.ravel()[0].astype(first.dtype)), *operands[1:])
         result = run(*operands)
     return result
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxformers.kernels.attention import attention
 from jaxformers.kernels.linear import linear
+from jaxformers.kernels.mask import Mask
 from jaxformers.kernels.matrices.int8 import to_int8
 from jaxformers.kernels.norm import layer_norm
 
@@ -41,20 +42,18 @@ def cases() -> Iterator[tuple[str, Callable[..., jax.Array], jax.Array, list[tup
         weights = [(matrix(3072, 768, dtype), matrix(768, 3072, dtype)) for _ in range(LAYERS)]
         for rows in (1, 16, 64, 128, 512):
             yield f"feed-forward, {dtype}, {rows} rows", feed_forward, normal(rows, 768), weights
-    row = np.arange(512) // 64
+    place = jnp.arange(512, dtype=jnp.int32)[None]
     masks = {
-        "512 tokens": np.ones((1, 512, 512), bool),
-        "8 packed rows of 64": (row[:, None] == row)[None],
-        "a step at token 96 of 128": (np.arange(128) < 96)[None, None],
+        "512 tokens": Mask(0 * place, place, 0 * place, place),
+        "8 packed rows of 64": Mask(place // 64, place % 64, place // 64, place % 64),
+        "a step at token 96 of 128": Mask(
+            0 * place[:, :1], place[:, 95:96], 0 * place[:, :128], place[:, :128], causal=True, cached=True
+        ),
     }
-    for name, visible in masks.items():
-        operands = [(*normal(2, 1, visible.shape[2], 12, 64), jnp.asarray(visible)) for _ in range(LAYERS)]
-        yield (
-            f"attention, {name}",
-            functools.partial(attention, scale=0.125),
-            normal(*visible.shape[:2], 12, 64),
-            operands,
-        )
+    for name, mask in masks.items():
+        operands = [(*normal(2, *mask.key_rows.shape, 12, 64), mask) for _ in range(LAYERS)]
+        query = normal(*mask.query_rows.shape, 12, 64)
+        yield f"attention, {name}", functools.partial(attention, scale=0.125), query, operands
     for rows in (1, 512):
         operands = [(normal(768), normal(768), normal(rows, 768))] * LAYERS
         yield (

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxformers.batching.rows import Rows, ranks
-from jaxformers.layers.tokens import Tokens, within_rows
+from jaxformers.layers.tokens import Tokens
 
 _LINE = 512
 # A row counts as at least this long, which bounds the rows in a batch, and so the size of its result.
@@ -25,14 +25,15 @@ class Packed(NamedTuple):
     ids: Any
     positions: Any
     rows: Any
+    indices: Any
     types: Any
 
     @property
     def row_count(self) -> int:
         return -(-self.ids.size // _SHORTEST)
 
-    def tokens(self, causal: bool) -> Tokens:
-        return Tokens(self.ids, self.positions, self.rows, within_rows(self.rows, causal), self.types)
+    def tokens(self) -> Tokens:
+        return Tokens(self.ids, self.positions, self.rows, self.indices, self.row_count, self.types)
 
 
 class Batch(NamedTuple):
@@ -122,6 +123,7 @@ def _batch(rows: Rows, lines: list[list[int]], length: int, count: int = 1) -> B
         spread(rows.ids[source]),
         spread(rows.positions[source]),
         spread(np.repeat(np.arange(len(members)), lengths), -1),
+        spread(within),
         None if rows.types is None else spread(rows.types[source]),
     )
     return Batch(packed, members, starts)

@@ -39,7 +39,7 @@ def extend_beams(search: Search, logits: Float[Array, "prompts beams vocab"], ru
     scores, kept = jax.lax.top_k(jnp.where(ends, -jnp.inf, scores), beams)
     search = search._replace(
         tokens=_take(tokens, kept),
-        lanes=_take(search.lanes, _take(parents, kept)),
+        ancestry=_take(search.ancestry, _take(parents, kept)),
         scores=scores,
         stop_states=_take(stop_states, kept),
         lengths=lengths,

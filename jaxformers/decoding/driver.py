@@ -15,6 +15,10 @@ from jaxformers.decoding.rules import Rules
 from jaxformers.decoding.search import Results, Search
 from jaxformers.layers.sharding import axis_size
 from jaxformers.models.config import Config
+from jaxformers.models.forward import (
+    cache_bytes_per_token,
+    empty_cache,
+)
 from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh
 
@@ -47,13 +51,13 @@ def _power_of_two(count: int) -> int:
     return 2 ** (count - 1).bit_length()
 
 
-def group_requests(requests: Sequence[Request], options: Options, config: Config) -> Iterator[list[Request]]:
+def group_requests(requests: Sequence[Request], options: Options, model: Model) -> Iterator[list[Request]]:
     """Batches of prompts of like length, each small enough for its cache to stay within bounds."""
     waiting = sorted(requests, key=lambda request: -len(request.prompt))
     start = 0
     while start < len(waiting):
-        horizon = horizon_for(len(waiting[start].prompt) + options.max_new_tokens, config)
-        beam_bytes = horizon * 2 * config.num_hidden_layers * config.hidden_size * 4
+        horizon = horizon_for(len(waiting[start].prompt) + options.max_new_tokens, model.config)
+        beam_bytes = horizon * cache_bytes_per_token(model)
         fitting = min(_CACHE_BYTES // beam_bytes, max(32, tokens_per_batch() // 32)) // options.num_beams
         count = 2 ** (max(fitting, 1).bit_length() - 1)
         yield waiting[start : start + count]
@@ -78,13 +82,13 @@ class Decoding:
         search = _start(requests, self._lines_for(len(requests)), options, model.config)
         lines, beams, horizon = search.tokens.shape
 
-        cache = model._empty_cache(lines, horizon * beams)
+        cache = empty_cache(model, lines, horizon * beams)
         last_hidden = np.zeros((lines, model.config.hidden_size), np.float32)
         rows = make_rows(model.config, [request.prompt for request in requests])
         for packed, members, _ in pack(rows, model.config.max_length, shares=self._shares):
             hidden, present = loop.read_prompts(flat, packed)
             line = np.where(packed.rows >= 0, members[packed.rows], -1).astype(np.int32)
-            places = jax.device_put((line, packed.positions * beams))
+            places = jax.device_put((line, packed.indices * beams))
             cache = tuple(loop.store(layer, *places, new) for layer, new in zip(cache, present, strict=True))
             last_hidden[members] = np.asarray(hidden)[: len(members)]
         return cache, loop.first_token(flat, search, last_hidden, self._rules, options.mode)
@@ -152,7 +156,7 @@ def _start(requests: Sequence[Request], lines: int, options: Options, config: Co
     zeros = np.zeros((lines, beams), np.int32)
     state: dict[str, Any] = {
         "tokens": tokens,
-        "lanes": np.zeros_like(tokens),
+        "ancestry": np.zeros_like(tokens),
         # All beams begin alike, so only the first may branch.
         "scores": np.where(np.arange(beams) == 0, np.float32(0), nothing),
         "stop_states": zeros,

@@ -17,8 +17,11 @@ from jaxformers.decoding.options import Mode
 from jaxformers.decoding.rules import Rules
 from jaxformers.decoding.search import Search, extend_single
 from jaxformers.layers.cache import LayerCache
-from jaxformers.layers.pooling import pool
 from jaxformers.layers.tokens import Tokens
+from jaxformers.models.forward import (
+    run,
+    word_logits,
+)
 from jaxformers.models.model import Model
 
 Layers = tuple[LayerCache, ...]
@@ -27,9 +30,8 @@ Layers = tuple[LayerCache, ...]
 @jax.jit
 def read_prompts(flat: FlatModel, packed: Packed) -> tuple[Float[Array, "rows width"], Layers]:
     """The last hidden state of each packed prompt, and the keys and values of all its tokens."""
-    model = flat.model
-    hidden, present = model.backbone(packed.tokens(causal=True), None, model._context())
-    return pool(hidden, packed.rows, packed.row_count, "last"), present
+    result = run(flat.model, packed.tokens(), select="last")
+    return result.selected, result.cache
 
 
 @functools.partial(jax.jit, donate_argnames="layer")
@@ -41,7 +43,7 @@ def store(layer: LayerCache, lines: Array, slots: Array, new: LayerCache) -> Lay
 def first_token(
     flat: FlatModel, search: Search, hidden: Float[Array, "prompts width"], rules: Rules, mode: Mode
 ) -> Search:
-    logits = flat.model._word_logits(hidden)[:, None]
+    logits = word_logits(flat.model, hidden)[:, None]
     return _extend(search, jnp.broadcast_to(logits, (*search.scores.shape, logits.shape[-1])), rules, mode)
 
 
@@ -66,20 +68,20 @@ def advance(
 def _next_logits(model: Model, cache: Layers, search: Search) -> tuple[Array, Layers, Search]:
     """Feed each beam's newest token. The beams of one prompt go in side by side, as one short line."""
     prompts, beams, horizon = search.tokens.shape
-    beam, place = jnp.arange(beams, dtype=jnp.int32), jnp.arange(horizon)[None, None]
     newest = jnp.broadcast_to(search.lengths[:, None] - 1, (prompts, beams))
-    active = jnp.broadcast_to(~search.done[:, None], newest.shape)
-    lanes = jnp.where(place == newest[..., None], beam[None, :, None], search.lanes)
-    so_far = (place <= newest[..., None]) & active[..., None]
+    is_newest = jnp.arange(horizon)[None, None] == newest[..., None]
+    ancestry = jnp.where(is_newest, jnp.arange(beams, dtype=jnp.int32)[None, :, None], search.ancestry)
+    rows = jnp.where(search.done, -1, jnp.arange(prompts, dtype=jnp.int32))
     tokens = Tokens(
         ids=jnp.take_along_axis(search.tokens, newest[..., None], -1, mode="clip")[..., 0],
-        positions=newest,
-        rows=jnp.where(active, 0, -1),
-        visible=((lanes[..., None] == beam[None, None, None]) & so_far[..., None]).reshape(prompts, beams, -1),
-        slots=jnp.where(active, newest * beams + beam[None], -1),
+        positions=newest + model.config.first_position,
+        rows=jnp.broadcast_to(rows[:, None], newest.shape),
+        indices=newest,
+        row_count=prompts,
+        ancestry=ancestry if beams > 1 else None,
     )
-    hidden, cache = model.backbone(tokens, cache, model._context())
-    return model._word_logits(hidden), cache, search._replace(lanes=lanes)
+    result = run(model, tokens, cache=cache, select="last")
+    return word_logits(model, result.hidden), result.cache, search._replace(ancestry=ancestry)
 
 
 def _extend(search: Search, logits: Array, rules: Rules, mode: Mode) -> Search:

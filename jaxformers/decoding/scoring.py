@@ -9,6 +9,10 @@ from jaxtyping import Array, Float
 from jaxformers.batching.packing import Packed
 from jaxformers.batching.running import FlatModel
 from jaxformers.kernels import logsumexp
+from jaxformers.models.forward import (
+    run,
+    word_logits,
+)
 
 # Logits exist for this many tokens at a time: all of CTRL's for one line would take half a gigabyte.
 _TOKENS_AT_ONCE = 128
@@ -18,10 +22,10 @@ _TOKENS_AT_ONCE = 128
 def next_token_scores(flat: FlatModel, packed: Packed) -> Float[Array, "lines length"]:
     """At each token, the log-probability of the next one. A row's last entry means nothing."""
     model = flat.model
-    hidden, _ = model.backbone(packed.tokens(causal=True), None, model._context())
+    hidden = run(model, packed.tokens()).hidden
 
     def score(pair: tuple[Array, Array]) -> Array:
-        logits = model._word_logits(pair[0])
+        logits = word_logits(model, pair[0])
         return logits[pair[1]] - logsumexp(logits)
 
     pairs = (hidden.reshape(packed.ids.size, -1), jnp.roll(packed.ids.ravel(), -1))

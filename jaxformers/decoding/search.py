@@ -26,8 +26,8 @@ class Search(NamedTuple):
     """Greedy search and sampling have one beam. Lengths count the prompt."""
 
     tokens: Int[Array, "prompts beams horizon"]
-    lanes: Int[Array, "prompts beams horizon"]
-    """Which beam's share of the cache holds each token, so that beams can fork without copying it."""
+    ancestry: Int[Array, "prompts beams horizon"]
+    """Which beam stored each token's key and value, so that beams can fork without copying the cache."""
     scores: Float[Array, "prompts beams"]
     stop_states: Int[Array, "prompts beams"]
     lengths: Int[Array, " prompts"]

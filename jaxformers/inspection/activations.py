@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from jaxformers.errors import InputError
-from jaxformers.layers.context import activation_points
+from jaxformers.models.forward import activation_points, word_logits
 from jaxformers.models.heads import LanguageHead
 from jaxformers.models.inputs import check_inputs
-from jaxformers.models.model import Model, Output, forward, with_automatic_axes
+from jaxformers.models.model import Model, Output, run_padded, with_automatic_axes
 from jaxformers.models.patterns import matching
 from jaxformers.models.weights import check_model
 
@@ -65,7 +65,7 @@ def probe(
     inputs = check_inputs(model.config, input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, None)
     batched = input_ids is None or jnp.asarray(input_ids).ndim > 1
 
-    def run(model: Model, inputs: Any, key: Array | None) -> tuple[Output, list[Array]]:
+    def hooked(model: Model, inputs: Any, key: Array | None) -> tuple[Output, list[Array]]:
         seen = {}
 
         def hook(name: str, x: Array) -> Array:
@@ -75,10 +75,10 @@ def probe(
             seen[name] = x
             return x if batched else x[None]
 
-        output = forward(model, inputs, key=key, hooks={name: functools.partial(hook, name) for name in changes})
+        output = run_padded(model, inputs, key=key, hooks={name: functools.partial(hook, name) for name in changes})
         return output, [seen[name] for name in captured]
 
-    output, activations = with_automatic_axes(run, model, inputs, key)
+    output, activations = with_automatic_axes(hooked, model, inputs, key)
     return output if batched else jax.tree.map(lambda x: x[0], output), dict(zip(captured, activations, strict=True))
 
 
@@ -109,8 +109,4 @@ def logit_lens(model: Model, hidden: Float[ArrayLike, "*rows width"]) -> Float[A
     if hidden.shape[-1:] != (model.config.hidden_size,):
         raise InputError(f"hidden has shape {hidden.shape}. Give [..., {model.config.hidden_size}].")
 
-    def score(model: Any, hidden: Array) -> Array:
-        # A decoder normalises after its last block. An encoder's blocks have done so themselves.
-        return model._word_logits(model.backbone.norm(hidden, model._context()) if model.backbone.causal else hidden)
-
-    return with_automatic_axes(score, model, hidden)
+    return with_automatic_axes(functools.partial(word_logits, finished=False), model, hidden)

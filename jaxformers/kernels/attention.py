@@ -1,81 +1,60 @@
-"""Scaled dot-product attention.
-
-One boolean mask says which keys each query sees. Padding, causality, packed rows, the cache and the
-ancestry of beams are all expressed in it, so one operation serves them all.
-"""
+"""Scaled dot-product attention, on the fastest back end. `attention_xla.py` defines its result."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
+from jaxformers.kernels.attention_xla import Keys, Queries, attend, keep_nan_in_its_row
 from jaxformers.kernels.backends import Implementation, dispatch
 from jaxformers.kernels.cpu import calls
 from jaxformers.kernels.gpu import cudnn
 from jaxformers.kernels.gpu.cards import DEEPEST_HEAD, PallasKernel
+from jaxformers.kernels.mask import Mask
 
-Joined = Float[Array, "batch tokens heads 3 depth"]
-"""Query, key and value as one product gives them. Passed for any of the three, it spares a copy of that part."""
+Joined = Float[Array, "batch tokens kv_heads parts depth"]
+"""As one product gives them: for each key head its queries, its key and its value.
 
-_FULL = jax.lax.Precision.HIGHEST
-# A decoding step would spend longer rounding the float32 cache than a fused kernel could save.
+Passed for any of the three, it spares a copy of that part.
+"""
+
+# The fused kernels work on tiles of queries, which a decoding step would leave nearly empty.
 _FEWEST_FUSED_QUERIES = 16
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "dtype", "implementation"))
+def split_joined(qkv: Joined) -> tuple[Queries, Keys, Keys]:
+    return jax.lax.collapse(qkv[:, :, :, :-2], 2, 4), qkv[:, :, :, -2], qkv[:, :, :, -1]
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "implementation"))
 def attention(
-    query: Float[Array, "batch queries heads depth"] | Joined,
-    key: Float[Array, "batch keys heads depth"] | Joined,
-    value: Float[Array, "batch keys heads depth"] | Joined,
-    visible: Bool[Array, "batch queries keys"],
+    query: Queries | Joined,
+    key: Keys | Joined,
+    value: Keys | Joined,
+    mask: Mask,
     *,
     scale: float,
-    dtype: str = "float32",
     implementation: Implementation | None = None,
-) -> Float[Array, "batch queries heads depth"]:
-    """Each query's average of the values it sees. A query that sees none gives zeros.
+) -> Queries:
+    """Each query's average of the values that it sees, in float32. A query that sees none gives zeros.
 
-    With a 16-bit `dtype`, a GPU may round the operands of both products to it. The softmax stays in float32.
+    Consecutive query heads share a key head. With 16-bit operands the weights are rounded to that type too,
+    but the scores and the softmax stay in float32.
     """
-    options: dict[str, Any] = {"scale": scale, "dtype": dtype}
-    queries, depth = query.shape[1], query.shape[-1]
+    queries, depth, dtype = query.shape[1], query.shape[-1], query.dtype.name
     fusing_pays = isinstance(queries, int) and queries >= _FEWEST_FUSED_QUERIES and depth <= DEEPEST_HEAD
-    pallas = PallasKernel("attention", options, fusing_pays) if dtype in ("bfloat16", "float16") else None
-    use_cudnn = fusing_pays and cudnn.applies(dtype, depth)
+    pallas = PallasKernel("attention", {"scale": scale}, fusing_pays) if dtype in ("bfloat16", "float16") else None
+    fused: Callable[..., Array] | None = None
+    if fusing_pays and cudnn.applies(dtype, depth):
+        fused = functools.partial(cudnn.attention, scale=scale)
 
-    def from_parts(query: Array, key: Array, value: Array, visible: Array) -> Array:
-        return dispatch(
-            implementation,
-            functools.partial(_reference, scale=scale),
-            *(x[:, :, :, part] if x.ndim == 5 else x for part, x in enumerate((query, key, value))),
-            visible,
-            pallas=pallas,
-            cudnn=functools.partial(cudnn.attention, **options) if use_cudnn else None,
-        )
+    def from_parts(query: Array, key: Array, value: Array, mask: Mask) -> Array:
+        query, key, value = (split_joined(x)[part] if x.ndim == 5 else x for part, x in enumerate((query, key, value)))
+        key, value = keep_nan_in_its_row(key, value, mask)
+        reference = functools.partial(attend, scale=scale)
+        return dispatch(implementation, reference, query, key, value, mask, pallas=pallas, cudnn=fused)
 
-    native = functools.partial(calls.attention, scale=scale)
-    return dispatch(implementation, from_parts, query, key, value, visible, native=native)
-
-
-def _reference(query: Array, key: Array, value: Array, visible: Array, *, scale: float) -> Array:
-    return weighted_values(attention_weights(query, key, visible, scale), value)
-
-
-def attention_weights(
-    query: Float[Array, "batch queries heads depth"],
-    key: Float[Array, "batch keys heads depth"],
-    visible: Bool[Array, "batch queries keys"],
-    scale: float,
-) -> Float[Array, "batch heads queries keys"]:
-    scores = jnp.einsum("bqhd,bkhd->bhqk", query * scale, key, precision=_FULL)
-    # Masking by selection, with a finite floor, keeps a fully masked row and its gradient finite.
-    scores = jnp.where(visible[:, None], scores, jnp.finfo(scores.dtype).min)
-    return jnp.where(visible.any(-1)[:, None, :, None], jax.nn.softmax(scores), 0)
-
-
-def weighted_values(
-    weights: Float[Array, "batch heads queries keys"], value: Float[Array, "batch keys heads depth"]
-) -> Float[Array, "batch queries heads depth"]:
-    return jnp.einsum("bhqk,bkhd->bqhd", weights, value, precision=_FULL)
+    native = functools.partial(calls.attention, scale=scale) if query.dtype == jnp.float32 else None
+    return dispatch(implementation, from_parts, query, key, value, mask, native=native)

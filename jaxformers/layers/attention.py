@@ -1,50 +1,71 @@
 """Multi-head self-attention."""
 
+import dataclasses
+
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxformers.kernels.attention import attention, attention_weights, weighted_values
+from jaxformers.kernels.attention import attention, split_joined
+from jaxformers.kernels.attention_xla import attend, attention_weights, keep_nan_in_its_row, weighted_values
+from jaxformers.kernels.mask import Mask
 from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.context import Context
 from jaxformers.layers.linear import Linear
 from jaxformers.layers.sharding import by_heads
-from jaxformers.layers.tokens import Tokens
+from jaxformers.layers.specs import AttentionSpec
+from jaxformers.layers.tokens import Places
 
 
 class Attention(nnx.Module):
     points = ("query", "key", "value", "weights", "heads")
 
-    def __init__(self, width: int, heads: int, scale: float, dropout: float) -> None:
-        # One product gives all three, ordered [head, (query, key, value), depth], so that cutting its
+    def __init__(self, width: int, spec: AttentionSpec) -> None:
+        # One product gives all three, ordered [kv_head, (queries..., key, value), depth], so that cutting its
         # outputs into equal parts cuts between heads.
-        self.qkv = Linear(width, 3 * width, sides=("outputs",))
-        self.out = Linear(width, width, sides=("inputs", "outputs"))
-        self.heads, self.scale, self.dropout = heads, scale, dropout
+        self.qkv = Linear(width, (spec.heads + 2 * spec.kv_heads) * spec.depth, sides=("outputs",))
+        self.out = Linear(spec.heads * spec.depth, width, sides=("inputs", "outputs"))
+        self.spec = spec
 
     def __call__(
-        self, x: Float[Array, "batch length width"], tokens: Tokens, past: LayerCache | None, context: Context
+        self, x: Float[Array, "batch length width"], places: Places, past: LayerCache | None, context: Context
     ) -> tuple[Float[Array, "batch length width"], LayerCache]:
         """Attend, and also return the keys and values attended to: `past` with the new ones written in."""
-        batch, length, width = x.shape
-        qkv = self.qkv(x, context).reshape(batch, length, self.heads, 3, width // self.heads)
-        query, key, value = (context.tap(self, self.points[i], qkv[:, :, :, i]) for i in range(3))
-        seen = LayerCache(key, value)
-        if past is not None and tokens.slots is not None:
-            seen = by_heads(_remember, context.mesh, batch)((past, seen), tokens.slots)
+        spec, (batch, length, _) = self.spec, x.shape
+        qkv = self.qkv(x, context.at("qkv")).astype(context.compute_type)
+        qkv = qkv.reshape(batch, length, spec.kv_heads, spec.heads // spec.kv_heads + 2, spec.depth)
+        query, key, value = split_joined(qkv)
+        query = context.tap("query", query)
+        seen = LayerCache(context.tap("key", key), context.tap("value", value))
+        if past is not None:
+            seen = by_heads(_remember, context.mesh, batch)((past, seen), places.slots)
 
-        if context.is_hooked(self, "weights") or context.drops(self.dropout):
-            # A fused kernel never holds the weights, so they are spelt out when something needs them.
-            weights = attention_weights(query, seen.keys, tokens.visible, self.scale)
-            weights = context.tap(self, "weights", context.dropout(weights, self.dropout))
-            heads = weighted_values(weights, seen.values)
-        else:
-            options = {"dtype": str(self.qkv.weight.get_value().dtype), "implementation": context.implementation}
-            attend = by_heads(lambda qkv, mask: attention(*qkv, mask, scale=self.scale, **options), context.mesh, batch)
-            unchanged = [not context.is_hooked(self, point) for point in self.points[:3]]
-            joined = (qkv if unchanged[0] else query, *((qkv, qkv) if past is None and all(unchanged) else seen))
-            heads = attend(joined, tokens.visible)
-        return self.out(context.tap(self, "heads", heads).reshape(x.shape), context), seen
+        mask = dataclasses.replace(places.mask, causal=spec.causal, window=spec.window)
+        heads = context.tap("heads", self._attend(qkv, query, seen, mask, context))
+        return self.out(heads.reshape(batch, length, spec.heads * spec.depth), context.at("out")), seen
+
+    def _attend(self, qkv: Array, query: Array, seen: LayerCache, mask: Mask, context: Context) -> Array:
+        scale, drop = self.spec.scale, context.next_dropout(self.spec.dropout)
+        # A fused kernel never holds the weights, so XLA spells them out when a hook or dropout needs them.
+        if context.is_hooked("weights"):
+            key, value = keep_nan_in_its_row(*seen, mask)
+            weights = attention_weights(query, key, mask.dense(), scale)
+            weights = weights if drop is None else drop(weights, None)
+            return weighted_values(context.tap("weights", weights), value)
+        if drop is not None:
+            return attend(query, *keep_nan_in_its_row(*seen, mask), mask, scale=scale, drop=drop)
+
+        # Whatever is still as the product left it is read in place.
+        key, value = seen
+        if not any(context.is_hooked(point) for point in ("query", "key", "value")):
+            query = qkv
+            if not mask.cached:
+                key = value = qkv
+
+        def fused(operands: tuple[Array, Array, Array], mask: Mask) -> Array:
+            return attention(*operands, mask, scale=scale, implementation=context.implementation)
+
+        return by_heads(fused, context.mesh, qkv.shape[0])((query, key, value), mask)
 
 
 def _remember(caches: tuple[LayerCache, LayerCache], slots: Array) -> LayerCache:

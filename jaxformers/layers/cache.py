@@ -8,8 +8,8 @@ from jaxtyping import Array, Float, Int
 
 
 class LayerCache(NamedTuple):
-    keys: Float[Array, "batch slots heads depth"]
-    values: Float[Array, "batch slots heads depth"]
+    keys: Float[Array, "batch slots kv_heads depth"]
+    values: Float[Array, "batch slots kv_heads depth"]
 
     def write(self, lines: Array, slots: Array, new: "LayerCache") -> "LayerCache":
         """Put each of `new`'s tokens at its line and slot. A slot out of range stores nothing."""
@@ -31,6 +31,6 @@ class Cache(NamedTuple):
         return self.layers[0].keys.shape[1]
 
 
-def empty_layers(count: int, shape: tuple[int, int, int, int], sharding: Sharding | None) -> tuple[LayerCache, ...]:
-    # Separate arrays, since one buffer cannot be donated twice.
-    return tuple(LayerCache(*(jnp.zeros(shape, jnp.float32, device=sharding) for _ in "kv")) for _ in range(count))
+def empty_layer(shape: tuple[int, int, int, int], dtype: str, sharding: Sharding | None) -> LayerCache:
+    # Two arrays, since one buffer cannot be donated twice.
+    return LayerCache(jnp.zeros(shape, dtype, device=sharding), jnp.zeros(shape, dtype, device=sharding))

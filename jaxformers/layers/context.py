@@ -1,10 +1,11 @@
-"""What one forward pass carries besides its activations: the back end, the mesh, dropout's key and the hooks."""
+"""What one forward pass carries besides its activations: back end, mesh, compute type, dropout and hooks."""
 
+import copy
+import itertools
 from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array
 
@@ -22,48 +23,55 @@ def automatic(mesh: Mesh | None) -> Mesh | None:
     return None if mesh is None else Mesh(mesh.devices, mesh.axis_names)
 
 
-def activation_points(root: nnx.Module) -> dict[str, tuple[int, str]]:
-    """Every activation that a hook can reach, by name: a module's path, then one of its `points`."""
-    return {
-        f"{module_name(path)}.{point}": (id(module), point)
-        for path, module in nnx.iter_modules(root)
-        for point in getattr(module, "points", ())
-    }
-
-
 class Context:
-    """Lives for one traced call. Without hooks or a key it adds nothing to the compiled program."""
+    """Lives for one traced call. Without hooks or a key it adds nothing to the compiled program.
+
+    A module hands each child `context.at(name)`, so an activation is named by the way that led to it. A block
+    that runs twice thus has two names.
+    """
 
     def __init__(
         self,
-        root: nnx.Module,
         implementation: Implementation | None = None,
+        mesh: Mesh | None = None,
+        compute_type: str = "float32",
         key: Array | None = None,
         hooks: Mapping[str, Hook] | None = None,
     ) -> None:
-        self.implementation = implementation
-        self.mesh = automatic(getattr(root, "mesh", None))
-        self._key, self._draws = key, 0
-        points = activation_points(root) if hooks else {}
-        self._hooks = {points[name]: hook for name, hook in (hooks or {}).items()}
+        self.implementation, self.mesh, self.compute_type = implementation, automatic(mesh), compute_type
+        self._key, self._draws = key, itertools.count(1)
+        self._hooks, self._prefix = hooks or {}, ""
+
+    def at(self, name: str) -> "Context":
+        inner = copy.copy(self)
+        inner._prefix = f"{self._prefix}{name}."
+        return inner
 
     @property
     def has_hooks(self) -> bool:
         return bool(self._hooks)
 
-    def is_hooked(self, module: nnx.Module, point: str) -> bool:
-        return (id(module), point) in self._hooks
+    def is_hooked(self, point: str) -> bool:
+        return self._prefix + point in self._hooks
 
-    def tap(self, module: nnx.Module, point: str, x: Array) -> Array:
-        """Show an activation to its hook, if it has one, and go on with what the hook returns."""
-        return self._hooks[id(module), point](x) if self.is_hooked(module, point) else x
-
-    def drops(self, rate: float) -> bool:
-        return self._key is not None and rate > 0
+    def tap(self, point: str, x: Array) -> Array:
+        """Show an activation to its hook, in float32, and go on with what the hook returns."""
+        if not self.is_hooked(point):
+            return x
+        return self._hooks[self._prefix + point](x.astype(jnp.float32)).astype(x.dtype)
 
     def dropout(self, x: Array, rate: float) -> Array:
+        drop = self.next_dropout(rate)
+        return x if drop is None else drop(x, None)
+
+    def next_dropout(self, rate: float) -> Callable[[Array, Array | None], Array] | None:
+        """`drop(x, part)`, or None if dropout is off. Each numbered part of an array gets draws of its own."""
         if self._key is None or rate == 0:
-            return x
-        self._draws += 1
-        kept = jax.random.bernoulli(jax.random.fold_in(self._key, self._draws), 1 - rate, x.shape)
-        return jnp.where(kept, x / (1 - rate), 0)
+            return None
+        key = jax.random.fold_in(self._key, next(self._draws))
+
+        def drop(x: Array, part: Array | None) -> Array:
+            kept = jax.random.bernoulli(key if part is None else jax.random.fold_in(key, part), 1 - rate, x.shape)
+            return jnp.where(kept, x / (1 - rate), 0)
+
+        return drop

@@ -38,8 +38,8 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "*rows inputs"], context: Context) -> Float[Array, "*rows outputs"]:
         bias = None if self.bias is None else self.bias.get_value()
-        y = product(context.tap(self, "input", x), self.weight.get_value(), bias, self.activation, self.sides, context)
-        return context.tap(self, "output", y)
+        y = product(context.tap("input", x), self.weight.get_value(), bias, self.activation, self.sides, context)
+        return context.tap("output", y)
 
 
 class Embedding(nnx.Module):

@@ -22,12 +22,12 @@ class LoraLinear(Linear):
         self.lora_down, self.lora_up, self.scale = nnx.Param(down), nnx.Param(up), scale
 
     def __call__(self, x: Float[Array, "*rows inputs"], context: Context) -> Float[Array, "*rows outputs"]:
-        x = context.tap(self, "input", x)
+        x = context.tap("input", x)
         bias = None if self.bias is None else self.bias.get_value()
         y = product(x, self.weight.get_value(), bias, "identity", self.sides, context)
         narrow = self.scale * linear(x, self.lora_down.get_value(), implementation="xla")
         y += linear(narrow, self.lora_up.get_value(), implementation="xla")
-        return context.tap(self, "output", ACTIVATIONS[self.activation](y))
+        return context.tap("output", ACTIVATIONS[self.activation](y))
 
     def merged(self) -> Linear:
         plain = Linear(0, 0, bias=self.bias is not None)

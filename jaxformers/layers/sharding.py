@@ -1,10 +1,9 @@
 """Running kernels under a mesh, whose axis "data" splits lines and whose axis "model" splits weights.
 
-Each kernel runs on its device's share inside `shard_map`. So custom calls work there, and the compiler is
+Each kernel runs on its device's shard inside `shard_map`. So custom calls work there, and the compiler is
 never left to gather a matrix. What lies between the kernels is sharded by JAX itself.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Literal
@@ -16,8 +15,8 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from jaxformers.kernels.activations import ACTIVATIONS
-from jaxformers.kernels.linear import Matrix, linear, take_rows
-from jaxformers.kernels.matrices.int8 import BLOCK, PANEL, Int8Matrix
+from jaxformers.kernels.linear import linear
+from jaxformers.kernels.matrices import Weight, as_matrix
 from jaxformers.layers.context import Context
 from jaxformers.layers.tokens import Size
 
@@ -35,7 +34,7 @@ def axis_if_even(mesh: Mesh | None, axis: str, size: Size) -> str | None:
 
 def split_side(weight: Any, sides: tuple[Side, ...], mesh: Mesh | None) -> Side | None:
     """The first of `sides` along which the matrix divides evenly: for int8, into whole panels or blocks."""
-    units = (PANEL, BLOCK) if isinstance(weight, Int8Matrix) else (1, 1)
+    units = as_matrix(weight).split_units
     for side in sides:
         size, unit = weight.shape[side == "inputs"], units[side == "inputs"]
         if size % unit == 0 and axis_if_even(mesh, "model", size // unit):
@@ -44,11 +43,12 @@ def split_side(weight: Any, sides: tuple[Side, ...], mesh: Mesh | None) -> Side 
 
 
 def matrix_spec(weight: Any, side: Side | None) -> Any:
-    outputs, inputs = ("model" if side == name else None for name in ("outputs", "inputs"))
-    if isinstance(weight, Int8Matrix):
-        parts: Any = (P(outputs, inputs), P(outputs, inputs), P(inputs), P(inputs), P(outputs))
-        return Int8Matrix(*parts)
-    return P(outputs, inputs)
+    return as_matrix(weight).partition(*_model_axes(side))
+
+
+def _model_axes(side: Side | None) -> tuple[str | None, str | None]:
+    """The mesh axis over which the outputs are split, and that for the inputs."""
+    return "model" if side == "outputs" else None, "model" if side == "inputs" else None
 
 
 def _spec(mesh: Mesh | None, shape: tuple[Size, ...], last: str | None = None) -> P:
@@ -57,40 +57,42 @@ def _spec(mesh: Mesh | None, shape: tuple[Size, ...], last: str | None = None) -
     return P(*lines, last)
 
 
-def _on_shares(function: Callable[..., Any], mesh: Mesh | None, inputs: tuple, output: Any) -> Callable[..., Any]:
+def _on_shards(function: Callable[..., Any], mesh: Mesh | None, inputs: tuple, output: Any) -> Callable[..., Any]:
     # Custom calls cannot say how their results vary over the mesh, so that check is off.
     return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=output, check_vma=False) if mesh else function
 
 
 def product(
-    x: Array, weight: Matrix, bias: Array | None, activation: str, sides: tuple[Side, ...], context: Context
+    x: Array, weight: Weight, bias: Array | None, activation: str, sides: tuple[Side, ...], context: Context
 ) -> Array:
     mesh, run = context.mesh, functools.partial(linear, implementation=context.implementation)
     side = split_side(weight, sides, mesh)
-    outputs, inputs = ("model" if side == name else None for name in ("outputs", "inputs"))
+    outputs, inputs = _model_axes(side)
 
-    def on_share(x: Array, weight: Matrix, bias: Array | None) -> Array:
+    def on_shard(x: Array, weight: Weight, bias: Array | None) -> Array:
         if side != "inputs":
             return run(x, weight, bias, activation=activation)
-        if isinstance(weight, Int8Matrix):  # Every share adds the offset, which must count once.
-            weight = dataclasses.replace(weight, offset=weight.offset / axis_size(mesh, "model"))
+        weight = as_matrix(weight).as_summand(axis_size(mesh, "model"))
         total = jax.lax.psum(run(x, weight), "model")
         return ACTIVATIONS[activation](total if bias is None else total + jnp.broadcast_to(bias, total.shape))
 
     specs = (_spec(mesh, x.shape, inputs), matrix_spec(weight, side), P(outputs))
-    return _on_shares(on_share, mesh, specs, _spec(mesh, x.shape, outputs))(x, weight, bias)
+    return _on_shards(on_shard, mesh, specs, _spec(mesh, x.shape, outputs))(x, weight, bias)
 
 
-def look_up(table: Matrix, ids: Array, sides: tuple[Side, ...], mesh: Mesh | None) -> Array:
+def look_up(table: Weight, ids: Array, sides: tuple[Side, ...], mesh: Mesh | None) -> Array:
+    def take_rows(table: Weight, ids: Array) -> Array:
+        return as_matrix(table).take_rows(ids)
+
     side = split_side(table, sides, mesh)
     rows = _spec(mesh, (*ids.shape, 1), side and "model")
-    return _on_shares(take_rows, mesh, (matrix_spec(table, side), P(*rows[:-1])), rows)(table, ids)
+    return _on_shards(take_rows, mesh, (matrix_spec(table, side), P(*rows[:-1])), rows)(table, ids)
 
 
 def by_lines(norm: Callable[..., Array], mesh: Mesh | None, x: Array) -> Callable[..., Array]:
     """For `norm(x, scale, bias, residual)`."""
     lines = _spec(mesh, x.shape)
-    return _on_shares(norm, mesh, (lines, P(), P(), lines), lines)
+    return _on_shards(norm, mesh, (lines, P(), P(), lines), lines)
 
 
 def heads_spec(mesh: Mesh | None, lines: Size) -> P:
@@ -101,4 +103,4 @@ def heads_spec(mesh: Mesh | None, lines: Size) -> P:
 def by_heads(function: Callable[..., Any], mesh: Mesh | None, lines: Size) -> Callable[..., Any]:
     """For `function(arrays by head, arrays by line)`, whose results are by head."""
     heads = heads_spec(mesh, lines)
-    return _on_shares(function, mesh, (heads, P(heads[0])), heads)
+    return _on_shards(function, mesh, (heads, P(heads[0])), heads)

@@ -5,33 +5,55 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxformers.kernels.mask import Mask
+
 Size = Any
 """An array's size: an int, or a symbol while a program is exported."""
+
+
+class Places(NamedTuple):
+    """Where tokens stand among the keys. It is worked out once, for all layers."""
+
+    mask: Mask
+    """Without causality or a window, which each layer takes from its spec."""
+    slots: Int[Array, "batch length"] | None
+    """Where in the cache each token's key and value go; -1 for nowhere."""
 
 
 class Tokens(NamedTuple):
     ids: Int[Array, "batch length"]
     positions: Int[Array, "batch length"]
+    """What the model is told of each token's place. A family or a user may shift it."""
     rows: Int[Array, "batch length"]
     """The input row that each token belongs to; -1 for padding. A packed line holds several rows."""
-    visible: Bool[Array, "batch length keys"]
-    """The keys that each token attends to: its line's tokens, or the slots of a cache."""
+    indices: Int[Array, "batch length"]
+    """How many tokens of its row come before each. This, not the position, decides the mask and the cache slot."""
+    row_count: Size
     types: Int[Array, "batch length"] | None = None
-    slots: Int[Array, "batch length"] | None = None
-    """Where in the cache each token's key and value go; -1 for nowhere."""
     embeds: Float[Array, "batch length width"] | None = None
     """Stands in for the word embeddings of `ids`."""
     invalid: Bool[Array, " batch"] | None = None
     """Lines with an id or position out of range, which must come out as NaN."""
+    ancestry: Int[Array, "batch beams capacity"] | None = None
+    """In beam search, where a line's tokens are its beams: see `Mask.ancestry`."""
+    unpooled: Int[Array, ""] | int = 0
+    """How many tokens at the start of each row are a prompt that an embedding leaves out."""
 
     @property
     def real(self) -> Bool[Array, "batch length"]:
         return self.rows >= 0
 
-
-def within_rows(rows: Int[Array, "batch length"], causal: bool) -> Bool[Array, "batch length length"]:
-    """Let each real token see its own row: all of it, or only up to itself."""
-    # Padding keys get a number that no query has. With a second comparison instead, jaxlib 0.10's
-    # compiler aborts the process on one row of eight tokens, on some processors with AVX-512.
-    visible = rows[:, :, None] == jnp.where(rows >= 0, rows, -2)[:, None, :]
-    return jnp.tril(visible) if causal else visible
+    def places(self, cache_slots: Size | None) -> Places:
+        """Among the line's own tokens, or else among the slots of a cache."""
+        if cache_slots is None:
+            return Places(Mask(self.rows, self.indices, self.rows, self.indices), None)
+        lines, length = self.ids.shape
+        beams, slots = 1, self.indices
+        if self.ancestry is not None:
+            beams = length
+            slots = self.indices * beams + jnp.arange(beams, dtype=jnp.int32)[None]
+        key_indices = jnp.broadcast_to(jnp.arange(cache_slots, dtype=jnp.int32) // beams, (lines, cache_slots))
+        # A line of the cache holds one row, so all its keys are row 0.
+        query_rows, key_rows = jnp.minimum(self.rows, 0), jnp.zeros_like(key_indices)
+        mask = Mask(query_rows, self.indices, key_rows, key_indices, self.ancestry, cached=True)
+        return Places(mask, jnp.where(self.real, slots, -1))

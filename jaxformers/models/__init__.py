@@ -1,1 +1,1 @@
-"""The architectures: each file holds one's config keys, modules and weight names together."""
+"""The model, its config and heads, and the families that describe it."""

@@ -1,52 +1,50 @@
-"""What an architecture declares, so that one loader, quantizer and exporter serve them all."""
+"""What a family declares, so that one forward pass, loader, quantizer and exporter serve them all."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from flax import nnx
 
 from jaxformers.errors import InputError
-from jaxformers.layers.attention import Attention
-from jaxformers.layers.blocks import Block, FeedForward, Hidden
-from jaxformers.layers.cache import LayerCache
-from jaxformers.layers.context import Context
-from jaxformers.layers.linear import Embedding, Linear
-from jaxformers.layers.tokens import Tokens
+from jaxformers.layers.specs import AttentionSpec, BlockSpec, StackSpec
 from jaxformers.models.config import ACTIVATION_NAMES, SHARED_KEYS, Config, parse_config
 
 Names = Mapping[str, str | tuple[str, ...]]
 """Our module paths to PyTorch's, with `{}` for a layer's number. A tuple is joined into one matrix."""
 
 
-class Backbone(nnx.Module):
-    """Tokens to hidden states."""
-
-    causal: bool
-    words: Embedding
-    blocks: nnx.List
-    pooler: Linear | None
-
-    def __call__(
-        self, tokens: Tokens, past: Sequence[LayerCache] | None, context: Context
-    ) -> tuple[Hidden, tuple[LayerCache, ...]]:
-        raise NotImplementedError
-
-    def embed_words(self, tokens: Tokens, context: Context) -> Hidden:
-        return self.words(tokens.ids, context) if tokens.embeds is None else tokens.embeds
+def usual_attention(config: Config, **changes: Any) -> AttentionSpec:
+    """What most families make of a config, with a family's own `changes`. So are the next two."""
+    heads = config.num_attention_heads
+    depth = config.hidden_size // heads
+    usual: dict[str, Any] = {"heads": heads, "kv_heads": heads, "depth": depth, "scale": depth**-0.5}
+    return AttentionSpec(**usual | {"dropout": config.attention_dropout} | changes)
 
 
-def make_blocks(kind: type[Block], config: Config, epsilon: float) -> nnx.List:
-    width, heads = config.hidden_size, config.num_attention_heads
-    blocks = []
-    for index in range(config.num_hidden_layers):
-        scale = (width // heads) ** -0.5 if config.scale_attn_weights else 1.0
-        if config.scale_attn_by_inverse_layer_idx:
-            scale /= index + 1
-        attention = Attention(width, heads, scale, config.attention_dropout)
-        feed_forward = FeedForward(width, config.intermediate_size, ACTIVATION_NAMES[config.hidden_act])
-        blocks.append(kind(attention, feed_forward, width, epsilon, config.hidden_dropout))
-    return nnx.List(blocks)
+def usual_block(config: Config, attention: AttentionSpec, order: Literal["pre", "post"], **changes: Any) -> BlockSpec:
+    usual: dict[str, Any] = {
+        "inner": config.intermediate_size,
+        "activation": ACTIVATION_NAMES[config.hidden_act],
+        "epsilon": config.layer_norm_eps,
+        "attended_dropout": config.hidden_dropout,
+        "fed_dropout": config.hidden_dropout,
+    }
+    return BlockSpec(attention=attention, order=order, **usual | changes)
+
+
+def usual_stack(config: Config, blocks: list[BlockSpec], **changes: Any) -> StackSpec:
+    usual: dict[str, Any] = {
+        "vocab_size": config.vocab_size,
+        "width": config.hidden_size,
+        "learned_positions": config.max_position_embeddings,
+        "segments": config.type_vocab_size,
+        "types_are_words": config.types_are_words,
+        "dropout": config.embedding_dropout,
+        "epsilon": config.layer_norm_eps,
+        "schedule": tuple(range(len(blocks))),
+    }
+    return StackSpec(blocks=tuple(blocks), **usual | changes)
 
 
 @dataclass(frozen=True)
@@ -70,13 +68,17 @@ class Architecture:
     derive: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda given: {}
     """`Config` fields that no single key holds."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    backbone: Callable[[Config], Backbone]
+    describe: Callable[[Config], StackSpec]
     names: Names
     transposed: bool = False
     """Whether the blocks' matrices are stored [inputs, outputs]."""
     heads: Mapping[str, HeadSpec]
     leftovers: str
     """A pattern for stored tensors that are no weights, or belong to heads that are not implemented."""
+    fits_turbo_npz: bool = False
+    """Whether TurboTransformers' file can hold the backbone."""
+    control_codes: tuple[str, ...] = ()
+    """Words that the model expects one of at the start of a prompt."""
 
     def read_config(self, given: Mapping[str, Any]) -> Config:
         for key, value in self.fixed.items():

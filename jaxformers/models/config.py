@@ -69,6 +69,7 @@ class Config:
     layer_norm_eps: float = 1e-12
     hidden_act: str = "relu"
     type_vocab_size: int = 0
+    types_are_words: bool = False
     first_position: int = 0
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False

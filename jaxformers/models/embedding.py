@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jaxformers.layers.context import Context
 from jaxformers.layers.linear import Linear
@@ -53,11 +53,15 @@ class EmbeddingHead(nnx.Module):
                 self.width = stage.outputs
         self.dense = nnx.List(dense)
 
-    def __call__(self, features: Features, context: Context, skip: Int[Array, ""] | int = 0) -> dict[str, Array]:
-        """`skip` is the number of tokens at the start of each row that the pooling leaves out."""
-        hidden, rows, count = features.hidden, features.tokens.rows, features.row_count
-        x = jnp.concatenate([pool(hidden, rows, count, pooling, skip) for pooling in self.recipe.poolings], -1)
-        dense = iter(self.dense)
+    def __call__(self, features: Features, context: Context) -> dict[str, Array]:
+        hidden, tokens = features.hidden, features.tokens
+        pooled = [pool(hidden, tokens.rows, tokens.row_count, how, tokens.unpooled) for how in self.recipe.poolings]
+        x = jnp.concatenate(pooled, -1)
+        dense_done = 0
         for stage in self.recipe.stages:
-            x = next(dense)(x, context) if isinstance(stage, Dense) else unit_length(x)
+            if isinstance(stage, Dense):
+                x = self.dense[dense_done](x, context.at(f"dense.{dense_done}"))
+                dense_done += 1
+            else:
+                x = unit_length(x)
         return {"embedding": x}

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxformers.layers.blocks import Hidden
+from jaxformers.layers.block import Hidden
 from jaxformers.layers.context import Context
 from jaxformers.layers.linear import Embedding, LayerNorm, Linear, placeholder
 from jaxformers.layers.pooling import pool
@@ -20,7 +20,6 @@ class Features(NamedTuple):
     hidden: Hidden
     pooled: Float[Array, "rows width"] | None
     tokens: Tokens
-    row_count: int
     words: Embedding
 
 
@@ -47,9 +46,9 @@ class LanguageHead(nnx.Module):
         self, hidden: Float[Array, "*rows width"], words: Embedding, context: Context
     ) -> Float[Array, "*rows vocab"]:
         if self.dense is not None and self.norm is not None:
-            hidden = self.norm(self.dense(hidden, context), context)
+            hidden = self.norm(self.dense(hidden, context.at("dense")), context)
         bias = None if self.bias is None else self.bias.get_value()
-        return (self.decoder or words).project(context.tap(self, "features", hidden), bias, context)
+        return (self.decoder or words).project(context.tap("features", hidden), bias, context)
 
 
 def _classifier_dropout(config: Config) -> float:
@@ -69,10 +68,10 @@ class SequenceHead(nnx.Module):
     def __call__(self, features: Features, context: Context) -> dict[str, Array]:
         x = features.pooled
         if x is None or self.reads != "pooler":
-            x = pool(features.hidden, features.tokens.rows, features.row_count, self.reads)
+            x = pool(features.hidden, features.tokens.rows, features.tokens.row_count, self.reads)
         if self.dense is not None:
-            x = self.dense(context.dropout(x, self.input_dropout), context)
-        return {"logits": self.classifier(context.dropout(x, self.dropout), context)}
+            x = self.dense(context.dropout(x, self.input_dropout), context.at("dense"))
+        return {"logits": self.classifier(context.dropout(x, self.dropout), context.at("classifier"))}
 
 
 class TokenHead(nnx.Module):
@@ -81,7 +80,7 @@ class TokenHead(nnx.Module):
         self.dropout = _classifier_dropout(config) if dropout is None else dropout
 
     def __call__(self, features: Features, context: Context) -> dict[str, Array]:
-        logits = self.classifier(context.dropout(features.hidden, self.dropout), context)
+        logits = self.classifier(context.dropout(features.hidden, self.dropout), context.at("classifier"))
         return {"logits": zero_padding(logits, features.tokens)}
 
 
@@ -91,5 +90,6 @@ class SpanHead(nnx.Module):
         self.dropout = config.span_dropout
 
     def __call__(self, features: Features, context: Context) -> dict[str, Array]:
-        logits = zero_padding(self.classifier(context.dropout(features.hidden, self.dropout), context), features.tokens)
+        logits = self.classifier(context.dropout(features.hidden, self.dropout), context.at("classifier"))
+        logits = zero_padding(logits, features.tokens)
         return {"start_logits": logits[..., 0], "end_logits": logits[..., 1]}

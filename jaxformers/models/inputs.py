@@ -9,7 +9,7 @@ from jaxtyping import Array
 from jaxformers.errors import InputError
 from jaxformers.kernels.checks import as_integers, check_range, is_traced
 from jaxformers.layers.cache import Cache
-from jaxformers.layers.tokens import Tokens, within_rows
+from jaxformers.layers.tokens import Tokens
 from jaxformers.models.config import Config
 
 
@@ -24,11 +24,10 @@ class Inputs(NamedTuple):
 def id_limits(config: Config) -> dict[str, tuple[int, str]]:
     """For each kind of id, how many there are and what that number is called."""
     vocabulary = (config.vocab_size, "the vocabulary size")
-    # Decoders have no segment table: they look token types up among the words.
-    decoder = config.model_type in ("gpt2", "ctrl")
+    segments = (max(config.type_vocab_size, 1), "the number of segments")
     return {
         "input_ids": vocabulary,
-        "token_type_ids": vocabulary if decoder else (max(config.type_vocab_size, 1), "the number of segments"),
+        "token_type_ids": vocabulary if config.types_are_words else segments,
         "position_ids": (config.max_position_embeddings, "the number of positions"),
     }
 
@@ -101,22 +100,18 @@ def _check_room(config: Config, real: Any, cache: Cache | None, counts_positions
         )
 
 
-def to_tokens(config: Config, inputs: Inputs, causal: bool, cache: Cache | None) -> Tokens:
-    real = inputs.real
+def to_tokens(config: Config, inputs: Inputs, cache: Cache | None) -> Tokens:
+    real, batch = inputs.real, inputs.ids.shape[0]
+    rows = jnp.where(real, jnp.arange(batch, dtype=jnp.int32)[:, None], -1)
     # Counting real tokens only makes padding, on either side, change nothing.
-    rank = jnp.cumsum(real, -1, dtype=jnp.int32) - 1
-    rows = jnp.where(real, jnp.arange(real.shape[0], dtype=jnp.int32)[:, None], -1)
-    if cache is None:
-        slots, visible = None, within_rows(rows, causal)
-    else:
-        rank += cache.lengths[:, None]
-        slots = jnp.where(real, rank, -1)
-        visible = jnp.arange(cache.capacity)[None, None] <= slots[..., None]
-    positions = rank + config.first_position if inputs.positions is None else inputs.positions
+    indices = jnp.cumsum(real, -1, dtype=jnp.int32) - 1
+    if cache is not None:
+        indices += cache.lengths[:, None]
+    positions = indices + config.first_position if inputs.positions is None else inputs.positions
 
-    outside = jnp.zeros_like(real) if cache is None else rank >= cache.capacity
+    outside = jnp.zeros_like(real) if cache is None else indices >= cache.capacity
     for values, (limit, _) in zip((inputs.ids, inputs.types, positions), id_limits(config).values(), strict=True):
         if values is not None:
             outside |= (values < 0) | (values >= limit)
     embeds = None if inputs.embeds is None else jnp.where(real[..., None], inputs.embeds, 0)
-    return Tokens(inputs.ids, positions, rows, visible, inputs.types, slots, embeds, (outside & real).any(-1))
+    return Tokens(inputs.ids, positions, rows, indices, batch, inputs.types, embeds, (outside & real).any(-1))

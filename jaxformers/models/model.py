@@ -2,27 +2,25 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.nnx import reprlib
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from jaxformers.errors import InputError, check_integer
 from jaxformers.kernels.backends import Implementation
-from jaxformers.layers.cache import Cache, LayerCache, empty_layers
-from jaxformers.layers.context import Context, Hook
-from jaxformers.layers.pooling import pool
-from jaxformers.layers.sharding import heads_spec
-from jaxformers.layers.tokens import Tokens
-from jaxformers.models.architecture import Backbone
+from jaxformers.layers.cache import Cache
+from jaxformers.layers.context import Hook
+from jaxformers.layers.stack import Stack
 from jaxformers.models.config import Config
-from jaxformers.models.heads import Features, zero_padding
+from jaxformers.models.forward import empty_cache, run
+from jaxformers.models.heads import zero_padding
 from jaxformers.models.inputs import Inputs, check_inputs, to_tokens
 from jaxformers.models.summary import summarize
 
@@ -68,7 +66,7 @@ class Model(nnx.Module):
     def __init__(
         self,
         config: Config,
-        backbone: Backbone,
+        backbone: Stack,
         head_name: str | None,
         head: Any,
         implementation: Implementation | None,
@@ -135,38 +133,14 @@ class Model(nnx.Module):
         self._require_decoder()
         batch = check_integer("batch", batch, 1)
         length = check_integer("length", length, 1, self.config.max_length)
-        return Cache(self._empty_cache(batch, length), jnp.zeros(batch, jnp.int32))
+        return Cache(empty_cache(self, batch, length), jnp.zeros(batch, jnp.int32))
 
     def _require_decoder(self) -> None:
-        if not self.backbone.causal:
+        if not self.backbone.spec.causal:
             raise InputError(f"A {self.config.model_type} model has no cache: only decoders have one.")
 
-    def _empty_cache(self, lines: int, slots: int) -> tuple[LayerCache, ...]:
-        heads = self.config.num_attention_heads
-        sharding = NamedSharding(self.mesh, heads_spec(self.mesh, lines)) if self.mesh else None
-        return empty_layers(
-            len(self.backbone.blocks), (lines, slots, heads, self.config.hidden_size // heads), sharding
-        )
 
-    def _context(self, key: Array | None = None, hooks: Mapping[str, Hook] | None = None) -> Context:
-        return Context(self, self.implementation, key, hooks)
-
-    def _features(
-        self, tokens: Tokens, row_count: int, context: Context, past: Sequence[LayerCache] | None = None
-    ) -> tuple[Features, tuple[LayerCache, ...]]:
-        """The backbone and its pooler. Whatever a caller leaves unread, XLA does not compute."""
-        hidden, present = self.backbone(tokens, past, context)
-        pooled = None
-        if self.backbone.pooler is not None:
-            pooled = self.backbone.pooler(pool(hidden, tokens.rows, row_count, "first"), context)
-        return Features(hidden, pooled, tokens, row_count, self.backbone.words), present
-
-    def _word_logits(self, hidden: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
-        """A language head's logits for chosen hidden states, which spares the rest of them."""
-        return self.head.score(hidden, self.backbone.words, self._context())
-
-
-def forward(
+def run_padded(
     model: Model,
     inputs: Inputs,
     cache: Cache | None = None,
@@ -174,6 +148,7 @@ def forward(
     output_hidden_states: bool = False,
     output_attentions: bool = False,
     hooks: Mapping[str, Hook] | None = None,
+    compute: str | None = None,
 ) -> Output:
     """The whole pass over a padded batch that `check_inputs` has seen."""
     hooks = dict(hooks or {})
@@ -185,30 +160,29 @@ def forward(
             kept.append(x if earlier is None else earlier(x))
             return kept[-1]
 
-        for index in range(len(model.backbone.blocks)):
-            name = f"backbone.blocks.{index}.{point}"
+        for step in range(len(model.backbone.spec.schedule)):
+            name = f"backbone.blocks.{step}.{point}"
             hooks[name] = functools.partial(hook, earlier=hooks.get(name))
         return kept
 
     states = keep("input") if output_hidden_states else None
     weights = keep("attention.weights") if output_attentions else None
-    context = model._context(key, hooks)
-    tokens = to_tokens(model.config, inputs, model.backbone.causal, cache)
-    features, present = model._features(tokens, inputs.ids.shape[0], context, cache.layers if cache else None)
-    hidden = zero_padding(features.hidden, tokens)
+    tokens = to_tokens(model.config, inputs, cache)
+    result = run(model, tokens, cache=cache.layers if cache else None, key=key, hooks=hooks, compute=compute)
+    hidden = zero_padding(result.hidden, tokens)
     return Output(
         last_hidden_state=hidden,
-        pooler_output=features.pooled,
+        pooler_output=result.pooled,
         hidden_states=None if states is None else (*(zero_padding(x, tokens) for x in states), hidden),
         attentions=None if weights is None else tuple(weights),
-        cache=Cache(present, cache.lengths + inputs.real.sum(-1, dtype=jnp.int32)) if cache else None,
-        **({} if model.head is None else model.head(features, context)),
+        cache=Cache(result.cache, cache.lengths + inputs.real.sum(-1, dtype=jnp.int32)) if cache else None,
+        **result.outputs,
     )
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
 def _compiled(model: Model, inputs: Inputs, cache: Cache | None, key: Array | None, *wanted: bool) -> Output:
-    return with_automatic_axes(lambda *arguments: forward(*arguments, *wanted), model, inputs, cache, key)
+    return with_automatic_axes(lambda *arguments: run_padded(*arguments, *wanted), model, inputs, cache, key)
 
 
 def with_automatic_axes(function: Callable[..., Any], model: Model, *arguments: Any) -> Any:

@@ -30,7 +30,7 @@ def check_mesh(mesh: Any, config: Config) -> None:
 
 
 def placer(model: Model) -> Callable[[str, Any], Any]:
-    """`place(path, value)`, which gives each device of the model's mesh only its share of a weight."""
+    """`place(path, value)`, which gives each device of the model's mesh only its shard of a weight."""
     sides: dict[str, tuple[Side, ...]] = {
         module_name((*path, "weight")): getattr(module, "sides", ()) for path, module in nnx.iter_modules(model)
     }

@@ -5,18 +5,18 @@ from typing import Any
 
 import jax
 
-from jaxformers.kernels.matrices.int8 import Int8Matrix
+from jaxformers.kernels.matrices import Matrix, as_matrix
 from jaxformers.layers.lora import has_lora
 
 
 def summarize(model: Any) -> str:
     """One line. Leaves may be traced, or be anything at all after a user's `jax.tree.map`."""
-    weights = jax.tree.leaves(model, is_leaf=lambda leaf: isinstance(leaf, Int8Matrix))
+    weights = jax.tree.leaves(model, is_leaf=lambda leaf: isinstance(leaf, Matrix))
     leaves = jax.tree.leaves(weights)
     facts = [model.config.model_type, f"head={model.head_name!r}"]
     if leaves and all(hasattr(leaf, "shape") and hasattr(leaf, "dtype") for leaf in leaves):
         count = sum(math.prod(weight.shape) for weight in weights)
-        size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+        size = sum(as_matrix(weight).nbytes for weight in weights)
         facts += [f"{count:,} parameters" + " with LoRA" * has_lora(model), model.dtype, _in_units(size)]
         placed = [leaf for leaf in leaves if not isinstance(leaf, jax.core.Tracer) and isinstance(leaf, jax.Array)]
         devices: set[Any] = {device for leaf in placed for device in leaf.sharding.device_set}

@@ -14,6 +14,9 @@ from jaxformers.batching.packing import Packed, pack
 from jaxformers.batching.rows import Rows, make_rows
 from jaxformers.errors import InputError
 from jaxformers.models.config import Config
+from jaxformers.models.forward import (
+    run,
+)
 from jaxformers.models.model import Model
 from jaxformers.text.tokenizer import Tokenizer, codec_of
 
@@ -71,12 +74,17 @@ def measure(model: Model, rows: Rows, points: tuple[str, ...]) -> dict[str, Chan
     """Statistics of the named activations over the real tokens of `rows`."""
     batches = pack(rows, model.config.max_length, full_lines_only=True)
     measures = (jax.device_get(_measure_batch(model, batch.packed, points)) for batch in batches)
-    return functools.reduce(functools.partial(jax.tree.map, functools.partial(np.add, dtype=np.float64)), measures)
+    return functools.reduce(added, measures)
+
+
+def added(first: Any, second: Any) -> Any:
+    """The sum of two measures, or of two dicts of them."""
+    return jax.tree.map(lambda a, b: np.add(a, b, dtype=np.float64), first, second)
 
 
 @functools.partial(jax.jit, static_argnames="points")
 def _measure_batch(model: Model, packed: Packed, points: tuple[str, ...]) -> dict[str, Channels]:
-    tokens = packed.tokens(model.backbone.causal)
+    tokens = packed.tokens()
     real, measured = tokens.real.reshape(-1, 1), {}
 
     def record(name: str, x: Array) -> Array:
@@ -88,8 +96,5 @@ def _measure_batch(model: Model, packed: Packed, points: tuple[str, ...]) -> dic
         )
         return x
 
-    context = model._context(hooks={name: functools.partial(record, name) for name in points})
-    features, _ = model._features(tokens, packed.row_count, context)
-    if model.head is not None:
-        model.head(features, context)
+    run(model, tokens, hooks={name: functools.partial(record, name) for name in points})
     return measured

@@ -13,11 +13,14 @@ from jaxformers.batching.rows import Rows
 from jaxformers.errors import InputError
 from jaxformers.kernels.cpu.library import why_unavailable
 from jaxformers.kernels.matrices.int8 import Int8Matrix, to_int8
+from jaxformers.models.forward import (
+    names_at_run,
+)
 from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
 from jaxformers.models.placement import on_mesh, own_mesh, with_mesh
 from jaxformers.models.weights import copy_model, named_weights
-from jaxformers.quantization.calibration import Channels, calibration_rows, measure
+from jaxformers.quantization.calibration import Channels, added, calibration_rows, measure
 from jaxformers.text.tokenizer import Tokenizer
 
 
@@ -45,8 +48,8 @@ def quantize(model: Model, calibration: Iterable[Any] | None = None, *, tokenize
 
 
 def _quantize(model: Model, rows: Rows) -> Model:
-    inputs = _quantized_weights(model)
-    measured = measure(model, rows, tuple(point for point in inputs.values() if point))
+    inputs = quantized_weights(model)
+    measured = measure(model, rows, tuple(point for points in inputs.values() for point in points))
     for point, channels in measured.items():
         if not np.isfinite(channels.squares).all():
             raise InputError(f"{point} is not finite on the calibration data. Check the model's weights.")
@@ -56,26 +59,28 @@ def _quantize(model: Model, rows: Rows) -> Model:
     for path, weight in sorted(named_weights(quantized).items(), key=lambda item: -item[1].get_value().size):
         value = weight.get_value()
         if path in inputs:
-            weight.set_value(jax.block_until_ready(_calibrated(value, measured.get(inputs[path] or ""))))
+            own = [measured[point] for point in inputs[path]]
+            matrix = _calibrated(value, functools.reduce(added, own) if own else None)
+            weight.set_value(jax.block_until_ready(matrix))
         else:
             weight.set_value(value.astype(np.float32))
     return quantized
 
 
-def _quantized_weights(model: Model) -> dict[str, str | None]:
-    """The matrices that become int8, each with the activation that it multiplies, if any.
+def quantized_weights(model: Model) -> dict[str, list[str]]:
+    """The matrices that become int8, each with the activations that it multiplies.
 
     Position tables and the small products of heads stay float32: they are few, and every output
     depends on them directly.
     """
-    inputs: dict[str, str | None] = {
-        path: path.removesuffix("weight") + "input"
+    inputs: dict[str, list[str]] = {
+        path: names_at_run(model, path.removesuffix("weight") + "input")
         for path, weight in named_weights(model).items()
         if path.startswith("backbone.blocks.") and path.endswith(".weight") and weight.get_value().ndim == 2
     }
-    inputs["backbone.words.weight"] = None
+    inputs["backbone.words.weight"] = []
     if isinstance(model.head, LanguageHead):
-        inputs["backbone.words.weight" if model.head.decoder is None else "head.decoder.weight"] = "head.features"
+        inputs["backbone.words.weight" if model.head.decoder is None else "head.decoder.weight"] = ["head.features"]
     return inputs
 
 

@@ -4,21 +4,15 @@ import warnings
 from collections.abc import Sequence
 
 from jaxformers.errors import InputError, suggest
+from jaxformers.models.config import Config
+from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.text.tokenizer import Tokenizer, codec_of
 
-# From Keskar et al. (2019).
-_CODES = """
-Alone Ask Ass Atheism Books Christianity Computing Confession Confessions Conspiracy Diet Event Explain
-Extract Feminism Finance Fitness Funny Gaming Horror Human India Joke Joker Learned Legal Links Movies
-Narcissus Netflix News Norman Notion Opinion Politics Pregnancy Questions Relationship Relationships Retail
-Reviews Running Saving Scary Science Support Technologies Teenage Thoughts Tip Translation Weight Wikipedia
-Writing multilingual
-"""
 
-
-def control_codes(tokenizer: Tokenizer) -> dict[str, int]:
-    """The codes that this tokenizer knows, with their ids."""
-    return {code: token for code in _CODES.split() if (token := codec_of(tokenizer).token_id(code)) is not None}
+def control_codes(config: Config, tokenizer: Tokenizer) -> dict[str, int]:
+    """The family's codes that this tokenizer knows, with their ids."""
+    ids = {code: codec_of(tokenizer).token_id(code) for code in ARCHITECTURES[config.model_type].control_codes}
+    return {code: id for code, id in ids.items() if id is not None}
 
 
 def code_id(code: str, codes: dict[str, int]) -> int:

@@ -11,6 +11,9 @@ from jaxformers.batching.packing import Packed
 from jaxformers.batching.running import FlatModel
 from jaxformers.errors import InputError, check_choice, check_integer
 from jaxformers.models.embedding import Normalize, Recipe, unit_length
+from jaxformers.models.forward import (
+    run,
+)
 from jaxformers.runners.inputs import Input, one_or_many
 from jaxformers.runners.runner import Runner
 from jaxformers.text.tokenizer import codec_of
@@ -85,8 +88,6 @@ def _choose_prompt(recipe: Recipe, prompt: str | None, name: str | None) -> str:
 @functools.partial(jax.jit, static_argnames="width")
 def _embed(flat: FlatModel, packed: Packed, skip: Array, width: int) -> Array:
     model = flat.model
-    context = model._context()
-    features, _ = model._features(packed.tokens(model.backbone.causal), packed.row_count, context)
-    vectors = model.head(features, context, skip)["embedding"][:, :width]
+    vectors = run(model, packed.tokens()._replace(unpooled=skip)).outputs["embedding"][:, :width]
     shortened_unit_vectors = width < model.head.width and model.head.recipe.stages[-1:] == (Normalize(),)
     return unit_length(vectors) if shortened_unit_vectors else vectors

@@ -11,7 +11,9 @@ from jaxformers.batching.packing import Packed
 from jaxformers.batching.rows import make_rows
 from jaxformers.batching.running import FlatModel
 from jaxformers.errors import InputError, check_choice
-from jaxformers.layers.pooling import pool
+from jaxformers.models.forward import (
+    run,
+)
 from jaxformers.runners.inputs import Input, one_or_many
 from jaxformers.runners.runner import Runner
 
@@ -62,10 +64,7 @@ class Encoder(Runner):
 
 @functools.partial(jax.jit, static_argnames=("pooling", "use_pooler"))
 def _encode(flat: FlatModel, packed: Packed, pooling: str | None, use_pooler: bool) -> Array:
-    model = flat.model
-    context = model._context()
-    hidden, _ = model.backbone(packed.tokens(model.backbone.causal), None, context)
+    result = run(flat.model, packed.tokens(), select=pooling)
     if pooling is None:
-        return hidden
-    pooled = pool(hidden, packed.rows, packed.row_count, pooling)
-    return model.backbone.pooler(pooled, context) if use_pooler and model.backbone.pooler else pooled
+        return result.hidden
+    return result.pooled if use_pooler and result.pooled is not None else result.selected

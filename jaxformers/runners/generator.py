@@ -19,6 +19,7 @@ from jaxformers.decoding.stopping import Spellings, build_stops
 from jaxformers.decoding.transcript import Transcript
 from jaxformers.errors import InputError, check_integer
 from jaxformers.models.placement import own_mesh
+from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.runners.control_codes import code_id, control_codes, warn_without_code
 from jaxformers.runners.inputs import Input, in_chunks, one_or_many
 from jaxformers.runners.runner import Runner
@@ -180,7 +181,7 @@ class Generator(Runner):
             for sample in range(wanted if options.do_sample else 1)
         ]
         found: list[list[Continuation]] = [[] for _ in prompts]
-        for group in group_requests(requests, options, config):
+        for group in group_requests(requests, options, self._model):
             decoding = Decoding(self._model, self._flat, group, options, rules)
             while not decoding.done:
                 decoding.advance()
@@ -214,14 +215,14 @@ class Generator(Runner):
             checked.ids[start : start + length].tolist()
             for start, length in zip(checked.starts, checked.lengths, strict=True)
         ]
-        if config.model_type == "ctrl" and self.tokenizer is not None:
-            warn_without_code(prompts, control_codes(self.tokenizer))
+        if self.tokenizer is not None:
+            warn_without_code(prompts, control_codes(config, self.tokenizer))
         return prompts
 
     def _control_codes(self, feature: str) -> dict[str, int]:
-        if self._model.config.model_type != "ctrl":
+        if not ARCHITECTURES[self._model.config.model_type].control_codes:
             raise InputError(f"{feature} is for CTRL, but this is a {self._model.config.model_type} model.")
-        return control_codes(self._require_tokenizer())
+        return control_codes(self._model.config, self._require_tokenizer())
 
     def _rules(self, options: Options) -> Rules:
         with own_mesh(self._model):

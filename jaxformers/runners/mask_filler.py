@@ -13,6 +13,10 @@ from jaxformers.batching.packing import Packed
 from jaxformers.batching.rows import make_rows
 from jaxformers.batching.running import FlatModel, chunks
 from jaxformers.errors import InputError, check_integer
+from jaxformers.models.forward import (
+    run,
+    word_logits,
+)
 from jaxformers.models.inputs import too_long
 from jaxformers.models.placement import own_mesh
 from jaxformers.runners.inputs import require_texts
@@ -108,12 +112,11 @@ class MaskFiller(Runner):
 
 @jax.jit
 def _hidden_states(flat: FlatModel, packed: Packed) -> Float[Array, "lines length width"]:
-    model = flat.model
-    return model.backbone(packed.tokens(model.backbone.causal), None, model._context())[0]
+    return run(flat.model, packed.tokens()).hidden
 
 
 @functools.partial(jax.jit, static_argnames=("top_k", "known"))
 def _likeliest(
     flat: FlatModel, states: Float[Array, "masks width"], top_k: int, known: int
 ) -> tuple[Float[Array, "masks top_k"], Int[Array, "masks top_k"]]:
-    return jax.lax.top_k(jax.nn.softmax(flat.model._word_logits(states))[:, :known], top_k)
+    return jax.lax.top_k(jax.nn.softmax(word_logits(flat.model, states))[:, :known], top_k)

@@ -18,6 +18,9 @@ from jaxformers.checkpoints.reading.loading import dtype_name, load, with_dtype
 from jaxformers.errors import InputError
 from jaxformers.hub.sources import Source, open_source
 from jaxformers.layers.sharding import axis_size
+from jaxformers.models.forward import (
+    run,
+)
 from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh, with_mesh
 from jaxformers.runners.inputs import Pair, in_chunks
@@ -155,8 +158,5 @@ class Runner:
 @functools.partial(jax.jit, static_argnames="names")
 def head_outputs(flat: FlatModel, packed: Packed, names: tuple[str, ...] = ("logits",)) -> Array:
     """One of the head's outputs, or several along a last axis."""
-    model = flat.model
-    context = model._context()
-    features, _ = model._features(packed.tokens(model.backbone.causal), packed.row_count, context)
-    outputs = model.head(features, context)
+    outputs = run(flat.model, packed.tokens()).outputs
     return outputs[names[0]] if len(names) == 1 else jnp.stack([outputs[name] for name in names], -1)

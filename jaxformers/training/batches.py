@@ -89,10 +89,13 @@ class Batcher:
     ) -> tuple[Any, ...]:
         examples = self._examples
         source, owner = np.zeros(shape, np.int64), np.full(shape, -1, np.int32)
+        indices = np.zeros(shape, np.int32)
         for index, slots in enumerate(lines):
             lengths = examples.rows.lengths[rows[slots]]
-            source[index, : lengths.sum()] = np.repeat(self._starts[rows[slots]], lengths) + ranks(lengths)
-            owner[index, : lengths.sum()] = np.repeat(slots, lengths)
+            filled = (index, slice(lengths.sum()))
+            indices[filled] = ranks(lengths)
+            source[filled] = np.repeat(self._starts[rows[slots]], lengths) + indices[filled]
+            owner[filled] = np.repeat(slots, lengths)
 
         def spread(values: Any, padding: int = 0) -> Any:
             return None if values is None else np.where(owner >= 0, values[source], padding).astype(np.int32)
@@ -108,7 +111,7 @@ class Batcher:
             labels = np.arange(self._slots, dtype=np.int32)  # Each text should pick its own pair.
         if labels.dtype == np.int32:
             present = (labels != IGNORED) & (present if labels.ndim == 1 else True)
-        return ids, spread(examples.rows.positions), owner, spread(examples.rows.types), labels, present
+        return ids, spread(examples.rows.positions), owner, indices, spread(examples.rows.types), labels, present
 
 
 def _mask(ids: np.ndarray, real: np.ndarray, masking: Masking, rng: np.random.Generator) -> tuple[Any, Any]:

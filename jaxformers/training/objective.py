@@ -3,6 +3,9 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxformers.models.forward import (
+    run,
+)
 from jaxformers.models.model import Model
 from jaxformers.training.batches import Batch
 from jaxformers.training.examples import is_regression
@@ -17,9 +20,8 @@ def batch_metrics(model: Model, batch: Batch, key: Array | None = None) -> dict[
     packed, labels, shares = batch
     embeds = model.head_name == "embedding"
     row_count = {"embedding": 2 * len(labels), "sequence-classification": len(labels)}.get(model.head_name or "", 1)
-    context = model._context(key)
-    features, _ = model._features(packed.tokens(model.backbone.causal), row_count, context)
-    logits = model.head(features, context)["embedding" if embeds else "logits"]
+    tokens = packed.tokens()._replace(row_count=row_count)
+    logits = run(model, tokens, key=key).outputs["embedding" if embeds else "logits"]
     if embeds:
         # The empty places of a short batch are no negatives.
         logits = jnp.where(shares[None] > 0, SIMILARITY_SCALE * cosines(*jnp.split(logits, 2)), -1e9)

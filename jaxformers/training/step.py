@@ -86,8 +86,7 @@ def make_update(
         model = with_weights(frozen.model, weights)
         if compute_dtype != "float32":
             _round_matrices(model, compute_dtype)
-        for block in model.backbone.blocks:
-            block.remat = bool(remat)
+        model.backbone.remat = bool(remat)
         return loss(model, batch, key)
 
     def update(weights: Weights, state: Any, frozen: FlatModel, batch: Any, key: Array | None) -> tuple[Any, Any, Any]:

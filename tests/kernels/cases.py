@@ -5,13 +5,19 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
+import scipy.special
 
 from jaxformers.kernels.attention import attention
+from jaxformers.kernels.cpu import library
 from jaxformers.kernels.linear import linear
+from jaxformers.kernels.mask import Mask
 from jaxformers.kernels.matrices.int8 import to_int8
 from jaxformers.kernels.norm import layer_norm
 
 ACTIVATIONS = ("identity", "relu", "gelu", "gelu_tanh")
+needs_native = pytest.mark.skipif(bool(library.why_unavailable()), reason="the native kernels are not built")
+each_back_end = pytest.mark.parametrize("implementation", ["xla", pytest.param("native", marks=needs_native)])
 
 
 class Case(NamedTuple):
@@ -49,22 +55,71 @@ def float_case(rng, rows, inputs, outputs, activation, dtype):
     return Case(linear, (x, weight, normal(rng, outputs) if rows % 2 else None), {"activation": activation})
 
 
-def attention_case(rng, queries, keys, heads, depth):
-    q, k, v = (normal(rng, 3, length, heads, depth) for length in (queries, keys, keys))
-    visible = rng.random((3, queries, keys)) < 0.7
-    visible[0] = np.arange(keys) // 40 == np.arange(queries)[:, None] // 40
-    visible[1, 0], visible[2, queries // 2 :] = False, False
-    return Case(attention, (q, k, v, visible), {"scale": depth**-0.5})
+def line_mask(rows, **options):
+    """For lines whose tokens attend to each other."""
+    rows = np.array(rows, np.int32)
+    indices = np.array([[(line[:at] == row).sum() for at, row in enumerate(line)] for line in rows], np.int32)
+    return Mask(rows, indices, rows, indices, **options)
 
 
-def joined_case(rng, lengths, depth, causal, cached):
+def visible_by_loops(mask):
+    """What each query sees, worked out apart from `Mask.dense`."""
+    visible = np.zeros((*mask.query_rows.shape, mask.key_rows.shape[1]), bool)
+    for line, query in zip(*np.nonzero(mask.query_rows >= 0), strict=True):
+        index, indices = int(mask.query_indices[line, query]), mask.key_indices[line]
+        seen = mask.key_rows[line] == mask.query_rows[line, query]
+        if mask.causal:
+            seen &= indices <= index
+        if mask.window:
+            seen &= (index - mask.window < indices) & (indices < index + mask.window)
+        if mask.ancestry is not None:
+            beams, ancestors = visible.shape[1], mask.ancestry[line, query]
+            seen &= np.isin(np.arange(len(seen)), np.arange(len(ancestors)) * beams + ancestors)
+        visible[line, query] = seen
+    return visible
+
+
+def exact_weights(q, k, mask, scale):
+    visible, k = visible_by_loops(mask), np.repeat(k, q.shape[2] // k.shape[2], 2)
+    scores = np.where(visible[:, None], np.einsum("bqhd,bkhd->bhqk", q.astype(float), k.astype(float)) * scale, -1e300)
+    return scipy.special.softmax(scores, -1) * visible.any(-1)[:, None, :, None]
+
+
+def exact_average(weights, v):
+    return np.einsum("bhqk,bkhd->bqhd", weights, np.repeat(v, weights.shape[1] // v.shape[2], 2).astype(float))
+
+
+def attention_case(rng, queries, keys, heads, depth, kv_heads=None, **options):
+    """A line of runs, one of interleaved rows, and one with holes that ends in padding."""
+    q = normal(rng, 3, queries, heads, depth)
+    k, v = normal(rng, 2, 3, keys, kv_heads or heads, depth)
+    query_rows, key_rows = (
+        np.array([np.arange(size) // 40, rng.integers(-2, 2, size), -1 * (rng.random(size) < 0.3)], np.int32)
+        for size in (queries, keys)
+    )
+    query_rows[2, queries // 2 + 1 :] = -1
+    query_indices, key_indices = (np.tile(np.arange(size, dtype=np.int32), (3, 1)) for size in (queries, keys))
+    mask = Mask(query_rows, query_indices + np.int32(options.pop("start", 0)), key_rows, key_indices, **options)
+    return Case(attention, (q, k, v, mask), {"scale": depth**-0.5})
+
+
+def beam_case(rng, beams, length, heads, kv_heads):
+    """One step on a cache. The second line has finished."""
+    newest = np.full((2, beams), length - 3, np.int32)
+    rows = np.array([[0] * beams, [-1] * beams], np.int32)
+    indices = np.tile(np.arange(length * beams, dtype=np.int32) // beams, (2, 1))
+    ancestry = rng.integers(0, beams, (2, beams, length), np.int32)
+    mask = Mask(rows, newest, 0 * indices, indices, ancestry, causal=True, cached=True)
+    operands = (normal(rng, 2, beams, heads, 12), *normal(rng, 2, 2, length * beams, kv_heads, 12), mask)
+    return Case(attention, operands, {"scale": 0.3})
+
+
+def joined_case(rng, lengths, depth, group, causal, cached):
     """Packed rows with padding at the end, read from the product that made all of query, key and value."""
     rows = np.concatenate([np.repeat(np.arange(len(lengths)), lengths), [-1] * 3])
-    visible = (rows[:, None] == rows) & (rows >= 0)
-    qkv = normal(rng, 2, len(rows), 3, 3, depth)
+    qkv = normal(rng, 2, len(rows), 3, group + 2, depth)
     key, value = (normal(rng, 2, len(rows), 3, depth) if cached else qkv for _ in "kv")
-    visible = np.stack([np.tril(visible) if causal else visible, visible[::-1, ::-1]])
-    return Case(attention, (qkv, key, value, visible), {"scale": depth**-0.5})
+    return Case(attention, (qkv, key, value, line_mask([rows, rows[::-1]], causal=causal)), {"scale": depth**-0.5})
 
 
 def norm_case(rng, rows, width):
@@ -87,8 +142,15 @@ def all_cases():
         cases[f"{dtype}-{size}"] = float_case(rng, *size, activation, dtype)
     for size in [(1, 1, 1, 1), (1, 129, 12, 64), (2, 50, 3, 7), (9, 31, 2, 80), (127, 127, 3, 20), (129, 129, 4, 32)]:
         cases[f"attention-{size}"] = attention_case(rng, *size)
-    for index, lengths in enumerate([(2, 1), (3,), (43, 5, 1, 7, 16, 17, 33, 2), (65, 32, 9, 9, 48)]):
-        cases[f"joined-{lengths}"] = joined_case(rng, lengths, 32 - index, causal=index > 2, cached=index % 2)
+    cases["attention-grouped"] = attention_case(rng, 45, 45, 6, 20, 2, causal=True)
+    cases["attention-grouped-step"] = attention_case(rng, 1, 45, 6, 20, 1, causal=True, window=7, start=30)
+    cases["attention-window"] = attention_case(rng, 70, 70, 2, 16, window=5)
+    cases["attention-causal-window"] = attention_case(rng, 20, 70, 2, 16, causal=True, window=1, start=10)
+    cases["attention-2-beams"] = beam_case(rng, 2, 9, 2, 2)
+    cases["attention-11-beams"] = beam_case(rng, 11, 20, 4, 2)
+    for index, lengths in enumerate([(1,), (3,), (43, 5, 1, 7, 16, 17, 33, 2), (65, 32, 9, 9, 48)]):
+        group = (2, 1, 3, 1)[index]
+        cases[f"joined-{lengths}"] = joined_case(rng, lengths, 32 - index, group, causal=index > 2, cached=index % 2)
     for size in [(1, 1), (2, 127), (129, 769)]:
         cases[f"norm-{size}"] = norm_case(rng, *size)
     return {name: (case, case.run("xla")) for name, case in cases.items()}

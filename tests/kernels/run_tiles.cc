@@ -45,12 +45,15 @@ int main(int count, char** arguments) {
   const OneThread workers;
   const Kernels& kernels = INSTRUCTION_SET;
   if (kernel == "attention") {
-    auto heads = [&](int index) {
-      const int64_t parts = size(6 + index);
-      return Heads{floats(index) + (parts == 3 ? index * size(4) : 0), parts * size(4)};
+    // batch, queries, keys, heads, kv_heads, depth, scale, causal, window, then whether each operand is joined
+    const int64_t group = size(3) / size(4), depth = size(5);
+    auto heads = [&](int index, int64_t start, int64_t parts) {
+      return size(9 + index) ? Heads{floats(index) + start * depth, (group + 2) * depth} : Heads{floats(index), parts * depth};
     };
-    kernels.attention({size(0), size(1), size(2), size(3), size(4), heads(0), heads(1), heads(2), files[3].data(),
-                       float(n[5]), out.data()}, workers);
+    auto ints = [&](int index) { return reinterpret_cast<const int32_t*>(files[index].data()); };
+    const Mask mask{ints(3), ints(4), ints(5), ints(6), ints(7), n[7] != 0, int32_t(n[8])};
+    kernels.attention({size(0), size(1), size(2), size(3), size(4), depth, heads(0, 0, group), heads(1, group, 1),
+                       heads(2, group + 1, 1), mask, float(n[6]), out.data()}, workers);
   } else if (kernel == "layer_norm") {
     kernels.layer_norm({size(0), size(1), floats(0), floats(3), floats(1), floats(2), float(n[2]), out.data()}, workers);
   } else {

@@ -17,6 +17,7 @@ from jaxformers.cli.info import info
 from jaxformers.kernels.attention import attention
 from jaxformers.kernels.backends import check_model_implementation
 from jaxformers.kernels.gpu import cards
+from jaxformers.kernels.mask import Mask
 from jaxformers.kernels.norm import layer_norm
 
 AMPERE = cards.Card("NVIDIA A100", 8)
@@ -27,8 +28,9 @@ def shaped(*shape, dtype="float32"):
 
 
 def attending(length, depth=64, dtype="bfloat16"):
-    operands = (*[shaped(2, length, 12, depth)] * 3, shaped(2, length, length, dtype="bool"))
-    return functools.partial(attention, scale=0.125, dtype=dtype), operands
+    mask = Mask(*[shaped(2, length, dtype="int32")] * 4, causal=True)
+    keys = shaped(2, length, 4, depth, dtype=dtype)
+    return functools.partial(attention, scale=0.125), (shaped(2, length, 12, depth, dtype=dtype), keys, keys, mask)
 
 
 def calls(length, dtype="float32"):
@@ -76,7 +78,7 @@ def test_mapped_deep_and_narrow_forms_lower_for_cuda():
     with pretend_card():
         function, operands = attending(129, 128, "float16")
         mapped = jax.vmap(functools.partial(function, implementation="pallas"))
-        stacked = [shaped(3, *x.shape, dtype=x.dtype) for x in operands]
+        stacked = jax.tree.map(lambda x: shaped(3, *x.shape, dtype=x.dtype), operands)
         assert taken(lambda *x, implementation: mapped(*x), stacked) == "pallas"
         for name in ("strided_fill", "indexed_fill"):
             assert taken(*calls(5, "bool")[name], implementation="pallas") == "pallas"
@@ -87,7 +89,7 @@ def test_the_default_takes_pallas_only_where_it_was_measured(monkeypatch):
     with pretend_card(cards.Card("Another Hopper", 9)):
         assert [taken(*calls(64)[name]) for name in cards.KERNELS] == ["xla"] * 5 + ["cudnn"]
         assert "cuDNN for bfloat16 attention; XLA" in CliRunner().invoke(info).output
-        for call in (attending(1), attending(64, 20), attending(64, dtype="float16"), attending(64, dtype="int8")):
+        for call in (attending(1), attending(64, 20), attending(64, dtype="float16"), attending(64, dtype="float32")):
             assert taken(*call) == "xla"
     with pretend_card():
         assert [name for name in cards.KERNELS if taken(*calls(64)[name]) == "pallas"] == ["logsumexp", "attention"]

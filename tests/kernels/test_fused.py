@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.special
 
 from jaxformers.kernels.attention import attention
 from jaxformers.kernels.gpu import cudnn
+from jaxformers.kernels.mask import Mask
 from jaxformers.kernels.norm import layer_norm
-from tests.kernels.cases import normal
+from tests.kernels.cases import exact_average, exact_weights, line_mask, normal
 from tests.tiny import assert_close
 
 
@@ -45,63 +45,63 @@ def test_layer_norm_with_a_huge_mean_under_vmap_and_grad(implementation, rng):
     assert_close(jax.grad(lambda bias: (run(bias) ** 2).sum())(bias), 2 * exact_norm(x[0, 0], scale, bias), 1e-5)
 
 
-def masks(length):
-    """A row that is bidirectional and padded, one that is causal, and one that is packed, with a blind query."""
+def padded_and_packed(length, **options):
+    """A line of one padded row, and one of several rows that starts with padding."""
     place = np.arange(length)
-    padded = np.broadcast_to(place <= length * 2 // 3, (length, length))
-    packed = (place[:, None] // 64 == place // 64) & (place[:, None] % 64 // 40 == place % 64 // 40)
-    packed[0] = False
-    return np.stack([padded, place[:, None] >= place, packed])
+    packed = np.where(place > 0, place // 64 * 2 + place % 64 // 40, -1)
+    return line_mask([np.where(place <= length * 2 // 3, 0, -1), packed], **options)
 
 
-def operands(rng, visible, heads, depth, dtype):
-    """Already rounded to `dtype`, so that only the rounding of the weights is left as error."""
-    batch, queries, keys = visible.shape
-    drawn = (normal(rng, batch, length, heads, depth) for length in (queries, keys, keys))
-    return (*(x.astype(jnp.dtype(dtype)).astype(np.float32) for x in drawn), visible)
+def operands(rng, mask, heads, kv_heads, depth, dtype):
+    q = normal(rng, *mask.query_rows.shape, heads, depth)
+    k, v = normal(rng, 2, *mask.key_rows.shape, kv_heads, depth)
+    return (*(x.astype(jnp.dtype(dtype)) for x in (q, k, v)), mask)
 
 
-def assert_attends(actual, q, k, v, visible, dtype, roundings=1):
-    scores = np.where(visible[:, None], np.einsum("bqhd,bkhd->bhqk", q, k, dtype=float) / 4, -1e300)
-    weights = scipy.special.softmax(scores, -1) * visible.any(-1)[:, None, :, None]
-    expected, sizes = (np.einsum("bhqk,bkhd->bqhd", weights, x) for x in (v, np.abs(v)))
+def assert_attends(actual, q, k, v, mask, roundings=1):
+    weights = exact_weights(q, k, mask, 0.25)
+    expected, sizes = exact_average(weights, v), exact_average(weights, np.abs(v))
     # A rounding moves each weight by at most half a unit in its last place.
-    bound = sizes * (roundings * float(jnp.finfo(dtype).eps) / 2 + 1e-5)
-    assert actual.shape == expected.shape and (np.abs(np.asarray(actual) - expected) <= bound).all()
+    bound = sizes * (roundings * float(jnp.finfo(q.dtype).eps) / 2 + 1e-5)
+    assert (actual.shape, actual.dtype) == (expected.shape, np.float32)
+    assert (np.abs(np.asarray(actual) - expected) <= bound).all()
 
 
 @pytest.mark.parametrize(
-    ("length", "heads", "depth", "dtype"),
-    [(1, 2, 64, "bfloat16"), (127, 2, 20, "float16"), (129, 1, 80, "bfloat16")],
+    ("length", "heads", "depth", "dtype", "causal"),
+    [(1, (2, 2), 64, "bfloat16", False), (127, (2, 1), 20, "float16", False), (129, (1, 1), 80, "bfloat16", True)],
 )
-def test_attention_padded_causal_and_packed(implementation, length, heads, depth, dtype, rng):
-    given = operands(rng, masks(length), heads, depth, dtype)
-    assert_attends(attention(*given, scale=0.25, dtype=dtype, implementation=implementation), *given, dtype)
+def test_attention_padded_causal_and_packed(implementation, length, heads, depth, dtype, causal, rng):
+    given = operands(rng, padded_and_packed(length, causal=causal), *heads, depth, dtype)
+    assert_attends(attention(*given, scale=0.25, implementation=implementation), *given)
 
 
 def test_attention_over_a_cache_with_huge_scores_and_a_fully_masked_row(implementation, rng):
-    visible = rng.random((2, 3, 330)) < 0.5
-    visible[0, :, :70], visible[0, 0, :200], visible[1] = False, False, False
-    q, k, v, _ = operands(rng, visible, 1, 16, "float16")
+    slots = np.tile(np.arange(330, dtype=np.int32), (2, 1))
+    rows, indices = np.array([[0] * 3, [-1] * 3], np.int32), np.array([[329, 200, 230]] * 2, np.int32)
+    mask = Mask(rows, indices, 0 * slots, slots, causal=True, window=130, cached=True)
+    q, k, v, _ = operands(rng, mask, 1, 1, 16, "float16")
     q, k = np.round(q * 300), np.round(k * 300)
-    assert np.einsum("bqhd,bkhd->bhqk", q, k).max() / 4 > np.finfo(np.float16).max
-    run = functools.partial(attention, scale=0.25, dtype="float16", implementation=implementation)
-    assert_attends(run(q, k, v, visible), q, k, v, visible, "float16")
-    assert np.isfinite(jax.grad(lambda q: run(q, k, v, visible).sum())(q)).all()
+    assert np.einsum("bqhd,bkhd->bhqk", q, k, dtype=float).max() / 4 > np.finfo(np.float16).max
+    run = functools.partial(attention, scale=0.25, implementation=implementation)
+    assert_attends(run(q, k, v, mask), q, k, v, mask)
+    assert np.isfinite(jax.grad(lambda q: run(q, k, v, mask).sum())(q)).all()
 
 
 def test_attention_under_vmap_and_grad(implementation, rng):
-    q, k, v, visible = operands(rng, np.stack([np.tri(5, dtype=bool)] * 2), 1, 8, "bfloat16")
-    run = functools.partial(attention, scale=0.25, dtype="bfloat16", implementation=implementation)
-    mapped = jax.vmap(run, (0, 0, 0, None))(q[:, None], k[:, None], v[:, None], visible[:1])
-    assert_attends(mapped[:, 0], q, k, v, visible, "bfloat16")
-    # The weights of each of the five queries sum to one.
-    assert_close(jax.grad(lambda v: run(q, k, v, visible).sum())(v).sum(1), np.full((2, 1, 8), 5), 1e-5)
+    q, k, v, mask = operands(rng, line_mask([[0] * 5] * 2, causal=True), 1, 1, 8, "bfloat16")
+    run = functools.partial(attention, scale=0.25, implementation=implementation)
+    mapped = jax.vmap(run, (0, 0, 0, None))(q[:, None], k[:, None], v[:, None], line_mask([[0] * 5], causal=True))
+    assert_attends(mapped[:, 0], q, k, v, mask)
+    # The weights of each of the five queries sum to one, but for their rounding and the gradient's own.
+    gradient = np.asarray(jax.grad(lambda v: run(q, k, v, mask).sum())(v), float)
+    assert_close(gradient.sum(1), np.full((2, 1, 8), 5), 5 * float(jnp.finfo("bfloat16").eps))
 
 
 @pytest.mark.parametrize("length", [17, 127, 129])
 def test_cudnn_attention(on_card, length, rng):
     """Without a card this checks our padding, masking and mapping around a stand-in for cuDNN."""
-    given = operands(rng, masks(length), 2, 64, "bfloat16")
-    run = jax.jit(jax.vmap(functools.partial(cudnn.attention, scale=0.25, dtype="bfloat16")))
-    assert_attends(run(*(x[None] for x in given))[0], *given, "bfloat16", roundings=2)  # Its result is bfloat16 too.
+    given = operands(rng, padded_and_packed(length, causal=length == 127), 4, 2, 64, "bfloat16")
+    run = jax.jit(jax.vmap(functools.partial(cudnn.attention, scale=0.25)))
+    mapped = run(*jax.tree.map(lambda x: x[None], given))
+    assert_attends(mapped[0], *given, roundings=2)  # Its result is bfloat16 too.

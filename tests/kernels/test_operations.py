@@ -9,16 +9,12 @@ import numpy as np
 import pytest
 import scipy.special
 
-from jaxformers.kernels.attention import attention
 from jaxformers.kernels.cpu import calls, library
-from jaxformers.kernels.linear import linear, take_rows
+from jaxformers.kernels.linear import linear
 from jaxformers.kernels.matrices.int8 import to_int8
 from jaxformers.kernels.norm import layer_norm
-from tests.kernels.cases import all_cases, assert_matches, attention_case, normal
+from tests.kernels.cases import all_cases, assert_matches, each_back_end, needs_native, normal
 from tests.tiny import assert_close
-
-needs_native = pytest.mark.skipif(bool(library.why_unavailable()), reason="the native kernels are not built")
-each_back_end = pytest.mark.parametrize("implementation", ["xla", pytest.param("native", marks=needs_native)])
 
 
 @pytest.fixture
@@ -71,19 +67,6 @@ def test_layer_norm_of_a_row_with_a_huge_mean(implementation, rng):
 
 
 @each_back_end
-@pytest.mark.parametrize("queries", [2, 40])
-def test_attention_with_huge_scores_and_fully_masked_rows(implementation, queries, rng):
-    q, k, v, visible = attention_case(rng, queries, 40, 2, 16).operands
-    q, k = np.round(q * 300), np.round(k * 300)
-    scores = np.where(visible[:, None], np.einsum("bqhd,bkhd->bhqk", q, k, dtype=float) / 4, -1e300)
-    expected = np.einsum("bhqk,bkhd->bqhd", scipy.special.softmax(scores, -1), v) * visible.any(-1)[..., None, None]
-    run = functools.partial(attention, scale=0.25, implementation=implementation)
-    assert scores.max() > np.finfo(np.float16).max
-    assert_close(run(q, k, v, visible), expected, 1e-5)
-    assert np.isfinite(jax.grad(lambda q: run(q, k, v, visible).sum())(q)).all()
-
-
-@each_back_end
 def test_int8_is_close_to_float_and_rows_stand_alone(implementation, matrices, rng):
     weight, matrix = matrices
     x = normal(rng, 5, 200)
@@ -100,13 +83,13 @@ def test_int8_is_close_to_float_and_rows_stand_alone(implementation, matrices, r
 def test_int8_rows_are_the_tables(matrices):
     weight, matrix = matrices
     ids = np.array([[0, 63], [64, 69]])
-    assert_close(take_rows(matrix, ids), weight[ids], 0.01)
+    assert_close(matrix.take_rows(ids), weight[ids], 0.01)
 
 
 @each_back_end
 def test_int8_under_vmap_and_grad(implementation, matrices, rng):
     matrix = matrices[1]
-    rounded_weight = np.asarray(take_rows(matrix, np.arange(70)))
+    rounded_weight = np.asarray(matrix.take_rows(np.arange(70)))
     x, slope = normal(rng, 3, 4, 200), normal(rng, 3, 4, 70)
     run = functools.partial(linear, implementation=implementation)
     expected = run(x, matrix)
@@ -135,11 +118,13 @@ def _valid_calls():
         return np.zeros(shape, dtype)
 
     int8 = [zeros(1, 1, 32, 64, 4, dtype=np.uint8), zeros(1, 1, 64), zeros(8), zeros(8), zeros(4)]
-    product, heads = {"activation": np.int32(0)}, [zeros(1, 2, 2, 3 * 4)] * 3
+    product, heads = {"activation": np.int32(0)}, [zeros(1, 2, 2, 3 * 4), *[zeros(1, 4, 2, 4)] * 2]
+    mask = [zeros(*shape, dtype=np.int32) for shape in [(1, 2), (1, 2), (1, 4), (1, 4), (1, 2, 2)]]
+    masking = {"causal": np.bool_(True), "window": np.int32(0), "scale": np.float32(1)}
     return [
         ("int8_product", (2, 4), [zeros(2, 8), zeros(4), *int8], product),
         ("float_product", (2, 4), [zeros(2, 8), zeros(4), zeros(4, 8)], product),
-        ("attention", (1, 2, 2, 4), [*heads, zeros(1, 2, 2, dtype=bool)], {"scale": np.float32(1)}),
+        ("attention", (1, 2, 2, 4), [*heads, *mask], masking),
         ("layer_norm", (2, 8), [zeros(2, 8), zeros(2, 8), zeros(8), zeros(8)], {"epsilon": np.float32(1)}),
     ]
 

@@ -27,12 +27,13 @@ def build(folder, compiler, name, flags):
     return program
 
 
-def describe(case):
+def describe(case, expected):
     """The kernel's name and numbers, as run_tiles.cc reads them."""
     first, second = case.operands[:2]
     if case.kernel is attention:
-        parts = [3 if operand.ndim == 5 else 1 for operand in case.operands[:3]]
-        return "attention", [*first.shape[:2], *second.shape[1:3], first.shape[-1], case.options["scale"], *parts]
+        mask, joined = case.operands[3], [int(operand.ndim == 5) for operand in case.operands[:3]]
+        sizes = [*first.shape[:2], second.shape[1], expected.shape[2], second.shape[2], first.shape[-1]]
+        return "attention", [*sizes, case.options["scale"], int(mask.causal), mask.window or 0, *joined]
     if case.kernel is layer_norm:
         return "layer_norm", [*first.shape, case.options["epsilon"]]
     numbers = [*first.shape, second.shape[0], ACTIVATIONS.index(case.options["activation"])]
@@ -43,7 +44,7 @@ def describe(case):
 
 def check_all_cases(command, folder):
     for name, (case, expected) in all_cases().items():
-        kernel, numbers = describe(case)
+        kernel, numbers = describe(case, expected)
         arrays = jax.tree.leaves(case.operands, is_leaf=lambda operand: operand is None)
         files = [folder / str(index) for index in range(len(arrays))]
         for file, array in zip(files, arrays, strict=True):

@@ -12,7 +12,7 @@ from jaxformers.checkpoints.reading.assembly import empty_model, read_config
 from jaxformers.kernels.matrices.int8 import to_int8
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import DTYPES, cast, named_weights
-from jaxformers.quantization.quantize import _quantized_weights
+from jaxformers.quantization.quantize import quantized_weights
 from tests.tiny import CONFIGS, DECODERS, VOCAB
 
 IDS = jax.ShapeDtypeStruct((2, 20), np.int32)
@@ -23,7 +23,7 @@ def shapes_of(model_type, dtype, implementation=None):
     model = empty_model(config, "causal-lm" if model_type in DECODERS else "masked-lm", None, True, implementation)
     if dtype != "int8":
         return jax.eval_shape(lambda model: cast(model, dtype), model)
-    for path in _quantized_weights(model):
+    for path in quantized_weights(model):
         weight = named_weights(model)[path]
         channels = jax.ShapeDtypeStruct(weight.get_value().shape[1:], np.float32)
         weight.set_value(jax.eval_shape(to_int8, weight.get_value(), channels, channels))

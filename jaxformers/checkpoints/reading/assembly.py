@@ -1,7 +1,7 @@
 """From a config and a list of tensors to a model: choosing the head, building, then filling."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jaxformers.checkpoints.reading.filling import by_plain_name, fill, resolve_
 from jaxformers.checkpoints.tensors import Tensor
 from jaxformers.errors import CheckpointError, InputError, check_choice, suggest
 from jaxformers.kernels.backends import Implementation
+from jaxformers.layers.stack import Stack
 from jaxformers.models.architecture import Architecture
 from jaxformers.models.config import OTHER_KEYS, SHARED_KEYS, Config
 from jaxformers.models.embedding import EmbeddingHead, Recipe
@@ -25,7 +26,7 @@ from jaxformers.models.weights import check_key
 _ALIASES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Checkpoint:
     """Weights that have been listed but not read, wherever they come from."""
 
@@ -88,15 +89,14 @@ def empty_model(
 ) -> Model:
     """The modules, with shapes where their weights will be."""
     architecture = ARCHITECTURES[config.model_type]
-    backbone = architecture.backbone(config)
     module: Any = None
     if head == "embedding":
         module = EmbeddingHead(recipe or Recipe(max_length=config.max_length), config.hidden_size)
     elif head is not None:
         module = architecture.heads[head].build(config)
         has_pooler |= architecture.heads[head].needs_pooler
-    if backbone.pooler is not None and not has_pooler:
-        backbone.pooler = None
+    spec = architecture.describe(config)
+    backbone = Stack(dataclasses.replace(spec, pooler=spec.pooler and has_pooler))
     return Model(config, backbone, head, module, implementation)
 
 

@@ -23,7 +23,7 @@ from jaxformers.models.weights import DTYPES
 FORMAT_VERSION = 1
 MANIFEST = "jaxformers.json"
 WEIGHTS = "weights.safetensors"
-INT8_PARTS = tuple(field.name for field in dataclasses.fields(Int8Matrix))
+_INT8_PARTS = tuple(field.name for field in dataclasses.fields(Int8Matrix))
 
 
 def open_saved(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Checkpoint:
@@ -58,8 +58,8 @@ def _join_int8(tensors: list[Tensor], source: str) -> dict[str, Tensor]:
     """Present the parts of each int8 matrix as one tensor, once they are known to fit together."""
     named = {tensor.name: tensor for tensor in tensors}
     for path in [name.removesuffix(".values") for name in named if name.endswith(".values")]:
-        refuse_mismatches(source, missing=[name for part in INT8_PARTS if (name := f"{path}.{part}") not in named])
-        parts = {part: named.pop(f"{path}.{part}") for part in INT8_PARTS}
+        refuse_mismatches(source, missing=[name for part in _INT8_PARTS if (name := f"{path}.{part}") not in named])
+        parts = {part: named.pop(f"{path}.{part}") for part in _INT8_PARTS}
         shape = (int(np.prod(parts["offset"].shape)), int(np.prod(parts["center"].shape)))
         sizes = (tuple(max(size, 1) for size in shape), (max(shape[1], 1),), (max(shape[1], 1),))
         expected = vars(jax.eval_shape(to_int8, *(jax.ShapeDtypeStruct(size, np.float32) for size in sizes)))

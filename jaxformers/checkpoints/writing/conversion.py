@@ -43,7 +43,7 @@ def convert(
     target = (check_file_target if format in FILE_WRITERS else check_folder_target)(output, overwrite=overwrite)
     if Path(source).expanduser().exists() and Path(source).expanduser().resolve().is_relative_to(target.resolve()):
         raise InputError(f"{output} is also the source. Choose another --output.")
-    check_exportable(format, "bert", dtype)
+    check_exportable(format, None, dtype)
 
     progress(f"[1/4] Reading {source}")
     files = open_source(source)

@@ -4,11 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from jaxformers.checkpoints.reading.saved import FORMAT_VERSION, INT8_PARTS, MANIFEST, WEIGHTS
+from jaxformers.checkpoints.reading.saved import FORMAT_VERSION, MANIFEST, WEIGHTS
 from jaxformers.checkpoints.tensors import write_safetensors
 from jaxformers.errors import InputError
 from jaxformers.hub.sources import Source
-from jaxformers.kernels.matrices.int8 import BLOCK, Int8Matrix
+from jaxformers.kernels.matrices import as_matrix
+from jaxformers.kernels.matrices.int8 import BLOCK
 from jaxformers.layers.lora import has_lora
 from jaxformers.models.embedding import Recipe
 from jaxformers.models.model import Model
@@ -34,11 +35,7 @@ def save(model: Model, folder: Source, *, tokenizer: Tokenizer | None = None, ov
 def write_saved(model: Model, folder: Path, tokenizer: Tokenizer | None) -> None:
     tensors: dict[str, Any] = {}
     for path, weight in named_weights(model).items():
-        value = weight.get_value()
-        if isinstance(value, Int8Matrix):
-            tensors |= {f"{path}.{part}": getattr(value, part) for part in INT8_PARTS}
-        else:
-            tensors[path] = value
+        tensors |= {path + ending: part for ending, part in as_matrix(weight.get_value()).tensors().items()}
     manifest = {
         "format_version": FORMAT_VERSION,
         "dtype": model.dtype,

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from jaxformers.errors import InputError
 from jaxformers.models.config import Config
 from jaxformers.models.inputs import Inputs
-from jaxformers.models.model import Model, forward
+from jaxformers.models.model import Model, run_padded
 
 # The file is a FlatBuffer, which ends at 2 GiB. The rest is left for the program.
 _MOST_BYTES = 2_100_000_000
@@ -30,7 +30,9 @@ def write_stablehlo(model: Model, stream: BinaryIO) -> None:
     portable.implementation, portable.mesh = "xla", None
 
     def program(ids: Array, mask: Array, types: Array | None = None) -> dict[str, Array]:
-        output = forward(jax.tree.map(jax.numpy.asarray, portable), Inputs(ids, mask != 0, types, None, None))
+        inputs = Inputs(ids, mask != 0, types, None, None)
+        # The file is the same whatever machine writes it.
+        output = run_padded(jax.tree.map(jax.numpy.asarray, portable), inputs, compute="float32")
         return {name: value for name, value in vars(output).items() if value is not None}
 
     shape = jax.export.symbolic_shape("batch, length", constraints=[f"length <= {model.config.max_length}"])

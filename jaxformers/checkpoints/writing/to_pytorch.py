@@ -1,5 +1,6 @@
 """Writing a folder that transformers, and for the embedding head sentence-transformers, loads."""
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -31,20 +32,14 @@ def write_pytorch(model: Model, folder: Path, tokenizer: Tokenizer | None) -> No
         plan = {path: stored for path, stored in plan.items() if head.needs_pooler or ".pooler." not in path}
     else:
         plan = {path: stored for path, stored in plan.items() if path.startswith("backbone.")}
-        if model.backbone.pooler is None and architecture.backbone(model.config).pooler is not None:
+        if model.backbone.pooler is None and architecture.describe(model.config).pooler:
             warnings.warn(
                 f"This model has no pooler. Load it with {architecture.torch_class}.from_pretrained(..., "
                 "add_pooling_layer=False), or transformers makes up a random one.",
                 stacklevel=4,
             )
 
-    shards = _shards(plan, np.dtype(model.dtype).itemsize)
-    placed: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        file = "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        placed |= _write_shard(model, shard, folder / file)
-    if len(shards) > 1:
-        write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": placed})
+    _write_weights(model, plan, folder)
     if tokenizer is not None:
         codec_of(tokenizer).save(folder)
     if model.head_name == "embedding":
@@ -55,23 +50,24 @@ def write_pytorch(model: Model, folder: Path, tokenizer: Tokenizer | None) -> No
     write_json(folder / "config.json", _config(model, (head or architecture).torch_class))
 
 
-def _shards(plan: Mapping[str, Stored], item_bytes: int) -> list[dict[str, Stored]]:
-    shards: list[dict[str, Stored]] = []
-    room = 0
-    for path, stored in plan.items():
-        size = int(np.prod(stored.shape)) * item_bytes
-        if size > room:
-            shards.append({})
-            room = SHARD_BYTES
-        shards[-1][path] = stored
-        room -= size
-    return shards
+def _write_weights(model: Model, plan: Mapping[str, Stored], folder: Path) -> None:
+    from huggingface_hub import split_state_dict_into_shards_factory  # Slow to import.
 
-
-def _write_shard(model: Model, plan: Mapping[str, Stored], file: Path) -> dict[str, str]:
-    tensors = dict(_tensors(model, plan))
-    write_safetensors(file, tensors, _METADATA)
-    return dict.fromkeys(tensors, file.name)
+    item_bytes = np.dtype(model.dtype).itemsize
+    shards = split_state_dict_into_shards_factory(
+        dict(plan),
+        get_storage_size=lambda stored: math.prod(stored.shape) * item_bytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    placed: dict[str, str] = {}
+    for file, paths in shards.filename_to_tensors.items():
+        tensors = dict(_tensors(model, {path: plan[path] for path in paths}))
+        write_safetensors(folder / file, tensors, _METADATA)
+        placed |= dict.fromkeys(tensors, file)
+        del tensors  # Before the next shard's copies are made.
+    if shards.is_sharded:
+        write_json(folder / "model.safetensors.index.json", {"metadata": shards.metadata, "weight_map": placed})
 
 
 def _tensors(model: Model, plan: Mapping[str, Stored]) -> Iterator[tuple[str, np.ndarray]]:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "activations.h"
+#include "mask.h"
 
 namespace jaxformers {
 namespace {
@@ -14,13 +15,23 @@ struct Lanes {
   Floats part[kWidth];
 };
 
-// Consecutive queries of one line, and the range of keys that any of them sees.
+// Consecutive queries of one row. `first` counts through the whole batch.
 struct QueryBlock {
-  int64_t line, first, count, key, key_end;
+  int64_t first, count;
 };
 
-INLINE const float* head_at(const Attention& a, const Heads& x, int64_t token, int64_t head) {
-  return x.data + (token * a.heads + head) * x.step;
+// Where a query head, and the key and value that it reads, start within their tokens.
+struct HeadOffsets {
+  int64_t query, key, value;
+};
+
+INLINE HeadOffsets offsets_of(const Attention& a, int64_t head) {
+  const int64_t group = a.heads / a.kv_heads, kv_head = head / group;
+  return {kv_head * a.query.step + head % group * a.depth, kv_head * a.key.step, kv_head * a.value.step};
+}
+
+INLINE const float* token_at(const Attention& a, const Heads& x, int64_t token) {
+  return x.data + token * a.kv_heads * x.step;
 }
 
 // turned[column] holds that column of the rows, one to a lane. `read(row, column, count)` gives
@@ -76,19 +87,36 @@ INLINE void spread_product(const float* a, int64_t across, int64_t along, int64_
 template <int kWidth>
 void attend_block(const Attention& a, const QueryBlock& block, int64_t head, int64_t head_end, const Workers& workers) {
   using Row = Lanes<kWidth>;
-  const int64_t keys = block.key_end - block.key;
-  const int64_t query = block.line * a.queries + block.first, key = block.line * a.keys + block.key;
+  const int64_t query = block.first;
+  View views[kWidth * kLanes];
+  for (int64_t q = 0; q < kWidth * kLanes; ++q) views[q] = view_of(a.mask, query + min(q, block.count - 1));
+  View whole = views[0];
+  for (const View& view : views) whole = joined(whole, view);
+  int64_t key = query / a.queries * a.keys, key_end = key + a.keys;
+  while (key < key_end && !sees(a.mask, whole, key)) ++key;
+  while (key < key_end && !sees(a.mask, whole, key_end - 1)) --key_end;
+  const int64_t keys = key_end - key;
+
   Row* seen = static_cast<Row*>(workers.scratch((2 * keys + a.depth + 3 * kLanes) * sizeof(Row)));
   Row *scores = seen + keys + kLanes, *turned = scores + keys + kLanes;
-  turn_in(block.count, keys, seen, [&](int64_t q, int64_t at, int64_t size) {
-    return from_bytes(load<Bytes>(a.visible + (query + q) * a.keys + block.key + at, size));
-  });
+  for (int h = 0; h < kWidth; ++h) {
+    Ints lowest, highest;
+    for (int i = 0; i < kLanes; ++i) lowest[i] = views[h * kLanes + i].lowest, highest[i] = views[h * kLanes + i].highest;
+    for (int64_t k = 0; k < keys; ++k) {
+      const int32_t index = a.mask.key_indices[key + k];
+      const float in_row = a.mask.key_rows[key + k] == whole.row;
+      seen[k].part[h] = (lowest <= index) & (index <= highest) ? splat(in_row) : Floats{};
+    }
+  }
 
   const float to_base_2 = a.scale * kLog2E;
+  const float *first_key = token_at(a, a.key, key), *first_value = token_at(a, a.value, key);
+  const int64_t key_stride = a.kv_heads * a.key.step, value_stride = a.kv_heads * a.value.step;
   for (; head < head_end; ++head) {
+    const HeadOffsets at = offsets_of(a, head), next = offsets_of(a, min(head + 1, a.heads - 1));
     turn_in(block.count, a.depth, turned,
-            [&](int64_t q, int64_t d, int64_t size) { return load(head_at(a, a.query, query + q, head) + d, size); });
-    spread_product(head_at(a, a.key, key, head), a.heads * a.key.step, 1, keys, turned, a.depth, scores);
+            [&](int64_t q, int64_t d, int64_t size) { return load(token_at(a, a.query, query + q) + at.query + d, size); });
+    spread_product(first_key + at.key, key_stride, 1, keys, turned, a.depth, scores);
 
     Row best, sum = {};
     UNROLL for (int h = 0; h < kWidth; ++h) best.part[h] = splat(kHidden);
@@ -98,8 +126,8 @@ void attend_block(const Attention& a, const QueryBlock& block, int64_t head, int
     for (int64_t k = 0; k < keys; ++k) {
       // The softmax leaves memory idle, so it fetches these values and the next head's keys.
       for (int64_t d = 0; d < a.depth; d += 16) {
-        __builtin_prefetch(head_at(a, a.value, key + k, head) + d);
-        __builtin_prefetch(head_at(a, a.key, key + k, min(head + 1, a.heads - 1)) + d, 0, 2);
+        __builtin_prefetch(first_value + k * value_stride + at.value + d);
+        __builtin_prefetch(first_key + k * key_stride + next.key + d, 0, 2);
       }
       UNROLL for (int h = 0; h < kWidth; ++h) {
         const Floats weight = exp2((scores[k].part[h] - best.part[h]) * to_base_2);
@@ -108,66 +136,49 @@ void attend_block(const Attention& a, const QueryBlock& block, int64_t head, int
     }
     UNROLL for (int h = 0; h < kWidth; ++h) sum.part[h] = sum.part[h] == 0 ? Floats{} : 1 / sum.part[h];
 
-    spread_product(head_at(a, a.value, key, head), 1, a.heads * a.value.step, a.depth, scores, keys, turned);
+    spread_product(first_value + at.value, 1, value_stride, a.depth, scores, keys, turned);
     turn_out(block.count, a.depth, turned, sum, a.out + (query * a.heads + head) * a.depth, a.heads * a.depth);
   }
 }
 
-// One query, with the range of keys that it sees.
-INLINE QueryBlock lone_query(const Attention& a, int64_t line, int64_t query) {
-  const uint8_t* visible = a.visible + (line * a.queries + query) * a.keys;
-  int64_t key = 0, end = a.keys;
-  while (key + 8 <= end && !load<uint64_t>(visible + key)) key += 8;
-  while (key < end && !visible[key]) ++key;
-  while (key + 8 <= end && !load<uint64_t>(visible + end - 8)) end -= 8;
-  while (key < end && !visible[end - 1]) --end;
-  return key < end ? QueryBlock{line, query, 1, key, end} : QueryBlock{line, query, 1, 0, 0};
-}
-
-// Cuts the queries into blocks, and returns how many. A block that spanned two packed rows would pay for the
-// keys of both, so one ends where a query shares no key with it, unless it would leave most lanes empty.
+// Cuts the queries into blocks, and returns how many. A block holds one row, so that it pays for no other
+// row's keys, and never multiplies another row's NaN by zero.
 int64_t plan_blocks(const Attention& a, QueryBlock* blocks) {
+  const int32_t* rows = a.mask.query_rows;
   int64_t count = 0;
-  for (int64_t line = 0; line < a.batch; ++line)
-    for (int64_t query = 0; query < a.queries; ++query) {
-      const QueryBlock next = lone_query(a, line, query);
-      QueryBlock* last = query ? blocks + count - 1 : nullptr;
-      const bool shares = last && next.key < last->key_end && last->key < next.key_end;
-      const bool both_blind = last && !next.key_end && !last->key_end;
-      if (!last || last->count >= (shares || both_blind ? 2 * kLanes : kLanes / 4)) {
-        blocks[count++] = next;
-        continue;
-      }
-      ++last->count;
-      if (next.key_end) last->key = last->key_end ? min(last->key, next.key) : next.key;
-      last->key_end = max(last->key_end, next.key_end);
-    }
+  for (int64_t query = 0; query < a.batch * a.queries; query += blocks[count++].count) {
+    const int64_t most = min(2 * kLanes, a.queries - query % a.queries);
+    int64_t size = 1;
+    while (size < most && rows[query + size] == rows[query]) ++size;
+    blocks[count] = {query, size};
+  }
   return count;
 }
 
 // One query, as in a decoding step: the cache is read once, front to back.
-void attend_one(const Attention& a, int64_t line, int64_t query, int64_t head, int64_t head_end, const Workers& workers) {
+void attend_one(const Attention& a, int64_t query, int64_t head, int64_t head_end, const Workers& workers) {
   const int64_t heads = head_end - head, room = ceil_div(a.keys, kLanes) * kLanes;
-  const uint8_t* visible = a.visible + (line * a.queries + query) * a.keys;
-  const float* own = head_at(a, a.query, line * a.queries + query, head);
-  float* out = a.out + ((line * a.queries + query) * a.heads + head) * a.depth;
-  float* scores = static_cast<float*>(workers.scratch((heads + 2) * room * sizeof(float)));
+  const float* own = token_at(a, a.query, query);
+  float* out = a.out + (query * a.heads + head) * a.depth;
+  float* scores = static_cast<float*>(workers.scratch((heads + 2) * room * sizeof(float) + heads * sizeof(HeadOffsets)));
   int64_t* places = reinterpret_cast<int64_t*>(scores + heads * room);
-  int64_t keys = 0;
-  for (int64_t key = 0; key < a.keys; ++key)
-    if (visible[key]) places[keys++] = line * a.keys + key;
+  HeadOffsets* offsets = reinterpret_cast<HeadOffsets*>(places + room);
+  for (int64_t h = 0; h < heads; ++h) offsets[h] = offsets_of(a, head + h);
+  const int64_t keys = list_keys(a, query, places);
 
   // Keys go four at a time. Past the last, the last is read again, and gets no weight.
   auto four_from = [&](const Heads& x, int64_t key, const float* (&rows)[4]) {
-    UNROLL for (int i = 0; i < 4; ++i) rows[i] = head_at(a, x, places[min(key + i, keys - 1)], head);
+    UNROLL for (int i = 0; i < 4; ++i) rows[i] = token_at(a, x, places[min(key + i, keys - 1)]);
   };
   const float *now[4], *next[4];
   for (int64_t key = 0; key < keys; key += 4) {
     four_from(a.key, key, now), four_from(a.key, key + 4, next);
-    for (int64_t h = 0, at = 0; h < heads; ++h, at += a.key.step) {
+    for (int64_t h = 0; h < heads; ++h) {
+      const int64_t at = offsets[h].key;
+      const float* asking = own + offsets[h].query;
       Floats dots[4] = {};
       each_vector(a.depth, [&](int64_t d, int64_t count) INLINED {
-        const Floats q = load(own + h * a.query.step + d, count);
+        const Floats q = load(asking + d, count);
         UNROLL for (int i = 0; i < 4; ++i) {
           __builtin_prefetch(next[i] + at + d);
           dots[i] += q * load(now[i] + at + d, count);
@@ -194,7 +205,8 @@ void attend_one(const Attention& a, int64_t line, int64_t query, int64_t head, i
   __builtin_memset(out, 0, heads * a.depth * sizeof(float));
   for (int64_t key = 0; key < keys; key += 4) {
     four_from(a.value, key, now), four_from(a.value, key + 4, next);
-    for (int64_t h = 0, at = 0; h < heads; ++h, at += a.value.step) {
+    for (int64_t h = 0; h < heads; ++h) {
+      const int64_t at = offsets[h].value;
       const Four weights = load<Four>(scores + h * room + key);
       each_vector(a.depth, [&](int64_t d, int64_t count) INLINED {
         Floats sum = load(out + h * a.depth + d, count);
@@ -209,7 +221,8 @@ void attend_one(const Attention& a, int64_t line, int64_t query, int64_t head, i
 }
 
 void attention(const Attention& a, const Workers& workers) {
-  const bool few = a.queries <= kLanes / 2;
+  // Beams see different keys of each index, so a block of them would read mostly what is hidden.
+  const bool few = a.queries <= kLanes / 2 || a.mask.ancestry;
   auto* blocks = static_cast<QueryBlock*>(workers.scratch(a.batch * a.queries * sizeof(QueryBlock), Workers::kForAllTasks));
   const int64_t count = few ? a.batch : plan_blocks(a, blocks);
   const int64_t groups = min(a.heads, ceil_div((few ? 1 : 8) * workers.count(), count));
@@ -217,7 +230,7 @@ void attention(const Attention& a, const Workers& workers) {
     const int64_t group = task % groups, index = task / groups;
     const int64_t head = group * a.heads / groups, head_end = (group + 1) * a.heads / groups;
     if (!few) return (blocks[index].count > kLanes ? attend_block<2> : attend_block<1>)(a, blocks[index], head, head_end, workers);
-    for (int64_t query = 0; query < a.queries; ++query) attend_one(a, index, query, head, head_end, workers);
+    for (int64_t query = 0; query < a.queries; ++query) attend_one(a, index * a.queries + query, head, head_end, workers);
   });
 }
 

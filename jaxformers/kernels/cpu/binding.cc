@@ -22,7 +22,8 @@ namespace {
 template <size_t kRank>
 using F32 = ffi::Buffer<ffi::F32, kRank>;
 using Int8Values = ffi::Buffer<ffi::U8, 5>;
-using Mask = ffi::Buffer<ffi::PRED, 3>;
+template <size_t kRank>
+using S32 = ffi::Buffer<ffi::S32, kRank>;
 
 // Fastest first.
 std::vector<const Kernels*> supported() {
@@ -63,7 +64,8 @@ class Checks {
 
   // An operand that is left out is passed with no elements.
   template <typename Buffer>
-  const float* optional(const char* name, const Buffer& buffer, std::initializer_list<int64_t> expected) {
+  auto optional(const char* name, const Buffer& buffer, std::initializer_list<int64_t> expected)
+      -> decltype(buffer.typed_data()) {
     if (buffer.element_count() == 0) return nullptr;
     shape(name, buffer, expected);
     return buffer.typed_data();
@@ -114,22 +116,34 @@ ffi::Error float_product(ffi::ThreadPool pool, F32<2> x, F32<1> bias, ffi::AnyBu
                     [&](const Kernels& k) { k.float_product(p, weight.untyped_data(), type, PoolWorkers(pool)); });
 }
 
-// Each of query, key and value is [batch, tokens, heads, parts * depth]: alone, or one of three parts.
-ffi::Error attention(ffi::ThreadPool pool, F32<4> query, F32<4> key, F32<4> value, Mask visible,
-                     float scale, ffi::Result<F32<4>> out) {
+// Each of query, key and value is [batch, tokens, kv_heads, parts * depth]. It stands alone, or is joined with
+// the other two: a key head's queries, then its key, then its value.
+ffi::Error attention(ffi::ThreadPool pool, F32<4> query, F32<4> key, F32<4> value, S32<2> query_rows,
+                     S32<2> query_indices, S32<2> key_rows, S32<2> key_indices, S32<3> ancestry, bool causal,
+                     int32_t window, float scale, ffi::Result<F32<4>> out) {
   const auto sizes = out->dimensions();
-  const int64_t batch = sizes[0], queries = sizes[1], keys = key.dimensions()[1], heads = sizes[2], depth = sizes[3];
+  const int64_t batch = sizes[0], queries = sizes[1], heads = sizes[2], depth = sizes[3];
+  const int64_t keys = key.dimensions()[1], kv_heads = key.dimensions()[2], group = kv_heads ? heads / kv_heads : 0;
   Checks check;
-  auto part = [&](const char* name, F32<4> buffer, int64_t tokens, int64_t index) {
-    const int64_t parts = buffer.dimensions()[3] == 3 * depth ? 3 : 1;
-    check.shape(name, buffer, {batch, tokens, heads, parts * depth});
-    return Heads{buffer.typed_data() + index % parts * depth, parts * depth};
+  check.that(kv_heads > 0 && heads == group * kv_heads, "the heads must be a multiple of the key heads");
+  check.that(keys > 0 && scale > 0 && window >= 0, "attention needs a key, a scale above zero and no negative window");
+  auto part = [&](const char* name, F32<4> buffer, int64_t tokens, int64_t start, int64_t own_parts) {
+    const bool joined = buffer.dimensions()[3] == (group + 2) * depth;
+    const int64_t step = (joined ? group + 2 : own_parts) * depth;
+    check.shape(name, buffer, {batch, tokens, kv_heads, step});
+    return Heads{buffer.typed_data() + (joined ? start * depth : 0), step};
   };
-  const Attention a{batch, queries, keys, heads, depth,
-                    part("query", query, queries, 0), part("key", key, keys, 1), part("value", value, keys, 2),
-                    static_cast<const uint8_t*>(visible.untyped_data()), scale, out->typed_data()};
-  check.that(a.keys > 0 && scale > 0, "attention needs at least one key, and a scale above zero");
-  check.shape("visible", visible, {a.batch, a.queries, a.keys});
+  check.shape("query_rows", query_rows, {batch, queries});
+  check.shape("query_indices", query_indices, {batch, queries});
+  check.shape("key_rows", key_rows, {batch, keys});
+  check.shape("key_indices", key_indices, {batch, keys});
+  const int64_t length = queries ? keys / queries : 0;
+  const Mask mask{query_rows.typed_data(), query_indices.typed_data(), key_rows.typed_data(), key_indices.typed_data(),
+                  check.optional("ancestry", ancestry, {batch, queries, length}), causal, window};
+  check.that(!mask.ancestry || keys == length * queries, "with an ancestry, each index needs a key for every query");
+  const Attention a{batch, queries, keys, heads, kv_heads, depth,
+                    part("query", query, queries, 0, group), part("key", key, keys, group, 1),
+                    part("value", value, keys, group + 1, 1), mask, scale, out->typed_data()};
   return check.then(out->element_count(), [&](const Kernels& k) { k.attention(a, PoolWorkers(pool)); });
 }
 
@@ -158,6 +172,10 @@ extern "C" const char* jaxformers_select(const char* name) {
   return nullptr;
 }
 
+// The version of XLA's custom-call interface that this library was built for.
+extern "C" int jaxformers_ffi_major() { return XLA_FFI_API_MAJOR; }
+extern "C" int jaxformers_ffi_minor() { return XLA_FFI_API_MINOR; }
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_int8_product, int8_product,
                               on_pool().Arg<F32<2>>().Arg<F32<1>>().Arg<Int8Values>().Arg<F32<3>>()
                                   .Arg<F32<1>>().Arg<F32<1>>().Arg<F32<1>>().Attr<int32_t>("activation").Ret<F32<2>>());
@@ -165,8 +183,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_float_product, float_product,
                               on_pool().Arg<F32<2>>().Arg<F32<1>>().Arg<ffi::AnyBuffer>()
                                   .Attr<int32_t>("activation").Ret<F32<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_attention, attention,
-                              on_pool().Arg<F32<4>>().Arg<F32<4>>().Arg<F32<4>>().Arg<Mask>()
-                                  .Attr<float>("scale").Ret<F32<4>>());
+                              on_pool().Arg<F32<4>>().Arg<F32<4>>().Arg<F32<4>>()
+                                  .Arg<S32<2>>().Arg<S32<2>>().Arg<S32<2>>().Arg<S32<2>>().Arg<S32<3>>()
+                                  .Attr<bool>("causal").Attr<int32_t>("window").Attr<float>("scale").Ret<F32<4>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_layer_norm, layer_norm,
                               on_pool().Arg<F32<2>>().Arg<F32<2>>().Arg<F32<1>>().Arg<F32<1>>()
                                   .Attr<float>("epsilon").Ret<F32<2>>());

@@ -1,5 +1,6 @@
 """The custom calls as JAX functions, with the arguments of their references."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxformers.kernels.activations import ACTIVATIONS
-from jaxformers.kernels.matrices.int8 import Int8Matrix
+from jaxformers.kernels.mask import Mask
+from jaxformers.kernels.matrices import Weight, as_matrix
 
 _FUSED_ACTIVATIONS = ("identity", "relu", "gelu", "gelu_tanh")  # In the order of kernels.h.
 
@@ -37,24 +39,31 @@ def _by_rows(function: Callable[..., Array]) -> Callable[..., Array]:
     return batched
 
 
-def linear(x: Array, weight: Array | Int8Matrix, bias: Array | None, *, activation: str) -> Array:
+def linear(x: Array, weight: Weight, bias: Array | None, *, activation: str) -> Array:
     fused = activation if activation in _FUSED_ACTIVATIONS else "identity"
 
-    def product(x: Array, weight: Array | Int8Matrix, bias: Array | None) -> Array:
-        target = "int8_product" if isinstance(weight, Int8Matrix) else "float_product"
-        operands = (_rows(x), np.zeros(0, np.float32) if bias is None else bias, *jax.tree.leaves(weight))
+    def product(x: Array, weight: Weight, bias: Array | None) -> Array:
+        rows = _rows(x).astype(jnp.float32)
+        operands = (rows, np.zeros(0, np.float32) if bias is None else bias, *jax.tree.leaves(weight))
         code = np.int32(_FUSED_ACTIVATIONS.index(fused))
-        y = _call(target, (len(operands[0]), weight.shape[0]), *operands, activation=code)
+        y = _call(as_matrix(weight).native_product, (len(rows), weight.shape[0]), *operands, activation=code)
         return y.reshape(*x.shape[:-1], weight.shape[0])
 
     y = _by_rows(product)(x, weight, bias)
     return y if fused == activation else ACTIVATIONS[activation](y)
 
 
-def attention(query: Array, key: Array, value: Array, visible: Array, *, scale: float) -> Array:
+def attention(query: Array, key: Array, value: Array, mask: Mask, *, scale: float) -> Array:
+    batch, queries = query.shape[:2]
+    kv_heads, depth = key.shape[2], key.shape[-1]
+    heads = kv_heads * (query.shape[3] - 2) if query.ndim == 5 else query.shape[2]
+    by_key_head = query.reshape(batch, queries, kv_heads, math.prod(query.shape[2:]) // kv_heads)
     # A cache goes in as it is: given a reshaped one, XLA copies it at every step.
-    parts = (jax.lax.collapse(x, 3) for x in (query, key, value))
-    return _call("attention", (*query.shape[:3], query.shape[-1]), *parts, visible, scale=np.float32(scale))
+    operands = (by_key_head, jax.lax.collapse(key, 3), jax.lax.collapse(value, 3))
+    places = (mask.query_rows, mask.query_indices, mask.key_rows, mask.key_indices)
+    ancestry = np.zeros((0, 0, 0), np.int32) if mask.ancestry is None else mask.ancestry
+    attributes = {"causal": np.bool_(mask.causal), "window": np.int32(mask.window or 0), "scale": np.float32(scale)}
+    return _call("attention", (batch, queries, heads, depth), *operands, *places, ancestry, **attributes)
 
 
 def layer_norm(x: Array, scale: Array, bias: Array, residual: Array | None, *, epsilon: float) -> Array:

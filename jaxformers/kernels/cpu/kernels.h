@@ -27,16 +27,26 @@ struct Int8Matrix {
   const float *scales, *center, *gain, *offset;
 };
 
-// [batch, tokens, heads, depth], with `step` floats from one head to the next.
+// [batch, tokens, kv_heads, ...], with `step` floats from one key head's part to the next.
+// The queries that share a key head lie side by side in that part.
 struct Heads {
   const float* data;
   int64_t step;
 };
 
+// See mask.py, which defines what a query sees.
+struct Mask {
+  const int32_t *query_rows, *query_indices;  // [batch, queries]
+  const int32_t *key_rows, *key_indices;      // [batch, keys]
+  const int32_t* ancestry;                    // [batch, queries, keys / queries], or null.
+  bool causal;
+  int32_t window;  // 0 for none.
+};
+
 struct Attention {
-  int64_t batch, queries, keys, heads, depth;
+  int64_t batch, queries, keys, heads, kv_heads, depth;
   Heads query, key, value;
-  const uint8_t* visible;
+  Mask mask;
   float scale;
   float* out;
 };

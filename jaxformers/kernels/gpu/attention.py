@@ -19,6 +19,7 @@ from jaxformers.errors import InputError
 from jaxformers.kernels.gpu.cards import DEEPEST_HEAD
 from jaxformers.kernels.gpu.launch import launch
 from jaxformers.kernels.gpu.padding import pad_to
+from jaxformers.kernels.mask import Mask
 
 _TILE = 64
 _STAGES = 2
@@ -26,19 +27,21 @@ _STAGES = 2
 _FLOOR = float(jnp.finfo(jnp.float32).min)
 
 
-def attention(query: Array, key: Array, value: Array, visible: Array, *, scale: float, dtype: str) -> Array:
+def attention(query: Array, key: Array, value: Array, mask: Mask, *, scale: float) -> Array:
     batch, queries, heads, depth = query.shape
     if depth > DEEPEST_HEAD:
         raise InputError(
             f"The Pallas attention takes heads of depth up to {DEEPEST_HEAD}, not {depth}. Use implementation=None."
         )
     if not query.size or not key.size:
-        return jnp.zeros_like(query)
+        return jnp.zeros(query.shape, jnp.float32)
+    dtype = query.dtype.name
+    key, value = (jnp.repeat(x, heads // key.shape[2], 2) for x in (key, value))
     q, k, v = (
-        pad_to(x.astype(dtype).transpose(order), _TILE, _TILE)
+        pad_to(x.transpose(order), _TILE, _TILE)
         for x, order in ((query, (0, 2, 1, 3)), (key, (0, 2, 3, 1)), (value, (0, 2, 1, 3)))
     )
-    visible = pad_to(visible, _TILE, _TILE)
+    visible = pad_to(mask.dense(), _TILE, _TILE)
     wide = q.shape[-1]
     scratch = (
         _shared((_TILE, wide), dtype),
@@ -53,7 +56,7 @@ def attention(query: Array, key: Array, value: Array, visible: Array, *, scale: 
     body, blocks = functools.partial(_body, scale=scale), batch * heads * q.shape[2] // _TILE
     result = jax.ShapeDtypeStruct(q.shape, jnp.float32)
     out = launch(body, blocks, result, q, k, v, visible.astype(dtype), *_tiles_in_view(visible), scratch=scratch)
-    return out[:, :, :queries, :depth].transpose(0, 2, 1, 3).astype(query.dtype)
+    return out[:, :, :queries, :depth].transpose(0, 2, 1, 3)
 
 
 def _shared(shape: tuple[int, ...], dtype: str) -> Any:

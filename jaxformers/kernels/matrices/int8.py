@@ -7,11 +7,15 @@ product. Activations and weights are then rounded with a scale for every block, 
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int, UInt8
+
+from jaxformers.kernels.matrices.base import Matrix
 
 BLOCK = 128
 PANEL = 64
@@ -24,8 +28,8 @@ _FULL = jax.lax.Precision.HIGHEST
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Int8Matrix:
-    """Stands for a float [outputs, inputs] matrix. The file, the native kernel and XLA all use this layout."""
+class Int8Matrix(Matrix):
+    """The file, the native kernel and XLA all use this layout."""
 
     values: UInt8[Array, "panels blocks 32 64 4"]
     """Output `64 * panel + column` and input `128 * block + 4 * group + i` are at [panel, block, group, column, i]."""
@@ -37,10 +41,33 @@ class Int8Matrix:
     """`weight @ center`, which puts back what centring took away."""
 
     dtype = "int8"
+    native_product = "int8_product"
+    split_units = (PANEL, BLOCK)
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.offset.shape[-1], self.center.shape[-1]
+
+    def multiply(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows outputs"]:
+        return _product(x.astype(jnp.float32), self)
+
+    def take_rows(self, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
+        panel, column = jnp.divmod(jnp.clip(ids.ravel(), 0, self.shape[0] - 1), PANEL)
+        values = self.values[panel, :, :, column].astype(jnp.float32) - _ZERO
+        blocks = values.reshape(*values.shape[:2], BLOCK) * self.scales[panel, :, column][..., None]
+        rows = _rotate(blocks).reshape(ids.size, BLOCK * values.shape[1])
+        return (rows[:, : self.shape[1]] * self.gain[None]).reshape(*ids.shape, self.shape[1])
+
+    def partition(self, outputs: str | None, inputs: str | None) -> "Int8Matrix":
+        specs: Any = (P(outputs, inputs), P(outputs, inputs), P(inputs), P(inputs), P(outputs))
+        return Int8Matrix(*specs)
+
+    def as_summand(self, count: int) -> "Int8Matrix":
+        # Every slice adds the offset, which must count once.
+        return dataclasses.replace(self, offset=self.offset / count)
+
+    def tensors(self) -> dict[str, Any]:
+        return {f".{name}": part for name, part in vars(self).items()}
 
 
 def _rotate(blocks: Float[Array, "rows blocks 128"]) -> Float[Array, "rows blocks 128"]:
@@ -76,17 +103,8 @@ def to_int8(
     return Int8Matrix(values, scales, center, gain, offset.ravel()[: len(weight)])
 
 
-def int8_rows(matrix: Int8Matrix, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
-    """The rows of the float matrix at `ids`."""
-    panel, column = jnp.divmod(jnp.clip(ids.ravel(), 0, matrix.shape[0] - 1), PANEL)
-    values = matrix.values[panel, :, :, column].astype(jnp.float32) - _ZERO
-    blocks = values.reshape(*values.shape[:2], BLOCK) * matrix.scales[panel, :, column][..., None]
-    rows = _rotate(blocks).reshape(ids.size, BLOCK * values.shape[1])
-    return (rows[:, : matrix.shape[1]] * matrix.gain[None]).reshape(*ids.shape, matrix.shape[1])
-
-
 @jax.custom_jvp
-def int8_product(x: Float[Array, "rows inputs"], matrix: Int8Matrix) -> Float[Array, "rows outputs"]:
+def _product(x: Float[Array, "rows inputs"], matrix: Int8Matrix) -> Float[Array, "rows outputs"]:
     rounded, scales = _round_blocks((x - matrix.center[None]) * matrix.gain[None])
 
     def add_block(total: Array, block: Array) -> tuple[Array, None]:
@@ -101,11 +119,11 @@ def int8_product(x: Float[Array, "rows inputs"], matrix: Int8Matrix) -> Float[Ar
     return total[:, : matrix.shape[0]] + matrix.offset[None]
 
 
-@int8_product.defjvp
+@_product.defjvp
 def _straight_through(primals: tuple[Array, Int8Matrix], tangents: tuple[Array, Int8Matrix]) -> tuple[Array, Array]:
     """Rounding has no slope, so the derivative is that of the float product. The matrix is a constant."""
     x, matrix = primals
     values = (matrix.values.astype(jnp.float32) - _ZERO) * matrix.scales[:, :, None, :, None]
     weight = values.transpose(0, 3, 1, 2, 4).reshape(len(values) * PANEL, -1, BLOCK)[: matrix.shape[0]]
     slope = jnp.einsum("mbk,nbk->mn", _to_blocks(tangents[0] * matrix.gain[None]), weight, precision=_FULL)
-    return int8_product(x, matrix), slope
+    return _product(x, matrix), slope

@@ -1,40 +1,14 @@
 """BERT (Devlin et al., 2018)."""
 
-from collections.abc import Sequence
-
-import jax.numpy as jnp
-
-from jaxformers.layers.blocks import Hidden, PostNormBlock, run_blocks
-from jaxformers.layers.cache import LayerCache
-from jaxformers.layers.context import Context
-from jaxformers.layers.linear import Embedding, LayerNorm, Linear
-from jaxformers.layers.tokens import Tokens
-from jaxformers.models.architecture import Architecture, Backbone, HeadSpec, make_blocks
+from jaxformers.layers.specs import StackSpec
+from jaxformers.models.architecture import Architecture, HeadSpec, usual_attention, usual_block, usual_stack
 from jaxformers.models.config import ACTIVATION_NAMES, Config
 from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenHead
 
 
-class Bert(Backbone):
-    causal = False
-
-    def __init__(self, config: Config, *, has_pooler: bool = True) -> None:
-        width = config.hidden_size
-        self.words = Embedding(config.vocab_size, width)
-        self.positions = Embedding(config.max_position_embeddings, width)
-        self.segments = Embedding(config.type_vocab_size, width) if config.type_vocab_size else None
-        self.norm = LayerNorm(width, config.layer_norm_eps)
-        self.blocks = make_blocks(PostNormBlock, config, config.layer_norm_eps)
-        self.pooler = Linear(width, width, "tanh") if has_pooler else None
-        self.dropout = config.embedding_dropout
-
-    def __call__(
-        self, tokens: Tokens, past: Sequence[LayerCache] | None, context: Context
-    ) -> tuple[Hidden, tuple[LayerCache, ...]]:
-        x = self.embed_words(tokens, context) + self.positions(tokens.positions, context)
-        if self.segments is not None:
-            x += self.segments(jnp.zeros_like(tokens.ids) if tokens.types is None else tokens.types, context)
-        x = context.dropout(self.norm(x, context), self.dropout)
-        return run_blocks(self.blocks, x, tokens, past, context)
+def describe(config: Config) -> StackSpec:
+    block = usual_block(config, usual_attention(config, causal=False), "post")
+    return usual_stack(config, [block] * config.num_hidden_layers, pooler=True)
 
 
 BERT = Architecture(
@@ -63,7 +37,7 @@ BERT = Architecture(
         "add_cross_attention": False,
         "pruned_heads": {},
     },
-    backbone=Bert,
+    describe=describe,
     names={
         "words": "embeddings.word_embeddings",
         "positions": "embeddings.position_embeddings",
@@ -102,4 +76,5 @@ BERT = Architecture(
         "question-answering": HeadSpec("BertForQuestionAnswering", SpanHead, {"classifier": "qa_outputs"}),
     },
     leftovers=r"embeddings\.(position|token_type)_ids|cls\.seq_relationship\.(weight|bias)",
+    fits_turbo_npz=True,
 )

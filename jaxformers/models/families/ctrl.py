@@ -1,52 +1,26 @@
 """CTRL (Keskar et al., 2019)."""
 
 import math
-from collections.abc import Sequence
 
-import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float, Int
-
-from jaxformers.layers.blocks import Hidden, PreNormBlock, run_blocks
-from jaxformers.layers.cache import LayerCache
-from jaxformers.layers.context import Context
-from jaxformers.layers.linear import Embedding, LayerNorm
-from jaxformers.layers.tokens import Tokens
-from jaxformers.models.architecture import Architecture, Backbone, HeadSpec, make_blocks
+from jaxformers.layers.specs import StackSpec
+from jaxformers.models.architecture import Architecture, HeadSpec, usual_attention, usual_block, usual_stack
 from jaxformers.models.config import Config
 from jaxformers.models.heads import LanguageHead, SequenceHead
 
-# transformers applies the config's epsilon to the final norm only.
-_BLOCK_EPSILON = 1e-6
+_CONTROL_CODES = """
+Alone Ask Ass Atheism Books Christianity Computing Confession Confessions Conspiracy Diet Event Explain
+Extract Feminism Finance Fitness Funny Gaming Horror Human India Joke Joker Learned Legal Links Movies
+Narcissus Netflix News Norman Notion Opinion Politics Pregnancy Questions Relationship Relationships Retail
+Reviews Running Saving Scary Science Support Technologies Teenage Thoughts Tip Translation Weight Wikipedia
+Writing multilingual
+"""
 
 
-def sinusoids(positions: Int[Array, "batch length"], width: int) -> Float[Array, "batch length width"]:
-    """All sines, then all cosines. Computed, since weight decay would wear a stored table away."""
-    rates = (10000.0 ** (-np.arange(0, width, 2) / width)).astype(np.float32)
-    angles = positions[..., None].astype(jnp.float32) * rates[None, None]
-    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles[..., : width // 2])], -1)
-
-
-class Ctrl(Backbone):
-    causal = True
-    pooler = None
-
-    def __init__(self, config: Config) -> None:
-        self.words = Embedding(config.vocab_size, config.hidden_size)
-        self.blocks = make_blocks(PreNormBlock, config, _BLOCK_EPSILON)
-        self.norm = LayerNorm(config.hidden_size, config.layer_norm_eps)
-        self.dropout = config.embedding_dropout
-
-    def __call__(
-        self, tokens: Tokens, past: Sequence[LayerCache] | None, context: Context
-    ) -> tuple[Hidden, tuple[LayerCache, ...]]:
-        x = self.embed_words(tokens, context)
-        if tokens.types is not None:
-            x += self.words(tokens.types, context)
-        width = x.shape[-1]
-        x = x * math.sqrt(width) + sinusoids(tokens.positions, width)
-        x, present = run_blocks(self.blocks, context.dropout(x, self.dropout), tokens, past, context)
-        return self.norm(x, context), present
+def describe(config: Config) -> StackSpec:
+    # transformers applies the config's epsilon to the final norm only.
+    block = usual_block(config, usual_attention(config, causal=True), "pre", epsilon=1e-6)
+    blocks = [block] * config.num_hidden_layers
+    return usual_stack(config, blocks, word_scale=math.sqrt(config.hidden_size), learned_positions=None)
 
 
 CTRL = Architecture(
@@ -64,7 +38,8 @@ CTRL = Architecture(
         "hidden_dropout": ("resid_pdrop", 0.1),
     },
     fixed={"is_causal": True, "pruned_heads": {}},
-    backbone=Ctrl,
+    derive=lambda given: {"types_are_words": True},
+    describe=describe,
     names={
         "words": "w",
         "blocks.{}.attention_norm": "h.{}.layernorm1",
@@ -92,4 +67,5 @@ CTRL = Architecture(
         ),
     },
     leftovers=r"pos_encoding",
+    control_codes=tuple(_CONTROL_CODES.split()),
 )

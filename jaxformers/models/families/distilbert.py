@@ -1,16 +1,15 @@
 """DistilBERT (Sanh et al., 2019): BERT without segments or a pooler, under other names."""
 
-from jaxformers.models.architecture import Architecture, HeadSpec
+from jaxformers.layers.specs import StackSpec
+from jaxformers.models.architecture import Architecture, HeadSpec, usual_attention, usual_block, usual_stack
 from jaxformers.models.config import ACTIVATION_NAMES, Config
-from jaxformers.models.families.bert import Bert
 from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenHead
 
 
-def _backbone(config: Config) -> Bert:
-    backbone = Bert(config, has_pooler=False)
-    for block in backbone.blocks:
-        block.attended_dropout = 0.0  # Unlike BERT, it drops only the feed-forward layer's output.
-    return backbone
+def describe(config: Config) -> StackSpec:
+    # Unlike BERT, it drops only the feed-forward layer's output.
+    block = usual_block(config, usual_attention(config, causal=False), "post", attended_dropout=0.0)
+    return usual_stack(config, [block] * config.num_hidden_layers)
 
 
 DISTILBERT = Architecture(
@@ -32,7 +31,7 @@ DISTILBERT = Architecture(
         "pad_token_id": ("pad_token_id", 0),
     },
     fixed={"is_causal": False, "pruned_heads": {}},
-    backbone=_backbone,
+    describe=describe,
     names={
         "words": "embeddings.word_embeddings",
         # With sinusoidal_pos_embds, the table is stored here all the same.

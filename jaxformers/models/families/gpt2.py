@@ -1,36 +1,18 @@
 """GPT-2 (Radford et al., 2019)."""
 
-from collections.abc import Sequence
-
-from jaxformers.layers.blocks import Hidden, PreNormBlock, run_blocks
-from jaxformers.layers.cache import LayerCache
-from jaxformers.layers.context import Context
-from jaxformers.layers.linear import Embedding, LayerNorm
-from jaxformers.layers.tokens import Tokens
-from jaxformers.models.architecture import Architecture, Backbone, HeadSpec, make_blocks
+from jaxformers.layers.specs import StackSpec
+from jaxformers.models.architecture import Architecture, HeadSpec, usual_attention, usual_block, usual_stack
 from jaxformers.models.config import Config
 from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenHead
 
 
-class GPT2(Backbone):
-    causal = True
-    pooler = None
-
-    def __init__(self, config: Config) -> None:
-        self.words = Embedding(config.vocab_size, config.hidden_size)
-        self.positions = Embedding(config.max_position_embeddings, config.hidden_size)
-        self.blocks = make_blocks(PreNormBlock, config, config.layer_norm_eps)
-        self.norm = LayerNorm(config.hidden_size, config.layer_norm_eps)
-        self.dropout = config.embedding_dropout
-
-    def __call__(
-        self, tokens: Tokens, past: Sequence[LayerCache] | None, context: Context
-    ) -> tuple[Hidden, tuple[LayerCache, ...]]:
-        x = self.embed_words(tokens, context) + self.positions(tokens.positions, context)
-        if tokens.types is not None:
-            x += self.words(tokens.types, context)
-        x, present = run_blocks(self.blocks, context.dropout(x, self.dropout), tokens, past, context)
-        return self.norm(x, context), present
+def describe(config: Config) -> StackSpec:
+    scale = usual_attention(config, causal=True).scale if config.scale_attn_weights else 1.0
+    blocks = []
+    for layer in range(config.num_hidden_layers):
+        own_scale = scale / (layer + 1) if config.scale_attn_by_inverse_layer_idx else scale
+        blocks.append(usual_block(config, usual_attention(config, causal=True, scale=own_scale), "pre"))
+    return usual_stack(config, blocks)
 
 
 GPT_2 = Architecture(
@@ -54,7 +36,8 @@ GPT_2 = Architecture(
     },
     fixed={"add_cross_attention": False, "is_causal": True, "pruned_heads": {}},
     defaults={"bos_token_id": 50256, "eos_token_id": 50256},
-    backbone=GPT2,
+    derive=lambda given: {"types_are_words": True},
+    describe=describe,
     names={
         "words": "wte",
         "positions": "wpe",

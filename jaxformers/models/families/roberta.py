@@ -47,6 +47,7 @@ def _roberta(torch_name: str, vocab_size: int) -> Architecture:
             "question-answering": HeadSpec(f"{torch_name}ForQuestionAnswering", SpanHead, {"classifier": "qa_outputs"}),
         },
         leftovers=r"embeddings\.(position|token_type)_ids",
+        fits_turbo_npz=False,
     )
 
 

@@ -1,0 +1,94 @@
+"""Attention in plain XLA operations: the reference, and what derivatives, exports and TPUs run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxformers.kernels.mask import Mask
+
+Queries = Float[Array, "batch queries heads depth"]
+Keys = Float[Array, "batch keys kv_heads depth"]
+Weights = Float[Array, "batch heads queries keys"]
+
+_FULL = jax.lax.Precision.HIGHEST
+# Up to this length, all the scores of a head take 4 MB. Longer rows go a block of queries at a time.
+_LONGEST_AT_ONCE = 1024
+_BLOCK = 128
+
+
+def attend(
+    query: Queries,
+    key: Keys,
+    value: Keys,
+    mask: Mask,
+    *,
+    scale: float,
+    drop: Callable[[Weights, Array | None], Weights] | None = None,
+) -> Queries:
+    """`drop(weights, block)` applies dropout. `block` numbers the blocks of a long row, and is otherwise None."""
+
+    def attend_some(query: Queries, visible: Array, block: Array | None) -> Queries:
+        weights = attention_weights(query, key, visible, scale)
+        return weighted_values(weights if drop is None else drop(weights, block), value)
+
+    batch, queries, heads, depth = query.shape
+    if _at_most(queries, _BLOCK) or (_at_most(queries, _LONGEST_AT_ONCE) and _at_most(key.shape[1], _LONGEST_AT_ONCE)):
+        return attend_some(query, mask.dense(), None)
+
+    @jax.checkpoint  # Or a backward pass would keep the scores of every block.
+    def attend_block(block: Array) -> Queries:
+        chosen = jnp.minimum(block * _BLOCK + jnp.arange(_BLOCK, dtype=jnp.int32), queries - 1)
+        return attend_some(query[:, chosen], mask.dense(chosen), block)
+
+    count = (queries + _BLOCK - 1) // _BLOCK
+    blocks = jax.lax.map(attend_block, jnp.arange(count, dtype=jnp.int32))
+    padded = blocks.swapaxes(0, 1).reshape(batch, count * _BLOCK, heads, depth)
+    # A slice would need proof that it fits, which an export's symbolic length cannot give.
+    return padded[:, jnp.arange(queries)]
+
+
+def _at_most(size: Any, limit: int) -> bool:
+    try:
+        return bool(size <= limit)
+    except jax.errors.InconclusiveDimensionOperation:
+        return False
+
+
+def keep_nan_in_its_row(key: Keys, value: Keys, mask: Mask) -> tuple[Keys, Keys]:
+    """Move any NaN or infinity from the values to their keys.
+
+    A hidden value is multiplied by zero, which would carry its NaN to every row of the line. A hidden key's
+    score is replaced outright, so only the queries that see it become NaN.
+    """
+    if mask.cached:
+        return key, value
+    finite = jnp.isfinite(value).all(-1, keepdims=True)
+    return jnp.where(finite, key, jnp.nan), jnp.where(finite, value, 0)
+
+
+def attention_weights(query: Queries, key: Keys, visible: Bool[Array, "batch queries keys"], scale: float) -> Weights:
+    """In float32, whatever the type of the operands."""
+    batch, queries, heads, depth = query.shape
+    kv_heads = key.shape[2]
+    grouped = query.reshape(batch, queries, kv_heads, heads // kv_heads, depth)
+    # Scaling the queries is less work, but in 16 bits it would round them again.
+    before, after = (scale, 1.0) if query.dtype == jnp.float32 else (1.0, scale)
+    scores = _product("bqhgd,bkhd->bhgqk", grouped * before, key) * after
+    scores = scores.reshape(batch, heads, queries, key.shape[1])
+    # Masking by selection, with a finite floor, keeps a fully masked row and its gradient finite.
+    scores = jnp.where(visible[:, None], scores, jnp.finfo(scores.dtype).min)
+    return jnp.where(visible.any(-1)[:, None, :, None], jax.nn.softmax(scores), 0)
+
+
+def weighted_values(weights: Weights, value: Keys) -> Queries:
+    batch, heads, queries, keys = weights.shape
+    kv_heads, depth = value.shape[2:]
+    grouped = weights.astype(value.dtype).reshape(batch, kv_heads, heads // kv_heads, queries, keys)
+    return _product("bhgqk,bkhd->bqhgd", grouped, value).reshape(batch, queries, heads, depth)
+
+
+def _product(subscripts: str, left: Array, right: Array) -> Array:
+    return jnp.einsum(subscripts, left, right, precision=_FULL, preferred_element_type=jnp.float32)

@@ -1,0 +1,48 @@
+"""Which keys each query sees, as a few integers for each token.
+
+Padding, causality, windows, packed rows, the cache and the ancestry of beams are all expressed here, so one
+attention operation serves them all, and its memory grows with the length and not with its square.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Mask:
+    """A query sees the keys of its own row. A negative row marks padding, which neither sees nor is seen."""
+
+    query_rows: Int[Array, "batch queries"]
+    query_indices: Int[Array, "batch queries"]
+    """How many tokens of its row come before each. Unlike a position, a model never shifts it."""
+    key_rows: Int[Array, "batch keys"]
+    key_indices: Int[Array, "batch keys"]
+    ancestry: Int[Array, "batch queries length"] | None = None
+    """For beam search, where query `q` is beam `q`, and key `index * beams + b` is what beam `b` stored at `index`.
+    Each query then sees one key of each index: that of the beam named here."""
+    causal: bool = dataclasses.field(default=False, metadata={"static": True})
+    window: int | None = dataclasses.field(default=None, metadata={"static": True})
+    """A query sees only the keys whose index differs from its own by less than this."""
+    cached: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether the keys are a cache's slots, where a line holds one row and an unused slot holds zeros."""
+
+    def dense(self, queries: Int[Array, " chosen"] | slice = slice(None)) -> Bool[Array, "batch chosen keys"]:
+        """The definition that every kernel follows, for all the queries or some."""
+        # Padding keys get a number that no query has. With a second comparison instead, jaxlib 0.10's
+        # compiler aborts the process on one row of eight tokens, on some processors with AVX-512.
+        query_rows = jnp.maximum(self.query_rows[:, queries], -1)
+        key_rows = jnp.where(self.key_rows >= 0, self.key_rows, -2)
+        visible = query_rows[:, :, None] == key_rows[:, None, :]
+        distance = self.query_indices[:, queries, None] - self.key_indices[:, None, :]
+        if self.causal:
+            visible &= distance >= 0
+        if self.window is not None:
+            visible &= jnp.abs(distance) < self.window
+        if self.ancestry is not None:
+            beams = jnp.arange(self.ancestry.shape[1], dtype=jnp.int32)
+            visible &= (self.ancestry[:, queries, :, None] == beams[None, None, None]).reshape(visible.shape)
+        return visible

@@ -1,0 +1,46 @@
+"""What every form of weight matrix can do."""
+
+import abc
+import math
+from typing import Any, ClassVar
+
+import jax
+from jaxtyping import Array, Float, Int
+
+
+class Matrix(abc.ABC):
+    """Stands for a float [outputs, inputs] matrix."""
+
+    dtype: Any
+    native_product: ClassVar[str]
+    """The custom call that multiplies by it on a CPU, given its leaves."""
+    split_units: ClassVar[tuple[int, int]]
+    """A mesh may cut its outputs and its inputs at multiples of these."""
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, int]: ...
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.tensors()))
+
+    @abc.abstractmethod
+    def multiply(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows outputs"]:
+        """`x @ matrix.T` in XLA operations, summed in float32."""
+
+    @abc.abstractmethod
+    def take_rows(self, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
+        """In float32. An id out of range gives the nearest row."""
+
+    @abc.abstractmethod
+    def partition(self, outputs: str | None, inputs: str | None) -> Any:
+        """Partition specs, in the weight's own structure, that split each side over the named mesh axis."""
+
+    @abc.abstractmethod
+    def as_summand(self, count: int) -> Any:
+        """The weight to multiply by when this is one of `count` slices of the inputs, whose products are added."""
+
+    @abc.abstractmethod
+    def tensors(self) -> dict[str, Any]:
+        """The arrays that a saved model holds, by what each adds to the weight's name."""

@@ -1,0 +1,46 @@
+"""A float32, bfloat16 or float16 matrix."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float, Int
+
+from jaxformers.kernels.matrices.base import Matrix
+
+
+class FloatMatrix(Matrix):
+    """A passing view. The model holds the plain array, which is what `jax.grad` and optax expect."""
+
+    native_product = "float_product"
+    split_units = (1, 1)
+
+    def __init__(self, array: Any) -> None:
+        self._array, self.dtype = array, array.dtype
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._array.shape
+
+    def multiply(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows outputs"]:
+        weight = self._array
+        if weight.dtype == jnp.float32:
+            # Accelerators round float32 operands unless each product asks them not to.
+            return jnp.einsum("mk,nk->mn", x.astype(jnp.float32), weight, precision=jax.lax.Precision.HIGHEST)
+        if x.shape[0] == 1:
+            # Given a single row, XLA widens the whole matrix on a CPU, at ten times the cost.
+            return self.multiply(jnp.pad(x, ((0, 1), (0, 0))))[:1]
+        return jnp.einsum("mk,nk->mn", x.astype(weight.dtype), weight, preferred_element_type=jnp.float32)
+
+    def take_rows(self, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
+        return self._array.at[ids].get(mode="clip").astype(jnp.float32)
+
+    def partition(self, outputs: str | None, inputs: str | None) -> P:
+        return P(outputs, inputs)
+
+    def as_summand(self, count: int) -> Array:
+        return self._array
+
+    def tensors(self) -> dict[str, Any]:
+        return {"": self._array}
