@@ -15,6 +15,18 @@ class CheckpointError(ValueError):
     """A model's files cannot be found or used."""
 
 
+class TextsCut(UserWarning):
+    """Some texts were too long. It keeps the numbers, so that the warnings of several calls can be added up."""
+
+    def __init__(self, count: int, limit: int) -> None:
+        super().__init__(count, limit)
+        self.count, self.limit = count, limit
+
+    def __str__(self) -> str:
+        texts = "1 text was" if self.count == 1 else f"{self.count} texts were"
+        return f"{texts} cut to the model's limit of {self.limit} tokens."
+
+
 def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the near matches of a misspelt name, or nothing."""
     near = difflib.get_close_matches(str(name), list(known))

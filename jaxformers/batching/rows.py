@@ -28,6 +28,17 @@ def ranks(lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
+def seems_padded(rows: Sequence[Any], pad_id: int) -> bool:
+    """Whether rows of ids look like a padded batch that has lost its mask. Only a mask could say for sure."""
+    if len(rows) < 2 or not all(isinstance(row, list | tuple | np.ndarray) and len(row) for row in rows):
+        return False
+    if len(set(map(len, rows))) > 1:
+        return False
+    # The longest row of a batch has no padding, so only some rows end in the pad id.
+    ends = [[np.array_equal(row[end], pad_id) for row in rows] for end in (0, -1)]
+    return any(any(padded) and not all(padded) for padded in ends)
+
+
 def make_rows(
     config: Config,
     ids: Sequence[Any],
@@ -42,7 +53,8 @@ def make_rows(
         own_lengths, flat = _flatten(name, rows, config)
         if len(own_lengths) != len(lengths):
             raise InputError(f"{name} has {len(own_lengths)} rows for {len(lengths)} of ids. Make them equal.")
-        for row in np.flatnonzero(own_lengths != lengths):
+        if (own_lengths != lengths).any():
+            row = (own_lengths != lengths).argmax()
             raise InputError(f"Row {row} of {name} has {own_lengths[row]} values for {lengths[row]} ids.")
         return flat
 

@@ -38,8 +38,9 @@ class Difference:
     relative_error: float
     cosine: float
 
-    def _within(self, dtype: str, tolerance: float) -> bool:
-        return (self.scaled_error if dtype == "float32" else self.relative_error) <= tolerance
+
+def is_within(difference: Difference, dtype: str, tolerance: float) -> bool:
+    return (difference.scaled_error if dtype == "float32" else difference.relative_error) <= tolerance
 
 
 class Tally:

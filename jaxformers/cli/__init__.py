@@ -1,9 +1,11 @@
 """The `jaxformers` command, a thin layer over the runners. Commands import JAX only once they run."""
 
+import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import click
 
@@ -16,6 +18,7 @@ from jaxformers.cli.info import info
 from jaxformers.cli.parity import parity
 from jaxformers.cli.tasks import answer, classify, fill, rerank, tag
 from jaxformers.cli.tokenize import detokenize, tokenize
+from jaxformers.errors import TextsCut
 
 
 @click.group(
@@ -30,8 +33,7 @@ def cli() -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. Whatever a user can mend gives one line and a non-zero status."""
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *where, **more: note(f"Note: {message}")
+        with _warnings_as_notes():
             return cli.main(arguments, prog_name="jaxformers", standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as error:
         note(error.format_message())
@@ -44,6 +46,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Drafts are gone by now. An ordinary exit would wait for the device to finish its queue.
         sys.stdout.flush()
         os._exit(130)
+
+
+@contextlib.contextmanager
+def _warnings_as_notes() -> Iterator[None]:
+    """A file goes through a runner in several calls, so their counts of cut texts are given as one, at the end."""
+    cut: list[TextsCut] = []
+
+    def show(message: Warning | str, *where: Any, **more: Any) -> None:
+        if isinstance(message, TextsCut):
+            cut.append(message)
+        else:
+            note(f"Note: {message}")
+
+    with warnings.catch_warnings(action="always", category=TextsCut):
+        warnings.showwarning = show
+        yield
+    if cut:
+        note(f"Note: {TextsCut(sum(one.count for one in cut), cut[0].limit)}")
 
 
 def _fail(message: str, status: int) -> int:

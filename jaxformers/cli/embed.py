@@ -1,13 +1,13 @@
 """The `embed` command."""
 
-import itertools
+import functools
 from typing import Any
 
 import click
 
 import jaxformers as jf
 from jaxformers.cli.file_options import file_options, records
-from jaxformers.cli.model_options import check_files, model_options, with_progress
+from jaxformers.cli.model_options import check_files, each_result, model_options
 from jaxformers.cli.startup import open_runner
 
 
@@ -33,8 +33,9 @@ def embed(
 
     check_files(file, output)
     embedder = open_runner(jf.Embedder, model, dtype)
-    width = embedder._width(dimensions)
-    texts, echoed = itertools.tee(text for (text,) in records(file, **reading))
-    with open_writer(output, array="embedding", width=width) as writer:
-        for vector in with_progress(embedder._vectors(texts, prompt, prompt_name, width), file):
-            writer.write({"text": next(echoed), "embedding": vector})
+    embed_some = functools.partial(embedder.embed, prompt=prompt, prompt_name=prompt_name, dimensions=dimensions)
+    texts = (text for (text,) in records(file, **reading))
+    # An empty input still has a width, which a .npy file states.
+    with open_writer(output, array="embedding", width=embed_some([]).shape[1]) as writer:
+        for text, vector in each_result(embed_some, texts, file):
+            writer.write({"text": text, "embedding": vector})

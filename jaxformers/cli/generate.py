@@ -1,6 +1,7 @@
 """The `generate` and `score` commands."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -9,8 +10,9 @@ import click
 
 import jaxformers as jf
 from jaxformers.cli.file_options import Command, file_options, records
-from jaxformers.cli.model_options import check_files, model_options, with_progress
+from jaxformers.cli.model_options import check_files, each_result, model_options
 from jaxformers.cli.startup import open_runner
+from jaxformers.errors import InputError
 from jaxformers.text.tokenizer import codec_of
 
 if TYPE_CHECKING:
@@ -91,7 +93,7 @@ def generate(
         return
     prompts = [prompt or ""] if file is None else (text for (text,) in records(file, **reading))
     with open_writer(output) as writer:
-        for record in with_progress(_generation_records(generator, prompts, options), file or "-"):
+        for record in _generation_records(generator, prompts, options, file or "-"):
             writer.write(record)
 
 
@@ -100,9 +102,10 @@ def _print_continuations(generator: "Generator", prompt: str, options: dict[str,
     if options.get("num_beams", 1) == options.get("num_return_sequences", 1) == 1:
         texts = [generator.stream(prompt, **options)]
     else:
-        texts = [[record["text"]] for record in _generation_records(generator, [prompt], options)]
+        texts = [[record["text"]] for record in _generation_records(generator, [prompt], options, "-")]
     # CTRL's tokens carry no space before a word.
-    gap = " " if codec_of(generator._require_tokenizer()).spaces_after_words and prompt[-1:].strip() else ""
+    spaces_after_words = generator.tokenizer is not None and codec_of(generator.tokenizer).spaces_after_words
+    gap = " " if spaces_after_words and prompt[-1:].strip() else ""
     for pieces in texts:
         click.echo(prompt + gap, nl=False)
         for piece in pieces:
@@ -111,19 +114,19 @@ def _print_continuations(generator: "Generator", prompt: str, options: dict[str,
 
 
 def _generation_records(
-    generator: "Generator", prompts: Iterable[str], options: dict[str, Any]
+    generator: "Generator", prompts: Iterable[str], options: dict[str, Any], source: str
 ) -> Iterator[dict[str, Any]]:
-    from jaxformers.batching.running import chunks
-    from jaxformers.decoding.options import parse_options
-
-    options = dict(options)
-    control_code, done = options.pop("control_code", None), 0
-    parsed = parse_options(options, generator.model.config)
-    for chunk in chunks(prompts, len, 200_000, _PROMPTS_AT_ONCE):
-        results = generator._generate(generator._prompt_ids(chunk, control_code), parsed, first_index=done)
-        done += len(chunk)
-        for prompt, several in zip(chunk, results, strict=True):
-            yield from ({"prompt": prompt, **dataclasses.asdict(one)} for one in several)
+    generate_some = functools.partial(generator.generate, **options)
+    generate_some([])  # Bad options are refused before any prompt is read.
+    if "seed" in options:
+        # A seeded sample depends on its prompt's place in the call, so that has to be its place in the file.
+        prompts = list(prompts)
+        results: Iterable[tuple[str, Any]] = zip(prompts, generate_some(prompts), strict=True)
+    else:
+        results = each_result(generate_some, prompts, source, _PROMPTS_AT_ONCE)
+    for prompt, result in results:
+        for one in result if isinstance(result, list) else [result]:
+            yield {"prompt": prompt, **dataclasses.asdict(one)}
 
 
 @click.command()
@@ -137,16 +140,28 @@ def score(file: str, model: str, dtype: str | None, output: str | None, whole: b
     The first token of a text is not scored. A text longer than the model's window slides through it.
     """
     from jaxformers.records.outputs import open_writer
-    from jaxformers.runners.runner import in_chunks
 
     check_files(file, output)
     generator = open_runner(jf.Generator, model, dtype)
     texts: Iterable[str] = (text for (text,) in records(file, **reading))
     if whole:
         texts = ["\n".join(texts)]
-    scored = (pair for chunk in in_chunks(texts) for pair in zip(chunk, generator._totals(chunk), strict=True))
     with open_writer(output) as writer:
-        for text, (total, count) in with_progress(scored, "-" if whole else file):
+        for text, (total, count) in each_result(functools.partial(_totals, generator), texts, "-" if whole else file):
             perplexity = math.exp(-total / count) if count else None
             described = {"file": file} if whole else {"text": text}
             writer.write(described | {"scored_tokens": count, "log_probability": total, "perplexity": perplexity})
+
+
+def _totals(generator: "Generator", texts: list[str]) -> Iterator[tuple[float, int]]:
+    """For each text, the sum of its tokens' log-probabilities, and how many there are."""
+    if generator.tokenizer is None:
+        raise InputError("The model has no tokenizer to read text with. Put its files in the model's folder.")
+    rows, window = [generator.tokenizer.encode(text) for text in texts], generator.model.config.max_length
+    scores = iter(generator.score([text for text, ids in zip(texts, rows, strict=True) if 1 < len(ids) <= window]))
+    for ids in rows:
+        count = max(len(ids) - 1, 0)
+        if len(ids) > window:
+            yield -count * math.log(generator.perplexity(ids)), count
+        else:
+            yield math.fsum(next(scores)) if count else 0.0, count

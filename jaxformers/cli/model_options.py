@@ -12,6 +12,9 @@ from jaxformers.errors import InputError
 
 T = TypeVar("T")
 
+# Enough that a runner tokenizes one part while it computes another, and few enough that progress shows.
+_CHUNK_CHARACTERS, _CHUNK_ROWS = 600_000, 4096
+
 DTYPE = click.Choice(["float32", "bfloat16", "float16", "int8"])
 
 
@@ -36,6 +39,19 @@ def check_files(source: str, output: str | None) -> None:
         raise InputError(f"There is no file {source}.")
     if source != "-" and output and Path(output).is_file() and Path(output).samefile(source):
         raise InputError(f"{output} is also the input. Choose another --output.")
+
+
+def each_result(
+    method: Callable[[list[T]], Iterable[Any]], inputs: Iterable[T], source: str, most: int = _CHUNK_ROWS
+) -> Iterator[tuple[T, Any]]:
+    """Each input with its result. `method` gets a chunk at a time, so that memory stays flat on a file of any size."""
+    from jaxformers.batching.running import chunks
+
+    def characters(item: Any) -> int:
+        return len(item) if isinstance(item, str) else sum(map(len, item))
+
+    parts = chunks(inputs, characters, _CHUNK_CHARACTERS, most)
+    return with_progress((pair for part in parts for pair in zip(part, method(part), strict=True)), source)
 
 
 def with_progress(results: Iterable[T], source: str, unit: str = "text") -> Iterator[T]:

@@ -38,8 +38,9 @@ def parity(
         texts = [*text, *(line for (line,) in records(file, **reading))]
 
     from jaxformers.parity.compare import check_parity
+    from jaxformers.parity.report import report_as_json
 
     keep_programs()
     report = check_parity(source, texts, reference=reference, dtype=dtype, tolerance=tolerance)
-    click.echo(json.dumps(report._as_json()) if as_json else report)
+    click.echo(json.dumps(report_as_json(report)) if as_json else report)
     context.exit(0 if report.passed else 1)

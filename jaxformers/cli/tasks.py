@@ -1,7 +1,7 @@
 """The commands for fine-tuned checkpoints: `classify`, `rerank`, `tag`, `answer` and `fill`."""
 
 import dataclasses
-import itertools
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,7 +9,7 @@ import click
 
 import jaxformers as jf
 from jaxformers.cli.file_options import file_options, records
-from jaxformers.cli.model_options import check_files, model_options, with_progress
+from jaxformers.cli.model_options import check_files, each_result, model_options
 from jaxformers.cli.startup import open_runner
 from jaxformers.errors import InputError
 
@@ -21,14 +21,18 @@ from jaxformers.errors import InputError
 @file_options
 def classify(file: str, model: str, dtype: str | None, output: str | None, pairs: bool, **reading: Any) -> None:
     """Give each line or record of FILE a label. "-" is standard input."""
-    from jaxformers.runners.runner import Pair
-
     check_files(file, output)
     pairs = pairs or len(reading["column"]) > 1
-    rows, echoed = itertools.tee(_pairs(file, reading) if pairs else records(file, **reading))
-    results = open_runner(jf.Classifier, model, dtype)._classifications(Pair(*row) if pairs else row[0] for row in rows)
-    described = (dict(zip(("text", "text_pair"), row, strict=False)) for row in echoed)
-    _write(output, (next(described) | dataclasses.asdict(result) for result in with_progress(results, file)))
+    rows = _pairs(file, reading) if pairs else records(file, **reading)
+    classifier = open_runner(jf.Classifier, model, dtype)
+
+    def classify_some(rows: list[tuple[str, ...]]) -> Any:
+        return classifier.classify([row[0] for row in rows], [row[1] for row in rows] if pairs else None)
+
+    results = each_result(classify_some, rows, file)
+    _write(
+        output, (dict(zip(("text", "text_pair"), row, strict=False)) | dataclasses.asdict(one) for row, one in results)
+    )
 
 
 @click.command()
@@ -45,9 +49,13 @@ def rerank(
     documents = list(_texts(file, reading))
     reranker = open_runner(jf.Reranker, model, dtype)
 
+    def score_some(part: list[str]) -> list[float]:
+        return [one.score for one in sorted(reranker.rerank(query, part), key=lambda one: one.index)]
+
     def ranked() -> Iterator[dict[str, Any]]:
-        for one in reranker._ranking(list(with_progress(reranker._logits(query, documents), file)))[:top_k]:
-            yield dataclasses.asdict(one) | {"text": documents[one.index]}
+        scores = [score for _, score in each_result(score_some, documents, file)]
+        for index in sorted(range(len(scores)), key=lambda index: -scores[index])[:top_k]:
+            yield {"index": index, "score": scores[index], "text": documents[index]}
 
     _write(output, ranked())
 
@@ -59,9 +67,8 @@ def rerank(
 def tag(file: str, model: str, dtype: str | None, output: str | None, **reading: Any) -> None:
     """Find the entities in each line or record of FILE, however long. "-" is standard input."""
     check_files(file, output)
-    texts, echoed = itertools.tee(_texts(file, reading))
-    results = with_progress(open_runner(jf.Tagger, model, dtype)._entities(texts), file)
-    _write(output, ({"text": next(echoed), "entities": _dicts(entities)} for entities in results))
+    results = each_result(open_runner(jf.Tagger, model, dtype).tag, _texts(file, reading), file)
+    _write(output, ({"text": text, "entities": _dicts(entities)} for text, entities in results))
 
 
 @click.command()
@@ -75,21 +82,23 @@ def answer(
 ) -> None:
     """Answer the question in each record of FILE from its context, or ask --question of a text."""
     from jaxformers.records.records import format_of
-    from jaxformers.runners.runner import Pair
 
     check_files(file, output)
     if question is not None:
         contexts = ["\n".join(_texts(file, reading))] if whole else _texts(file, reading)
-        pairs = (Pair(question, context) for context in contexts)
+        pairs: Iterable[tuple[str, ...]] = ((question, context) for context in contexts)
     elif whole or format_of(file, reading["format"]) == "text":
         raise InputError("Give --question, or a CSV, TSV or JSON Lines file with a question and a context a record.")
     else:
-        pairs = (Pair(*row) for row in _pairs(file, reading))
-    asked, echoed = itertools.tee(pairs)
-    results = open_runner(jf.Answerer, model, dtype)._answers(asked)
+        pairs = _pairs(file, reading)
+    answerer = open_runner(jf.Answerer, model, dtype)
+
+    def answer_some(pairs: list[tuple[str, ...]]) -> Any:
+        return answerer.answer([pair[0] for pair in pairs], [pair[1] for pair in pairs])
+
     answers = (
-        {"question": next(echoed).first, "answer": one.text, "start": one.start, "end": one.end, "score": one.score}
-        for one in with_progress(results, "-" if whole else file)
+        {"question": pair[0], "answer": one.text, "start": one.start, "end": one.end, "score": one.score}
+        for pair, one in each_result(answer_some, pairs, "-" if whole else file)
     )
     _write(output, answers)
 
@@ -107,9 +116,10 @@ def fill(
     if (text is None) == (file is None):
         raise InputError("Give either a TEXT with a mask in it, or --file.")
     check_files(file or "-", output)
-    texts, echoed = itertools.tee([text or ""] if file is None else _texts(file, reading))
-    results = with_progress(open_runner(jf.MaskFiller, model, dtype)._fills(texts, top_k), file or "-")
-    _write(output, ({"text": next(echoed), "masks": list(map(_dicts, masks))} for masks in results))
+    texts = [text or ""] if file is None else _texts(file, reading)
+    fill_some = functools.partial(open_runner(jf.MaskFiller, model, dtype).fill, top_k=top_k)
+    results = each_result(fill_some, texts, file or "-")
+    _write(output, ({"text": text, "masks": list(map(_dicts, masks))} for text, masks in results))
 
 
 def _texts(file: str, reading: dict[str, Any]) -> Iterator[str]:

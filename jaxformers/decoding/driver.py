@@ -13,6 +13,7 @@ from jaxformers.decoding import loop
 from jaxformers.decoding.options import Options
 from jaxformers.decoding.rules import Rules
 from jaxformers.decoding.search import Results, Search
+from jaxformers.errors import InputError
 from jaxformers.layers.sharding import axis_size
 from jaxformers.models.config import Config
 from jaxformers.models.forward import (
@@ -24,6 +25,8 @@ from jaxformers.models.placement import own_mesh
 
 _FIRST_HORIZON = 128
 _CACHE_BYTES = 2**30
+# A prompt's beams cannot be spread over several batches, so they may pass the bound above, up to this one.
+_MOST_BEAM_BYTES = 4 * 10**9
 # Between calls the host drops finished rows and notices Ctrl-C.
 _STEPS_PER_CALL = 16
 
@@ -58,6 +61,13 @@ def group_requests(requests: Sequence[Request], options: Options, model: Model) 
     while start < len(waiting):
         horizon = horizon_for(len(waiting[start].prompt) + options.max_new_tokens, model.config)
         beam_bytes = horizon * cache_bytes_per_token(model)
+        needed = beam_bytes * options.num_beams
+        if options.num_beams > 1 and needed > _MOST_BEAM_BYTES:
+            raise InputError(
+                f"num_beams={options.num_beams} on a prompt of {len(waiting[start].prompt)} tokens needs "
+                f"{needed / 1e9:.1f} GB of cache, but the limit is {_MOST_BEAM_BYTES / 1e9:g} GB. "
+                f"Use at most {max(_MOST_BEAM_BYTES // beam_bytes, 1)} beams, or a shorter prompt and max_new_tokens."
+            )
         fitting = min(_CACHE_BYTES // beam_bytes, max(32, tokens_per_batch() // 32)) // options.num_beams
         count = 2 ** (max(fitting, 1).bit_length() - 1)
         yield waiting[start : start + count]

@@ -11,7 +11,18 @@ from jaxformers.models.config import Config
 Mode = Literal["greedy", "sample", "beam"]
 
 _MOST_BEAMS = 256
+_MOST_SEQUENCES = 100_000
 _MOST_STOP_BYTES = 1000
+# What other libraries and services call our options.
+_OTHER_NAMES = {
+    "max_length": "max_new_tokens",
+    "max_tokens": "max_new_tokens",
+    "min_length": "min_new_tokens",
+    "stop": "stop_strings",
+    "stop_sequences": "stop_strings",
+    "n": "num_return_sequences",
+    "beam_size": "num_beams",
+}
 _SAMPLING_ONLY = ("temperature", "top_k", "top_p", "seed")
 _BEAMS_ONLY = ("length_penalty", "early_stopping")
 
@@ -44,8 +55,9 @@ class Options:
 def parse_options(given: Mapping[str, Any], config: Config) -> Options:
     """Check what a user asked for. None leaves an option at its default, but turns `top_k` and the end token off."""
     defaults = dataclasses.asdict(Options())
-    for name in given.keys() - defaults.keys():
-        mend = " Use max_new_tokens." if name == "max_length" else suggest(name, [*defaults, "control_code"])
+    if unknown := given.keys() - defaults.keys():
+        name = min(unknown)
+        mend = f" Use {_OTHER_NAMES[name]}." if name in _OTHER_NAMES else suggest(name, [*defaults, "control_code"])
         raise InputError(f"There is no generation option {name!r}.{mend}")
     defaults |= {"eos_token_id": config.eos_token_ids, "seed": secrets.randbits(63)}
     off = {name: value for name, value in (("top_k", 0), ("eos_token_id", ())) if name in given}
@@ -54,13 +66,19 @@ def parse_options(given: Mapping[str, Any], config: Config) -> Options:
     for name, least in (
         ("max_new_tokens", 1),
         ("top_k", 0),
-        ("num_return_sequences", 1),
         ("no_repeat_ngram_size", 0),
     ):
         values[name] = check_integer(name, values[name], least, 2**30)
+    values["num_return_sequences"] = check_integer(
+        "num_return_sequences", values["num_return_sequences"], 1, _MOST_SEQUENCES
+    )
     check_integer("min_new_tokens", values["min_new_tokens"], 0, values["max_new_tokens"])
     check_integer("num_beams", values["num_beams"], 1, min(_MOST_BEAMS, config.vocab_size // 2))
     check_integer("seed", values["seed"], 0, 2**64 - 1)
+    if check_number("temperature", values["temperature"]) == 0:
+        raise InputError(
+            "temperature=0 would be greedy search, which is the default. Leave out temperature and do_sample."
+        )
     check_number("temperature", values["temperature"], above=0)
     check_number("repetition_penalty", values["repetition_penalty"], above=0)
     check_number("top_p", values["top_p"], above=0, most=1)
@@ -95,10 +113,10 @@ def _ids(name: str, values: Any, config: Config) -> tuple[int, ...]:
 def _check_together(options: Options, changed: set[str], config: Config) -> None:
     if options.do_sample and options.num_beams > 1:
         raise InputError("do_sample=True does not work with num_beams above 1. Choose sampling or beams.")
-    for name in changed.intersection(_SAMPLING_ONLY if not options.do_sample else ()):
-        raise InputError(f"{name} applies to sampling only. Add do_sample=True, or leave it out.")
-    for name in changed.intersection(_BEAMS_ONLY if options.num_beams == 1 else ()):
-        raise InputError(f"{name} applies to beam search only. Add num_beams=4, or leave it out.")
+    if not options.do_sample and (idle := changed.intersection(_SAMPLING_ONLY)):
+        raise InputError(f"{min(idle)} applies to sampling only. Add do_sample=True, or leave it out.")
+    if options.num_beams == 1 and (idle := changed.intersection(_BEAMS_ONLY)):
+        raise InputError(f"{min(idle)} applies to beam search only. Add num_beams=4, or leave it out.")
     if not options.do_sample and options.num_return_sequences > options.num_beams:
         raise InputError(
             f"num_return_sequences={options.num_return_sequences} is above num_beams={options.num_beams}. "

@@ -40,31 +40,37 @@ def make_rules(options: Options, stops: Stops | None) -> Rules:
     # As in transformers, bad_words_ids cannot ban an end token.
     words = [word for word in options.bad_words_ids if len(word) > 1 or word[0] not in options.eos_token_id]
     phrases = [word[::-1] for word in words if len(word) > 1]
-    longest = len(_padded(max(phrases, key=len, default=())))
-    rules: list[Any] = [
-        np.float32(options.temperature),
-        np.int32(options.top_k or 2**30),
-        np.float32(options.top_p),
-        np.float32(options.repetition_penalty),
-        np.int32(options.no_repeat_ngram_size),
-        np.int32(options.min_new_tokens),
-        np.float32(options.length_penalty),
-        np.bool_(options.early_stopping not in (False, "never")),
-        np.bool_(options.early_stopping == "never"),
-        np.array(options.eos_token_id or [NO_TOKEN], np.int32),
-        np.array(_padded([*options.suppress_tokens, *(word[0] for word in words if len(word) == 1)]), np.int32),
-        np.array([[*word, *[NO_TOKEN] * (longest - len(word))] for word in _padded(phrases, ())], np.int32),
-        stops,
-    ]
-    return Rules(*jax.device_put(rules))
+    longest = _room_for(max(map(len, phrases), default=0))
+    banned = [*options.suppress_tokens, *(word[0] for word in words if len(word) == 1)]
+    filled_phrases = [[*phrase, *[NO_TOKEN] * (longest - len(phrase))] for phrase in _padded(phrases, ())]
+    rules: dict[str, Any] = {
+        "temperature": np.float32(options.temperature),
+        "top_k": np.int32(options.top_k or 2**30),
+        "top_p": np.float32(options.top_p),
+        "repetition_penalty": np.float32(options.repetition_penalty),
+        "ngram_size": np.int32(options.no_repeat_ngram_size),
+        "min_new_tokens": np.int32(options.min_new_tokens),
+        "length_penalty": np.float32(options.length_penalty),
+        "stop_when_full": np.bool_(options.early_stopping not in (False, "never")),
+        "never_stop_early": np.bool_(options.early_stopping == "never"),
+        "end_tokens": np.array(options.eos_token_id or [NO_TOKEN], np.int32),
+        "banned_tokens": np.array(_padded(banned), np.int32),
+        "banned_words": np.array(filled_phrases, np.int32),
+        "stops": stops,
+    }
+    return jax.device_put(Rules(**rules))
+
+
+def _room_for(count: int) -> int:
+    """8, 64, 512... entries, so that few shapes are compiled."""
+    size = 8
+    while size < count:
+        size *= 8
+    return size
 
 
 def _padded(values: Sequence[Any], filler: Any = NO_TOKEN) -> list[Any]:
-    """Fill up to 8, 64, 512... entries, so that few shapes are compiled."""
-    size = 8
-    while size < len(values):
-        size *= 8
-    return [*values, *[filler] * (size - len(values))]
+    return [*values, *[filler] * (_room_for(len(values)) - len(values))]
 
 
 def apply_rules(

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from jaxformers.checkpoints.agreement import Difference
+from jaxformers.checkpoints.agreement import Difference, is_within
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -24,7 +24,7 @@ class ParityReport:
     @property
     def first_failure(self) -> str | None:
         """The first layer or output past the tolerance. Those after it inherit its error."""
-        return next((one.name for one in self.differences if not one._within(self.dtype, self.tolerance)), None)
+        return next((one.name for one in self.differences if not is_within(one, self.dtype, self.tolerance)), None)
 
     @property
     def passed(self) -> bool:
@@ -37,22 +37,23 @@ class ParityReport:
     def __repr__(self) -> str:
         lines = [f"{'':14}{'largest error':>15}{'relative error':>16}{'cosine':>12}"]
         for one in self.differences:
-            mark = "" if one._within(self.dtype, self.tolerance) else "  *"
+            mark = "" if is_within(one, self.dtype, self.tolerance) else "  *"
             lines.append(f"{one.name:14}{one.max_error:15.2e}{one.relative_error:16.2e}{one.cosine:12.7f}{mark}")
         unit = ", per 100 at values above 100" if self.dtype == "float32" else " of relative error"
         limit = f"the {self.dtype} tolerance ({self.tolerance:g}{unit})"
         verdict = f"Passed: all within {limit}." if self else f"Failed: {self.first_failure} is the first past {limit}."
         return "\n".join([*lines, verdict])
 
-    def _as_json(self) -> dict[str, Any]:
-        def finite(value: Any) -> Any:
-            return None if isinstance(value, float) and not math.isfinite(value) else value
 
-        return {
-            "passed": self.passed,
-            "first_failure": self.first_failure,
-            "dtype": self.dtype,
-            "tolerance": self.tolerance,
-            "measure": "scaled_error" if self.dtype == "float32" else "relative_error",
-            "differences": [{key: finite(value) for key, value in vars(one).items()} for one in self.differences],
-        }
+def report_as_json(report: ParityReport) -> dict[str, Any]:
+    def finite(value: Any) -> Any:
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return {
+        "passed": report.passed,
+        "first_failure": report.first_failure,
+        "dtype": report.dtype,
+        "tolerance": report.tolerance,
+        "measure": "scaled_error" if report.dtype == "float32" else "relative_error",
+        "differences": [{key: finite(value) for key, value in vars(one).items()} for one in report.differences],
+    }

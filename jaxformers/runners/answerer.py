@@ -3,12 +3,13 @@
 import bisect
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxformers.errors import InputError
-from jaxformers.runners.inputs import Pair, require_texts
+from jaxformers.runners.inputs import Pair, one_or_many, require_texts
 from jaxformers.runners.results import Mark, Result, highlighted, softmax
 from jaxformers.runners.windowed import Document, WindowedRunner, WindowLogits
 from jaxformers.text.tokenizer import codec_of
@@ -47,17 +48,26 @@ class Answerer(WindowedRunner):
 
     _head = "question-answering"
 
-    def answer(self, question: str, context: str) -> Answer:
+    def answer(self, question: str | Iterable[str], context: str | Iterable[str]) -> Any:
         """The best span of up to 30 tokens. A context with no words gives an empty answer, with score 0.
+
+        Given several questions, several contexts, or as many of each, it returns a list of answers.
 
         >>> answerer = jf.Answerer("distilbert/distilbert-base-cased-distilled-squad")
         >>> answerer.answer("Where did Ada live?", "Ada Lovelace lived in London.").text
         'London'
         """
-        require_texts("The question", [question])
-        require_texts("The context", [context])
-        (answer,) = self._answers([Pair(question, context)])
-        return answer
+        (questions, one_question), (contexts, one_context) = one_or_many(question), one_or_many(context)
+        require_texts("The question", questions)
+        require_texts("The context", contexts)
+        if one_question:
+            questions *= len(contexts)
+        elif one_context:
+            contexts *= len(questions)
+        if len(questions) != len(contexts):
+            raise InputError(f"There are {len(questions)} questions but {len(contexts)} contexts. Give one for each.")
+        answers = list(self._answers(map(Pair, questions, contexts)))
+        return answers[0] if one_question and one_context else answers
 
     def _answers(self, pairs: Iterable[Pair]) -> Iterator[Answer]:
         for document, logits in self._run_documents(pairs, self._with_question, ("start_logits", "end_logits")):

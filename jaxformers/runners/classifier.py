@@ -1,14 +1,14 @@
 """A label for each text, or each pair of texts."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxformers.errors import InputError
-from jaxformers.runners.inputs import Input, Pair, one_or_many, require_texts
+from jaxformers.runners.inputs import Batch, Input, Pair, one_or_many, require_texts
 from jaxformers.runners.results import Result, sigmoid, softmax
 from jaxformers.runners.runner import Runner, head_outputs
 
@@ -33,7 +33,7 @@ class Classifier(Runner):
     _head = "sequence-classification"
 
     def classify(
-        self, texts: str | Iterable[Input], pairs: str | Iterable[str] | None = None
+        self, texts: str | Iterable[Input] | Batch, pairs: str | Iterable[str] | None = None
     ) -> Classification | list[Classification]:
         """One result a text, in input order. Rows past the model's limit are cut, with a warning.
 
@@ -47,7 +47,7 @@ class Classifier(Runner):
         >>> classifier.classify("A quiet, moving film.").label
         'POSITIVE'
         """
-        inputs, single = one_or_many(texts)
+        inputs, single = self._inputs(texts)
         for item in inputs:
             if isinstance(item, list | tuple) and item and isinstance(item[0], str):
                 raise InputError(f"{item!r:.60} is not one text. Give pairs as two lists: classify(texts, pairs).")
@@ -55,15 +55,12 @@ class Classifier(Runner):
             seconds, _ = one_or_many(pairs)
             if len(seconds) != len(inputs):
                 raise InputError(f"There are {len(inputs)} texts but {len(seconds)} pairs. Give one for each text.")
-            require_texts("Each half of a pair", [*inputs, *seconds])
+            require_texts("Each half of a pair", inputs)
+            require_texts("Each half of a pair", seconds)
             inputs = list(map(Pair, inputs, seconds))
-        results = list(self._classifications(inputs))
+        logits = self._run_inputs(functools.partial(head_outputs, self._flat), inputs, self._limit)
+        results = list(map(self._classification, logits))
         return results[0] if single else results
-
-    def _classifications(self, inputs: Iterable[Input | Pair]) -> Iterator[Classification]:
-        return map(
-            self._classification, self._run_inputs(functools.partial(head_outputs, self._flat), inputs, self._limit)
-        )
 
     def _classification(self, logits: Float[np.ndarray, " labels"]) -> Classification:
         labels, problem = self._model.config.labels, self._model.config.problem_type

@@ -14,7 +14,7 @@ from jaxformers.models.embedding import Normalize, Recipe, unit_length
 from jaxformers.models.forward import (
     run,
 )
-from jaxformers.runners.inputs import Input, one_or_many
+from jaxformers.runners.inputs import Batch, Input
 from jaxformers.runners.runner import Runner
 from jaxformers.text.tokenizer import codec_of
 
@@ -32,7 +32,7 @@ class Embedder(Runner):
 
     def embed(
         self,
-        texts: str | Iterable[Input],
+        texts: str | Iterable[Input] | Batch,
         *,
         prompt: str | None = None,
         prompt_name: str | None = None,
@@ -49,16 +49,13 @@ class Embedder(Runner):
         >>> embedder.embed(["A cat sleeps.", "Prices rose."]).shape
         (2, 384)
         """
-        inputs, single = one_or_many(texts)
-        width = self._width(dimensions)
+        inputs, single = self._inputs(texts)
+        full = self._model.head.width
+        width = full if dimensions is None else check_integer("dimensions", dimensions, 1, full)
         vectors = np.empty((len(inputs), width), np.float32)
         for index, vector in enumerate(self._vectors(inputs, prompt, prompt_name, width)):
             vectors[index] = vector
         return vectors[0] if single else vectors
-
-    def _width(self, dimensions: int | None) -> int:
-        full = self._model.head.width
-        return full if dimensions is None else check_integer("dimensions", dimensions, 1, full)
 
     def _vectors(
         self, inputs: Iterable[Input], prompt: str | None, prompt_name: str | None, width: int

@@ -14,7 +14,7 @@ from jaxformers.errors import InputError, check_choice
 from jaxformers.models.forward import (
     run,
 )
-from jaxformers.runners.inputs import Input, one_or_many
+from jaxformers.runners.inputs import Batch, Input, types_of
 from jaxformers.runners.runner import Runner
 
 
@@ -28,7 +28,7 @@ class Encoder(Runner):
 
     def encode(
         self,
-        rows: Sequence[Input],
+        rows: Sequence[Input] | Batch,
         token_type_ids: Sequence[Sequence[int]] | None = None,
         position_ids: Sequence[Sequence[int]] | None = None,
         *,
@@ -37,7 +37,8 @@ class Encoder(Runner):
     ) -> Float[np.ndarray, "rows width"] | list[Float[np.ndarray, "length width"]]:
         """One vector a row, by "first", "last", "mean" or "max" pooling and then, if asked, the pooler.
 
-        With `pooling=None`, a list of each row's hidden states. A row is a list of ids, or a text.
+        With `pooling=None`, a list of each row's hidden states. A row is a text or a list of ids with no
+        padding. A tokenizer's whole result may stand for the rows.
 
         >>> encoder = jf.Encoder("sentence-transformers/all-MiniLM-L6-v2")
         >>> encoder.encode([[101, 7592, 102], [101, 102]], pooling="mean").shape
@@ -49,11 +50,14 @@ class Encoder(Runner):
             raise InputError("use_pooler=True, but this checkpoint has no pooler. Leave it False.")
         if use_pooler and pooling is None:
             raise InputError("use_pooler=True needs a pooling to apply it to, but pooling is None.")
-        inputs, single = one_or_many(rows)
-        beside = [[given] if single and given is not None else given for given in (token_type_ids, position_ids)]
-        checked = make_rows(config, self._to_ids(inputs)[0], *beside)
-        for row in np.flatnonzero(checked.lengths == 0):
-            raise InputError(f"Row {row} is empty. Each row needs at least 1 token.")
+        inputs, single = self._inputs(rows)
+        self._refuse_far_too_long(inputs)
+        types, positions = (
+            [given] if single and given is not None else given for given in (token_type_ids, position_ids)
+        )
+        checked = make_rows(config, self._to_ids(inputs)[0], types_of(inputs) if types is None else types, positions)
+        if not checked.lengths.all():
+            raise InputError(f"Row {checked.lengths.argmin()} is empty. Each row needs at least 1 token.")
 
         program = functools.partial(_encode, self._flat, pooling=pooling, use_pooler=bool(use_pooler))
         results = self._run_rows(program, checked, per_token=pooling is None)

@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -21,7 +21,7 @@ from jaxformers.errors import InputError, check_integer
 from jaxformers.models.placement import own_mesh
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.runners.control_codes import code_id, control_codes, warn_without_code
-from jaxformers.runners.inputs import Input, in_chunks, one_or_many
+from jaxformers.runners.inputs import Batch, Input, in_chunks, types_of
 from jaxformers.runners.runner import Runner
 from jaxformers.text.tokenizer import codec_of
 
@@ -66,8 +66,12 @@ class Generator(Runner):
 
     _head = "causal-lm"
 
-    def generate(self, prompts: Input | Iterable[Input], *, control_code: str | None = None, **options: Any) -> Any:
+    def generate(
+        self, prompts: Input | Iterable[Input] | Batch, *, control_code: str | None = None, **options: Any
+    ) -> Any:
         """A `Generation` for each prompt, or a list of them with `num_return_sequences` above 1.
+
+        A prompt is a text or a list of ids with no padding. For padded ids, pass the tokenizer's whole result.
 
         The options have transformers' names and meanings: max_new_tokens (64), min_new_tokens, do_sample,
         temperature, top_k (50), top_p, num_beams, num_return_sequences, length_penalty, early_stopping,
@@ -78,13 +82,13 @@ class Generator(Runner):
         >>> generator.generate("One, two, three,", max_new_tokens=3).text
         ' four, five'
         """
-        inputs, single = one_or_many(prompts)
+        inputs, single = self._inputs(prompts)
         parsed = parse_options(options, self._model.config)
         results = self._generate(self._prompt_ids(inputs, control_code), parsed)
         shaped = [several if parsed.num_return_sequences > 1 else several[0] for several in results]
         return shaped[0] if single else shaped
 
-    def stream(self, prompt: Input, *, control_code: str | None = None, **options: Any) -> Iterator[str]:
+    def stream(self, prompt: Input | Batch, *, control_code: str | None = None, **options: Any) -> Iterator[str]:
         """The text of `generate`, piece by piece. Computing stops when you stop reading.
 
         >>> generator = jf.Generator("distilbert/distilgpt2")
@@ -113,17 +117,18 @@ class Generator(Runner):
 
         return pieces()
 
-    def score(self, texts: Input | Iterable[Input]) -> Any:
+    def score(self, texts: Input | Iterable[Input] | Batch) -> Any:
         """For each text, an array with the log-probability of each token after the first.
 
         >>> jf.Generator("distilbert/distilgpt2").score("The cat sat.").shape
         (3,)
         """
-        inputs, single = one_or_many(texts)
+        inputs, single = self._inputs(texts)
+        self._refuse_far_too_long(inputs)
         scores = list(self._scores(inputs))
         return scores[0] if single else scores
 
-    def perplexity(self, text: Input, *, window: int | None = None, stride: int | None = None) -> float:
+    def perplexity(self, text: Input | Batch, *, window: int | None = None, stride: int | None = None) -> float:
         """The perplexity of a text of any length.
 
         Args:
@@ -135,15 +140,23 @@ class Generator(Runner):
         >>> generator.perplexity("The cat sat.") < generator.perplexity("Sat cat the.")
         True
         """
-        ((total, count),) = self._totals([self._only(text, "perplexity")], window, stride)
-        if not count:
+        limit = self._model.config.max_length
+        window = limit if window is None else check_integer("window", window, 2, limit)
+        stride = window // 2 if stride is None else check_integer("stride", stride, 1, window - 1)
+        (ids,), _ = self._to_ids([self._only(text, "perplexity")])
+        if len(ids) < 2:
             raise InputError("The text has fewer than 2 tokens, so nothing in it can be scored.")
-        return math.exp(-total / count)
+        spans = list(sliding_windows(len(ids), window, stride))
+        scores = self._scores(ids[start:end] for start, end, _ in spans)
+        total = sum(float(row[-fresh:].sum(dtype=np.float64)) for (*_, fresh), row in zip(spans, scores, strict=True))
+        return math.exp(-total / (len(ids) - 1))
 
     def attribute(self, text: Input) -> list[Attribution]:
         """CTRL's source attribution: the control codes, ranked by how likely each makes `text`."""
         codes = self._control_codes("attribute")
-        (ids,), _ = self._to_ids([self._only(text, "attribute")])
+        inputs = [self._only(text, "attribute")]
+        self._refuse_far_too_long(inputs)
+        (ids,), _ = self._to_ids(inputs)
         if not len(ids):
             raise InputError("The text is empty. attribute needs at least 1 token.")
         totals = np.array([row.sum(dtype=np.float64) for row in self._scores([code, *ids] for code in codes.values())])
@@ -151,31 +164,16 @@ class Generator(Runner):
         ranked = map(Attribution, codes, shares.tolist(), totals.tolist())
         return sorted(ranked, key=lambda source: -source.log_probability)
 
-    def _totals(
-        self, inputs: Sequence[Input], window: int | None = None, stride: int | None = None
-    ) -> list[tuple[float, int]]:
-        """For texts of any length, the sum of the tokens' log-probabilities and how many there are."""
-        limit = self._model.config.max_length
-        window = limit if window is None else check_integer("window", window, 2, limit)
-        stride = window // 2 if stride is None else check_integer("stride", stride, 1, window - 1)
-        rows, _ = self._to_ids(inputs)
-        spans = [(index, *span) for index, ids in enumerate(rows) for span in sliding_windows(len(ids), window, stride)]
-        totals = [0.0] * len(rows)
-        scores = self._scores(rows[index][start:end] for index, start, end, _ in spans)
-        for (index, *_, fresh), row in zip(spans, scores, strict=True):
-            totals[index] += float(row[-fresh:].sum(dtype=np.float64))
-        return [(total, max(len(ids) - 1, 0)) for total, ids in zip(totals, rows, strict=True)]
-
     def _scores(self, inputs: Iterable[Input]) -> Iterator[Float[np.ndarray, " length-1"]]:
         config, program = self._model.config, functools.partial(next_token_scores, self._flat)
         for chunk in in_chunks(inputs):
             rows = make_rows(config, self._to_ids(chunk)[0])
             yield from (row[:-1] for row in self._run_rows(program, rows, per_token=True))
 
-    def _generate(self, prompts: list[list[int]], options: Options, first_index: int = 0) -> list[list[Generation]]:
+    def _generate(self, prompts: list[list[int]], options: Options) -> list[list[Generation]]:
         config, rules, wanted = self._model.config, self._rules(options), options.num_return_sequences
         requests = [
-            Request(prompt, first_index + index, sample)
+            Request(prompt, index, sample)
             for index, prompt in enumerate(prompts)
             if len(prompt) < config.max_length
             for sample in range(wanted if options.do_sample else 1)
@@ -186,7 +184,7 @@ class Generator(Runner):
             while not decoding.done:
                 decoding.advance()
             for request, continuations in zip(group, decoding.results(), strict=True):
-                found[request.number - first_index] += continuations[:wanted]
+                found[request.number] += continuations[:wanted]
         no_room = [Continuation([], 0.0, stopped=False)] * wanted
         return [[self._describe(one, options) for one in several or no_room] for several in found]
 
@@ -202,6 +200,7 @@ class Generator(Runner):
 
     def _prompt_ids(self, inputs: Sequence[Input], control_code: str | None) -> list[list[int]]:
         config = self._model.config
+        self._refuse_far_too_long(inputs)
         rows, _ = self._to_ids(inputs)
         if control_code is not None:
             code = code_id(control_code, self._control_codes("control_code"))
@@ -238,9 +237,13 @@ class Generator(Runner):
     def _transcript(self, options: Options) -> Transcript:
         return Transcript(self._require_tokenizer(), options.eos_token_id, options.stop_strings)
 
-    @staticmethod
-    def _only(text: Input, method: str) -> Input:
-        inputs, single = one_or_many(text)
-        if not single:
+    def _only(self, text: Input | Batch, method: str) -> Input:
+        inputs, single = self._inputs(text)
+        if not single and not (isinstance(text, Mapping) and len(inputs) == 1):
             raise InputError(f"{method} takes one text, or one list of token ids, but got a list of {len(inputs)}.")
         return inputs[0]
+
+    def _to_ids(self, inputs: Sequence[Any], max_length: int | None = None) -> tuple[list[Any], int]:
+        if types_of(inputs) is not None:
+            raise InputError("A Generator takes no token_type_ids other than 0. Call the model itself for those.")
+        return super()._to_ids(inputs, max_length)

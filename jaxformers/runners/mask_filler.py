@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +20,7 @@ from jaxformers.models.forward import (
 )
 from jaxformers.models.inputs import too_long
 from jaxformers.models.placement import own_mesh
-from jaxformers.runners.inputs import require_texts
+from jaxformers.runners.inputs import one_or_many, require_texts
 from jaxformers.runners.results import Result
 from jaxformers.runners.runner import Runner
 from jaxformers.text.tokenizer import codec_of
@@ -52,21 +53,24 @@ class MaskFiller(Runner):
 
     _head = "masked-lm"
 
-    def fill(self, text: str, top_k: int = 5) -> list[list[Candidate]]:
+    def fill(self, text: str | Iterable[str], top_k: int = 5) -> Any:
         """For each mask, its `top_k` candidates, best first. Each is predicted with the other masks in place.
+
+        Given several texts, it returns that for each. A blank one among them has no masks.
 
         >>> filler = jf.MaskFiller("google-bert/bert-base-uncased")
         >>> filler.fill("The capital of France is [MASK].")[0][0].token
         'paris'
         """
-        require_texts("What is filled", [text])
-        if not text.strip():
-            raise self._no_mask(text)
-        (masks,) = self._fills([text], top_k)
-        return masks
+        texts, single = one_or_many(text)
+        require_texts("What is filled", texts)
+        if single and not texts[0].strip():
+            raise self._no_mask(texts[0])
+        self._refuse_far_too_long(texts)
+        results = list(self._fills(texts, top_k))
+        return results[0] if single else results
 
     def _fills(self, texts: Iterable[str], top_k: int) -> Iterator[list[list[Candidate]]]:
-        """A blank text has no masks here, so that a file's blank lines keep their rows."""
         config, tokenizer = self._model.config, self._require_tokenizer()
         # Some tables are padded with rows that no token has.
         known = min(config.vocab_size, tokenizer.vocab_size)
@@ -94,6 +98,8 @@ class MaskFiller(Runner):
         if tokenizer.mask_token_id is None:
             return InputError("This tokenizer has no mask token. Pass the model's own as tokenizer=.")
         mask = tokenizer.decode([tokenizer.mask_token_id])
+        if mask in text:
+            return InputError(f"This tokenizer reads {mask} as plain text, as its split_special_tokens setting asks.")
         return InputError(f"The text {text[:60]!r} has no mask. Write {mask} where a token is missing.")
 
     def _candidates(

@@ -1,11 +1,10 @@
 """Documents in order of their relevance to a query, by a cross-encoder."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Float
 
 from jaxformers.errors import InputError, check_choice
 from jaxformers.models.model import Model
@@ -48,7 +47,12 @@ class Reranker(Runner):
         texts, _ = one_or_many(documents)
         require_texts("The query", [query])
         require_texts("Each document", texts)
-        return self._ranking(list(self._logits(query, texts)))
+        pairs = (Pair(query, document) for document in texts)
+        rows = list(self._run_inputs(functools.partial(head_outputs, self._flat), pairs, self._limit))
+        logits = np.array(rows, np.float64).reshape(-1)
+        scores = self._activation(logits).tolist()
+        # Logits set the order, since a sigmoid can round the best documents to one score.
+        return [Ranked(index, scores[index]) for index in np.argsort(-logits, kind="stable").tolist()]
 
     def _check_head(self, model: Model, name: str) -> None:
         super()._check_head(model, name)
@@ -57,16 +61,6 @@ class Reranker(Runner):
                 f"{name} has {count} labels, but jf.Reranker needs a checkpoint with 1 score. "
                 "It fits jf.Classifier, which also takes pairs."
             )
-
-    def _logits(self, query: str, documents: Iterable[str]) -> Iterator[Float[np.ndarray, "1"]]:
-        pairs = (Pair(query, document) for document in documents)
-        return self._run_inputs(functools.partial(head_outputs, self._flat), pairs, self._limit)
-
-    def _ranking(self, rows: list[Float[np.ndarray, "1"]]) -> list[Ranked]:
-        logits = np.array(rows, np.float64).reshape(-1)
-        scores = self._activation(logits).tolist()
-        # Logits set the order, since a sigmoid can round the best documents to one score.
-        return [Ranked(index, scores[index]) for index in np.argsort(-logits, kind="stable").tolist()]
 
     @functools.cached_property
     def _activation(self) -> Callable[[np.ndarray], np.ndarray]:

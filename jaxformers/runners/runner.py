@@ -12,10 +12,10 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxformers.batching.packing import Packed
-from jaxformers.batching.rows import Rows, make_rows
+from jaxformers.batching.rows import Rows, make_rows, seems_padded
 from jaxformers.batching.running import FlatModel, prefetch, run_rows
 from jaxformers.checkpoints.reading.loading import dtype_name, load, with_dtype
-from jaxformers.errors import InputError
+from jaxformers.errors import InputError, TextsCut
 from jaxformers.hub.sources import Source, open_source
 from jaxformers.layers.sharding import axis_size
 from jaxformers.models.forward import (
@@ -23,7 +23,7 @@ from jaxformers.models.forward import (
 )
 from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh, with_mesh
-from jaxformers.runners.inputs import Pair, in_chunks
+from jaxformers.runners.inputs import Pair, in_chunks, texts_or_rows, types_of
 from jaxformers.text.loading import has_tokenizer, load_tokenizer, tokenizer_from
 from jaxformers.text.tokenizer import Tokenizer, codec_of
 
@@ -35,6 +35,9 @@ _RUNNERS = {
     "token-classification": "jf.Tagger",
     "question-answering": "jf.Answerer",
 }
+
+# Far above the average of any vocabulary.
+_CHARACTERS_A_TOKEN = 64
 
 
 class Runner:
@@ -58,14 +61,12 @@ class Runner:
         else:
             self._source, name = source_or_model, str(source_or_model)
             # int8 is left for later, so that it calibrates with the runner's tokenizer.
-            model = load(
-                source_or_model,
-                head=self._head and "auto",
-                dtype=None if dtype_name(dtype) == "int8" else dtype,
-                mesh=mesh,
-            )
+            first_dtype = None if dtype_name(dtype) == "int8" else dtype
+            head = None if self._head is None else "auto"
+            model = load(source_or_model, head=head, dtype=first_dtype, mesh=mesh)
         self._check_head(model, name)
-        self._model = with_mesh(with_dtype(model, dtype, lambda: self.tokenizer), mesh)
+        model = with_dtype(model, dtype, lambda: self.tokenizer)
+        self._model = with_mesh(model, mesh)
         if self._model.mesh and self._model.mesh.is_multi_process:
             raise InputError("A runner's mesh must hold this process's devices only: use jax.local_devices().")
         self._flat = FlatModel.of(self._model)
@@ -111,11 +112,42 @@ class Runner:
         config = self._model.config
         return make_rows(config, ids, types if config.type_vocab_size > 1 else None)
 
+    def _inputs(self, given: Any) -> tuple[list[Any], bool]:
+        """Texts and rows of real ids, and whether only one was given."""
+        inputs, single = texts_or_rows(given)
+        has_mask = isinstance(given, Mapping) and "attention_mask" in given
+        if not has_mask and len(inputs) > 1 and not isinstance(inputs[0], str) and seems_padded(inputs, self._pad_id):
+            warnings.warn(
+                "These ids seem padded, and without a mask the padding counts as text. "
+                'Pass the tokenizer\'s whole result, not only its "input_ids".',
+                stacklevel=3,
+            )
+        return inputs, single
+
+    @property
+    def _pad_id(self) -> int:
+        """What a short row would have been filled with."""
+        stated = self._model.config.pad_token_id if self.tokenizer is None else self.tokenizer.pad_token_id
+        return stated or 0
+
+    def _refuse_far_too_long(self, inputs: Sequence[Any]) -> None:
+        """For methods that cut nothing: spare the time of tokenizing megabytes that cannot fit."""
+        limit = self._model.config.max_length
+        sample = _CHARACTERS_A_TOKEN * limit
+        for index, text in enumerate(inputs):
+            # Cutting a text changes only the tokens near the cut, so twice the limit leaves no doubt.
+            if (
+                isinstance(text, str)
+                and len(text) > 4 * sample
+                and len(self._require_tokenizer().encode(text[:sample])) > 2 * limit
+            ):
+                raise InputError(
+                    f"Text {index} has {len(text):,} characters, far past the model's limit of {limit} tokens. "
+                    "Shorten it, or cut it into windows."
+                )
+
     def _to_ids(self, inputs: Sequence[Any], max_length: int | None = None) -> tuple[list[Any], int]:
         """Tokenize the texts among `inputs`. Also returns how many were cut to `max_length`."""
-        for item in inputs:
-            if isinstance(item, bytes | Mapping) or not hasattr(item, "__len__"):
-                raise InputError(f"Expected a text or a list of token ids, not {item!r:.60}.")
         places = [index for index, item in enumerate(inputs) if isinstance(item, str)]
         if not places:
             return list(inputs), 0
@@ -144,15 +176,14 @@ class Runner:
                 encoded = codec_of(self._require_tokenizer()).encode_rows(firsts, seconds, max_length=limit)
                 return self._pair_rows(encoded.ids, encoded.types), encoded.truncated
             ids, cut = self._to_ids(chunk, limit)
-            return make_rows(self._model.config, ids), cut
+            return self._pair_rows(ids, types_of(ids)), cut
 
         truncated = 0
         for rows, cut in prefetch(prepare, in_chunks(inputs)):
             truncated += cut
             yield from self._run_rows(program, rows, per_token=per_token)
         if truncated:
-            texts = "1 text was" if truncated == 1 else f"{truncated} texts were"
-            warnings.warn(f"{texts} cut to the model's limit of {limit} tokens.", stacklevel=3)
+            warnings.warn(TextsCut(truncated, limit), stacklevel=3)
 
 
 @functools.partial(jax.jit, static_argnames="names")

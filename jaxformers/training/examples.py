@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxformers.batching.rows import Rows, make_rows
+from jaxformers.batching.rows import Rows, make_rows, seems_padded
 from jaxformers.errors import InputError, check_integer, suggest
 from jaxformers.kernels.checks import check_range
 from jaxformers.models.config import Config
@@ -85,10 +85,11 @@ def _columns(data: Any, head: str | None) -> dict[str, list]:
     form = "{" + ", ".join(f"{name!r}: [...]" for name in needed) + "}"
     if not isinstance(data, Mapping):
         raise InputError(f"The data is a {type(data).__name__}. Give a dict of columns: {form}.")
-    for name in data.keys() - {*needed, *optional}:
+    if unused := data.keys() - {*needed, *optional}:
+        name = unused.pop()
         raise InputError(f"The {head!r} head has no use for {name!r}.{suggest(name, needed + optional)} Give {form}.")
-    for name in set(needed) - data.keys():
-        raise InputError(f"The data has no column {name!r}. The {head!r} head needs {form}.")
+    if missing := [name for name in needed if name not in data]:
+        raise InputError(f"The data has no column {missing[0]!r}. The {head!r} head needs {form}.")
     for name, column in data.items():
         if isinstance(column, str | bytes) or not hasattr(column, "__len__") or not len(column):
             raise InputError(f"The column {name!r} is {column!r:.40}. Give a list with an item for each example.")
@@ -101,6 +102,10 @@ def _columns(data: Any, head: str | None) -> dict[str, list]:
 def _rows(config: Config, texts: list, pairs: list | None, tokenizer: Tokenizer | None, limit: int) -> Rows:
     if pairs is None and not any(isinstance(text, str) for text in texts):
         rows = make_rows(config, texts)
+        if tokenizer is not None and seems_padded(texts, tokenizer.pad_token_id or 0):
+            warnings.warn(
+                "The rows of 'text' seem padded, and padding is trained on. Give only real tokens.", stacklevel=4
+            )
     elif tokenizer is None:
         raise InputError("Training on text or pairs needs tokenizer=. Or give rows of token ids as 'text'.")
     else:
@@ -108,7 +113,9 @@ def _rows(config: Config, texts: list, pairs: list | None, tokenizer: Tokenizer 
         if encoded.truncated:
             warnings.warn(f"{encoded.truncated} of the texts were cut to {limit} tokens.", stacklevel=4)
         rows = make_rows(config, encoded.ids, encoded.types if config.type_vocab_size > 1 else None)
-    for row in np.flatnonzero((rows.lengths == 0) | (rows.lengths > limit)):
+    unfit = (rows.lengths == 0) | (rows.lengths > limit)
+    if unfit.any():
+        row = unfit.argmax()
         raise InputError(f"Row {row} has {rows.lengths[row]} tokens. Give from 1 to max_length={limit}.")
     return rows
 

@@ -64,7 +64,8 @@ def read_config(given: Mapping[str, Any], overrides: Mapping[str, Any] | None, s
     architecture = ARCHITECTURES[model_type]
     own = {field: key for field, (key, _) in {**SHARED_KEYS, **architecture.keys}.items()}
     known = {*given, *own.values(), *architecture.fixed, *OTHER_KEYS, *_ALIASES}
-    for key in overrides.keys() - known:
+    if unknown := overrides.keys() - known:
+        key = unknown.pop()
         mend = f" Use {own[key]!r}." if key in own else suggest(key, known)
         raise InputError(f"config key {key!r} means nothing to a {model_type} model.{mend}")
 

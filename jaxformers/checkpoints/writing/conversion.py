@@ -8,7 +8,17 @@ from typing import Any
 
 import jax
 
-from jaxformers.checkpoints.agreement import OUTPUTS, TOLERANCES, Difference, Row, Tally, padded, trial_rows, unpadded
+from jaxformers.checkpoints.agreement import (
+    OUTPUTS,
+    TOLERANCES,
+    Difference,
+    Row,
+    Tally,
+    is_within,
+    padded,
+    trial_rows,
+    unpadded,
+)
 from jaxformers.checkpoints.reading.assembly import assemble
 from jaxformers.checkpoints.reading.loading import check_conversion, load, open_checkpoint
 from jaxformers.checkpoints.writing.export import FILE_WRITERS, check_exportable, prepare_file
@@ -109,9 +119,9 @@ def _verified(actual: list[Row], expected: list[Row], dtype: str, rounds: bool) 
         tally.add(*pair)
     for found in (differences := tally.differences()):
         problem = f"{found.name} differs from the source's by up to {found.max_error:.3g} (cosine {found.cosine:.4f})"
-        if not (found.relative_error <= _RUINED if rounds else found._within(dtype, TOLERANCES[dtype])):
+        if not (found.relative_error <= _RUINED if rounds else is_within(found, dtype, TOLERANCES[dtype])):
             mend = "Use a wider --dtype, or check" if dtype != "float32" else "Check"
             raise CheckpointError(f"In {dtype}, {problem}, so nothing was written. {mend} the source's weights.")
-        if dtype != "float32" and not found._within(dtype, TOLERANCES[dtype]):
+        if dtype != "float32" and not is_within(found, dtype, TOLERANCES[dtype]):
             warnings.warn(f"{problem}, which is more than is usual for {dtype}.", stacklevel=2)
     return differences
