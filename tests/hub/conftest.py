@@ -114,6 +114,7 @@ def hub(tmp_path, monkeypatch):
     }
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(file_download, name, value, raising=False)  # Old versions keep copies there.
     monkeypatch.setattr(hf_api.api, "endpoint", server.url)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     impatient = types.SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})
