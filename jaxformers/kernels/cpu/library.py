@@ -2,13 +2,16 @@
 
 import ctypes
 import functools
+import re
+import warnings
 from pathlib import Path
 
 import jax
 
 _TARGETS = ("int8_product", "float_product", "attention", "layer_norm")
-# A plain shared library needs no CPython ABI, so one build serves every Python and every later jaxlib.
+# A plain shared library needs no CPython ABI, so one build serves every Python.
 _PATH = Path(__file__).with_name("libjaxformers.so")
+_HEADER = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
 
 
 @functools.cache
@@ -18,15 +21,47 @@ def _load() -> ctypes.CDLL | str:
         return "they were not built at install time; install again with a C++17 compiler on Linux or macOS"
     try:
         library = ctypes.CDLL(str(_PATH))
-    except OSError as error:
+        built_for = (library.jaxformers_ffi_major(), library.jaxformers_ffi_minor())
+    except (OSError, AttributeError) as error:
         return f"they do not load ({error}); install again"
     library.jaxformers_select.restype = ctypes.c_char_p
     if not library.jaxformers_select(b""):
         return "this CPU has neither AVX2 nor Arm's dot product"
-    for target in _TARGETS:
-        name = f"jaxformers_{target}"
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+    try:
+        # Until the CPU back end has started, JAX only queues a registration. One that XLA then refused would
+        # stop the back end from starting at all.
+        jax.devices("cpu")
+    except RuntimeError:
+        return "JAX runs without its CPU back end"
+    if not (_could_accept(built_for) and _register(library)):
+        reason = (
+            f"they were built for version {built_for[0]}.{built_for[1]} of XLA's custom-call interface, which the "
+            "installed jaxlib does not take; install a newer jaxformers, or the jaxlib that it was built with"
+        )
+        warnings.warn(f"XLA runs in place of the native kernels, more slowly: {reason}.", stacklevel=1)
+        return reason
     return library
+
+
+def _could_accept(built_for: tuple[int, int]) -> bool:
+    """Whether it is safe to offer XLA the kernels. Under another major version, even its query could crash."""
+    try:
+        header = _HEADER.read_text(encoding="utf-8")
+    except OSError:  # Some distributions leave the headers out.
+        return True
+    version = dict(re.findall(r"#define XLA_FFI_API_(MAJOR|MINOR) (\d+)", header))
+    return len(version) == 2 and built_for[0] == int(version["MAJOR"]) and built_for[1] <= int(version["MINOR"])
+
+
+def _register(library: ctypes.CDLL) -> bool:
+    """XLA also has an oldest version that it takes, which only its refusal tells."""
+    try:
+        for target in _TARGETS:
+            name = f"jaxformers_{target}"
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def why_unavailable() -> str | None:
