@@ -7,7 +7,9 @@ model's own files.
 import contextlib
 import functools
 import importlib.util
+import json
 import os
+import re
 import warnings
 from pathlib import Path
 from urllib.parse import quote
@@ -62,7 +64,7 @@ class Snapshot:
         return exists
 
     def offers(self, path: Path) -> bool:
-        """`has`, for an uncached file that a model can do without. With no Hub, it warns and does without."""
+        """`has`, for a file that a model can do without. With no Hub, it warns and does without."""
         file, formats = self._file(path), _weight_files()
         cached = [name for name in formats if (path.parent / name).is_file()] if path.name in formats else []
         if cached and formats.index(cached[0]) < formats.index(path.name):
@@ -85,6 +87,19 @@ class Snapshot:
             client.download(self.name, file, self._commit)
         except Exception as error:
             raise client.fetch_error(self.name, f"{file} of {self.name}", error) from None
+        if path.name == "modules.json":
+            self._download_stages(path)
+
+    def _download_stages(self, modules: Path) -> None:
+        """A cached modules.json without the stages that it lists would stop the model from loading offline."""
+        self.offers(modules.with_name("config_sentence_transformers.json"))
+        for name in _later_stages(modules):
+            folder = modules.parent / name
+            self.offers(folder / "config.json")
+            for weights in _weight_files():
+                if self.offers(folder / weights):
+                    self.download(folder / weights)
+                    break
 
     def _file(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
@@ -152,6 +167,14 @@ def _first_download(name: str, revision: str | None) -> Path | None:
         if client.serves(name, file, revision):
             return client.download(name, file, revision).parent
     return None
+
+
+def _later_stages(modules: Path) -> list[str]:
+    """The folders of the small stages that follow the transformer."""
+    try:
+        return [stage["path"] for stage in json.loads(modules.read_bytes())[1:] if re.fullmatch(r"\w+", stage["path"])]
+    except (ValueError, LookupError, TypeError, RecursionError):  # Whoever reads the file says what is wrong.
+        return []
 
 
 @functools.cache

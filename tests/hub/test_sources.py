@@ -61,6 +61,15 @@ def test_a_newer_commit_leaves_the_cached_one_in_use(hub):
     assert Path(hf_hub_download(NAME, "flax_model.msgpack", local_files_only=True)).parent.name == old
 
 
+def test_a_recipe_is_cached_whole(hub):
+    dense = {"2_Dense/config.json": {}, "2_Dense/model.safetensors": b"weights"}
+    modules = [*RECIPE["modules.json"], {"path": "2_Dense", "type": "sentence_transformers.models.Dense"}]
+    hub.publish(NAME, MODEL | dense | {"modules.json": modules})
+    files = open_source(NAME)
+    files.json("modules.json", list)
+    assert all((files.folder / file).is_file() for file in RECIPE | dense)
+
+
 def test_a_partial_snapshot_is_not_made_to_look_broken(hub):
     hub.publish(NAME, MODEL)
     fill("config.json")
