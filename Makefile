@@ -1,21 +1,29 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 NATIVE := $(wildcard jaxformers/kernels/cpu/*.h jaxformers/kernels/cpu/*.cc) setup.py
 
-.PHONY: demo test test-all test-rest lint bench gpu-check
+# Without bytecode, each process that a test starts would parse the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-all test-rest answers lint bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed-dev
-	$(PYTEST) -m "not hub and not slow"
+	$(PYTEST) --quick-compiler -m "not hub and not slow"
 
 test-all: test test-rest
 
-# Real checkpoints, sanitizers, the Arm emulator and the long runs.
+# First the docs, notebooks, sanitizers, Arm emulator and long runs. Then real checkpoints, on the default compiler.
 test-rest: .venv/installed-dev
-	$(PYTEST) -m "hub or slow"
+	$(PYTEST) --quick-compiler -m "slow and not optimized"
+	$(PYTEST) -m "optimized or hub and not slow"
+
+# Stores PyTorch's answers, for where it is not installed. For some tests only: make answers ARGS=tests/models
+answers: .venv/installed-dev
+	$(BIN)/pytest --quick-compiler -m "not hub and not slow" --record $(if $(ARGS),more $(ARGS),all)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -6,33 +8,93 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ["JAXFORMERS_CACHE"] = "off"
 os.environ.pop("JAXFORMERS_CACHE_MB", None)
 os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
-if "PYTEST_XDIST_WORKER" in os.environ:  # PyTorch's threads spin, and would starve the other workers.
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The idle threads of PyTorch and NumPy spin, and would starve the other workers.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import hypothesis
 import jax
 import pytest
 
-from tests import tiny
+from tests import answers, resources, skips, stand_ins
 
 # Silent broadcasts and promotions are faults here.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_num_cpu_devices", 4)
+# Under pytest the stack is deep, and writing it beside every operation slows lowering.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+
+# JAX, PyTorch and transformers keep a million objects alive, which each full collection would walk.
+gc.set_threshold(100_000)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
+# A tiny program takes far longer to compile than to run. These keep XLA's passes, and cut the work on machine code.
+QUICK_COMPILER = (
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_cpu_opt_preset=FAST_COMPILE",
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
+)
+
+
+def pytest_addoption(parser, pluginmanager):
+    pluginmanager.register(skips)
+    parser.addoption("--quick-compiler", action="store_true", help="do not optimize XLA's machine code")
+    parser.addoption("--without-pytorch", action="store_true", help="hide PyTorch, and use its stored answers")
+    parser.addoption(
+        "--record",
+        choices=["all", "more"],
+        help="store PyTorch's answers: 'all' also drops those that no test of this run asked for",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "optimized: CI runs it on XLA's default compiler, whose faults or speed matter to it"
+    )
+    if config.getoption("quick_compiler") and QUICK_COMPILER[0] not in os.environ.get("XLA_FLAGS", ""):
+        os.environ["XLA_FLAGS"] = " ".join([*QUICK_COMPILER, os.environ.get("XLA_FLAGS", "")]).strip()
+    if config.getoption("without_pytorch"):
+        sys.modules.update(dict.fromkeys(["torch", "transformers", "sentence_transformers"]))
+    answers.recording = bool(config.getoption("record"))
+    if answers.recording and (config.getoption("numprocesses", None) or not resources.has_pytorch()):
+        raise pytest.UsageError("--record needs PyTorch, and one process")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The kernels that a CPU runs are compared with their references as users compile both."""
+    for item in items:
+        is_simulated = "pallas" in item.name or "cudnn" in item.name or item.path.name == "test_choice.py"
+        if item.path.parent.name == "kernels" and not is_simulated and not item.get_closest_marker("slow"):
+            item.add_marker("optimized")
+
+
+def pytest_sessionfinish(session, exitstatus):
+    if answers.recording:
+        answers.save(drop_unused=session.config.getoption("record") == "all" and exitstatus == 0)
+
+
+@pytest.fixture
+def pytorch():
+    return resources.reference("torch")
+
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """`checkpoint(model_type, head, **config)` gives a tiny PyTorch model and its folder. Change neither."""
+    """`checkpoint(model_type, head, **config)` gives a tiny PyTorch model and its folder. Change neither.
+
+    Without PyTorch the folder is the same, and the model serves only as an argument of `@recorded` functions.
+    """
     made = {}
 
     def make(model_type, head="lm", **config):
         key = (model_type, head, repr(config))
         if key not in made:
-            made[key] = tiny.write(tmp_path_factory.mktemp(model_type), model_type, head, **config)
+            made[key] = stand_ins.make(tmp_path_factory.mktemp(model_type), model_type, head, **config)
         return made[key]
 
     return make

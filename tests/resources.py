@@ -1,5 +1,6 @@
 """Things from outside the repository that some tests need. A test skips where one is missing."""
 
+import importlib.util
 import os
 from pathlib import Path
 
@@ -16,6 +17,8 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 def data_path(name):
     folder = os.environ.get("JAXFORMERS_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")
     path = Path(folder) / name
+    if not Path(folder).exists():
+        pytest.skip("there is no folder of test data: point JAXFORMERS_TEST_DATA at one")
     if not path.exists():
         pytest.skip(f"{name} is absent: point JAXFORMERS_TEST_DATA at the folder that holds it")
     return path
@@ -26,10 +29,18 @@ def on_hub(name):
     try:
         open_source(name)
     except CheckpointError as error:
-        pytest.skip(f"checkpoint unavailable: {error}")
+        pytest.skip(f"{name} is unavailable: {error}")
     return name
+
+
+def has_pytorch():
+    return importlib.util.find_spec("torch") is not None
 
 
 def reference(module):
     """PyTorch, transformers or sentence-transformers, which give the expected values."""
     return pytest.importorskip(module, reason=f"{module} is not installed")
+
+
+# For tests of code that itself calls PyTorch, where no stored answer can stand in.
+needs_pytorch = pytest.mark.usefixtures("pytorch")

@@ -1,20 +1,25 @@
 """Tiny random checkpoints that transformers writes, and PyTorch's answers for them.
 
 Biases and norm scales are random and several matrices are square, since zeros, ones and unequal shapes
-hide most conversion faults.
+hide most conversion faults. A new family needs a line in CONFIGS, one in TOKENIZERS, and then `make answers`.
 """
 
+import functools
 import json
 import string
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tests.answers import recorded
 from tests.resources import reference
 
 VOCAB, WINDOW, WIDTH = 300, 48, 32
 END = 256
+# The characters that stand for bytes in GPT-2's vocabulary.
+_BYTES = [chr(code) for code in (*range(33, 127), *range(161, 173), *range(174, 324))]
 
 _DECODER = {"n_embd": WIDTH, "n_layer": 2, "n_head": 4, "n_positions": WINDOW}
 _ENCODER = {
@@ -50,38 +55,42 @@ class Tiny(NamedTuple):
     folder: Path
 
 
-def build(model_type, head="lm", seed=0, **config):
-    """A PyTorch model. The head "lm" is whichever language head the architecture has."""
-    torch, transformers = reference("torch"), reference("transformers")
+def settings(model_type, head="lm", **config):
+    """(transformers' class, the config's keys). The head "lm" is whichever language head the architecture has."""
     if head == "lm":
         head = "causal-lm" if model_type in DECODERS else "masked-lm"
-    config = transformers.AutoConfig.for_model(model_type, **{"vocab_size": VOCAB} | CONFIGS[model_type] | config)
-    model = getattr(transformers, _AUTO_CLASSES[head]).from_config(config, attn_implementation="eager")
-    torch.manual_seed(seed)
+    return _AUTO_CLASSES[head], {"vocab_size": VOCAB} | CONFIGS[model_type] | config
+
+
+def draw(name, shape, seed=0):
+    """A weight's values, which need no PyTorch."""
+    is_scale = len(shape) == 1 and name.endswith("weight")
+    # CTRL multiplies its table by the root of the width, and would then only ever echo its input.
+    spread = 0.04 if name.endswith("w.weight") else min(0.25, 1.5 / shape[-1] ** 0.5)
+    values = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(shape, np.float32)
+    values *= spread
+    values += is_scale
+    return values
+
+
+def build(model_type, head="lm", seed=0, **config):
+    """A PyTorch model."""
+    torch, transformers = reference("torch"), reference("transformers")
+    auto_class, keys = settings(model_type, head, **config)
+    config = transformers.AutoConfig.for_model(model_type, **keys)
+    model = getattr(transformers, auto_class).from_config(config, attn_implementation="eager")
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            is_scale = weight.ndim == 1 and name.endswith("weight")
-            # CTRL multiplies its table by the root of the width, and would then only ever echo its input.
-            spread = 0.04 if name.endswith("w.weight") else min(0.25, 1.5 / weight.shape[-1] ** 0.5)
-            weight.normal_(float(is_scale), spread)
+            weight.copy_(torch.from_numpy(draw(name, tuple(weight.shape), seed)))
+    torch.manual_seed(seed)  # For layers that the caller adds.
     return model.eval()
 
 
 def write(folder, model_type, head="lm", **config):
+    """A checkpoint that the caller may change. It needs PyTorch, which the `checkpoint` fixture does not."""
     model = build(model_type, head, **config)
     model.save_pretrained(folder)
-    if model_type == "gpt2":
-        write_byte_tokenizer(folder)
-    elif model_type == "ctrl":
-        write_ctrl_tokenizer(folder)
-    elif model_type == "roberta":
-        write_roberta_tokenizer(folder)
-    elif model_type == "xlm-roberta":
-        write_unigram_tokenizer(folder)
-    elif model_type == "distilbert":
-        write_wordpiece_tokenizer(folder, "DistilBertTokenizer")
-    else:
-        write_wordpiece_tokenizer(folder)
+    TOKENIZERS[model_type](folder)
     return Tiny(model, folder)
 
 
@@ -105,25 +114,41 @@ def write_wordpiece_tokenizer(folder, name="BertTokenizer"):
 
 def write_byte_tokenizer(folder):
     """Every byte, the end token, and a few tokens of two letters."""
-    from tokenizers.pre_tokenizers import ByteLevel
-
     merges = [(a, b) for a in "\u0120tae" for b in "abcdefghijk"][: VOCAB - END - 1]
-    tokens = [*sorted(ByteLevel.alphabet()), "<|endoftext|>", *(a + b for a, b in merges)]
+    tokens = [*_BYTES, "<|endoftext|>", *(a + b for a, b in merges)]
     _write_bpe(folder, tokens, merges, "GPT2Tokenizer")
 
 
 def write_roberta_tokenizer(folder):
-    from tokenizers.pre_tokenizers import ByteLevel
-
     merges = [("\u0120", letter) for letter in string.ascii_lowercase]
-    tokens = ["<s>", "<pad>", "</s>", "<unk>", *sorted(ByteLevel.alphabet()), *(a + b for a, b in merges), "<mask>"]
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", *_BYTES, *(a + b for a, b in merges), "<mask>"]
     _write_bpe(folder, tokens, merges, "RobertaTokenizer")
 
 
 def write_unigram_tokenizer(folder):
     pieces = [*string.ascii_letters, *string.digits, *".,:?!\u2581", *(f"\u2581{c}" for c in string.ascii_letters)]
     vocab = [(token, 0.0) for token in ("<s>", "<pad>", "</s>", "<unk>")] + [(piece, -3.0) for piece in pieces]
-    reference("transformers").XLMRobertaTokenizer(vocab=[*vocab, ("<mask>", 0.0)]).save_pretrained(folder)
+    vocab.append(("<mask>", 0.0))
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    spaces = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": "always", "split": True}
+    start, end = ({"SpecialToken": {"id": token, "type_id": 0}} for token in ("<s>", "</s>"))
+    first, second = ({"Sequence": {"id": part, "type_id": 0}} for part in "AB")
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [{"id": i, "content": t, **flags} for i, (t, _) in enumerate(vocab) if t.startswith("<")],
+        "normalizer": None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, spaces]},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [start, first, end],
+            "pair": [start, first, end, end, second, end],
+            "special_tokens": {t: {"id": t, "ids": [i], "tokens": [t]} for i, t in ((0, "<s>"), (2, "</s>"))},
+        },
+        "decoder": spaces,
+        "model": {"type": "Unigram", "unk_id": 3, "vocab": vocab, "byte_fallback": False},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "XLMRobertaTokenizer"}))
 
 
 def write_ctrl_tokenizer(folder):
@@ -137,6 +162,16 @@ def _write_bpe(folder, tokens, merges, name):
     (folder / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate(tokens)}))
     (folder / "merges.txt").write_text("#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in merges), "utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": name}))
+
+
+TOKENIZERS = {
+    "bert": write_wordpiece_tokenizer,
+    "roberta": write_roberta_tokenizer,
+    "xlm-roberta": write_unigram_tokenizer,
+    "distilbert": functools.partial(write_wordpiece_tokenizer, name="DistilBertTokenizer"),
+    "gpt2": write_byte_tokenizer,
+    "ctrl": write_ctrl_tokenizer,
+}
 
 
 def random_rows(lengths, seed=0, vocab=VOCAB):
@@ -153,6 +188,7 @@ def pad(rows, left=False):
     return ids, mask
 
 
+@recorded
 def torch_outputs(model, ids, mask=None, **inputs):
     """PyTorch's outputs as a dict of NumPy arrays, or of lists of them."""
     torch = reference("torch")

@@ -8,6 +8,7 @@ from flax import serialization, traverse_util
 from safetensors.numpy import save_file
 
 from tests.resources import reference
+from tests.stand_ins import state_of as state_of
 
 FILES = {
     "safetensors": "model.safetensors",
@@ -19,10 +20,6 @@ FILES = {
 SHARDED = ("safetensors-sharded", "bin-sharded", "msgpack-sharded")
 FORMATS = (*FILES, *SHARDED)
 ANY_ARCHITECTURE = tuple(format for format in FORMATS if format != "npz")
-
-
-def state_of(model):
-    return {name: value.numpy().copy() for name, value in model.state_dict().items()}
 
 
 def write(folder, format, state, config):

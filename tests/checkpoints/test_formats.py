@@ -13,6 +13,7 @@ import pytest
 import jaxformers as jf
 from jaxformers.models.registry import ARCHITECTURES
 from tests import tiny
+from tests.answers import recorded
 from tests.checkpoints.formats import ANY_ARCHITECTURE, FORMATS, state_of, write
 from tests.resources import reference
 
@@ -24,9 +25,18 @@ formats_with_heads = pytest.mark.parametrize("format", ANY_ARCHITECTURE)
 
 
 def assert_matches(model, torch_model):
-    expected, output = tiny.torch_outputs(torch_model, IDS), model(IDS)
+    assert_gives(model, tiny.torch_outputs(torch_model, IDS))
+
+
+def assert_gives(model, expected):
+    output = model(IDS)
     for name in ("logits",) if "logits" in expected else expected:
         tiny.assert_close(getattr(output, name), expected[name])
+
+
+@recorded
+def outputs_of_rounded_weights(model, dtype, ids):
+    return tiny.torch_outputs(copy.deepcopy(model).to(getattr(reference("torch"), dtype)).float(), ids)
 
 
 def without(state, *parts):
@@ -97,7 +107,7 @@ def test_the_files_type_does_not_decide_the_models(checkpoint, tmp_path, format,
     state = {name: value.astype(getattr(ml_dtypes, dtype, dtype)) for name, value in state_of(original).items()}
     model = jf.load(write(tmp_path, format, state, original.config.to_dict() | {"dtype": dtype}))
     assert model.dtype == "float32"
-    assert_matches(model, copy.deepcopy(original).to(getattr(reference("torch"), dtype)).float())
+    assert_gives(model, outputs_of_rounded_weights(original, dtype, IDS))
     table = np.asarray(jf.load(tmp_path, dtype=dtype).backbone.words.weight.get_value())
     assert table.tobytes() == state["embeddings.word_embeddings.weight"].tobytes()
 
@@ -136,13 +146,13 @@ def test_a_head_that_is_lacking_needs_a_key(checkpoint):
     )
     assert first.logits.shape == (2, 3)
     assert np.array_equal(first.logits, again.logits) and not np.allclose(first.logits, other.logits)
-    tiny.assert_close(first.last_hidden_state, tiny.torch_outputs(original.bert, IDS)["last_hidden_state"])
+    tiny.assert_close(first.last_hidden_state, tiny.torch_outputs(original.base_model, IDS)["last_hidden_state"])
 
 
 def test_a_key_replaces_a_trained_head_only_when_it_does_not_fit(checkpoint):
     (original, folder), key = checkpoint("bert", "sequence-classification"), jax.random.key(0)
     assert_matches(jf.load(folder, key=key), original)
-    assert_matches(jf.load(folder, head=None), original.bert)
+    assert_matches(jf.load(folder, head=None), original.base_model)
     with pytest.raises(ValueError, match=r"classifier.weight is float32\[2, 32\], not float\[5, 32\]"):
         jf.load(folder, config={"num_labels": 5})
     assert jf.load(folder, config={"num_labels": 5}, key=key)(IDS).logits.shape == (2, 5)

@@ -122,11 +122,18 @@ def in_foreground():
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 @pytest.mark.usefixtures("in_foreground")
-@pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
-@pytest.mark.parametrize("command", [["generate", "--max-new-tokens", "2", "--file"], ["score"]], ids=lambda c: c[0])
+@pytest.mark.parametrize(
+    ("command", "ending"),
+    [
+        ("generate --max-new-tokens 2 --file", "interrupt"),
+        ("score", "closed pipe"),
+        pytest.param("generate --max-new-tokens 2 --file", "closed pipe", marks=pytest.mark.slow),
+        pytest.param("score", "interrupt", marks=pytest.mark.slow),
+    ],
+)
 def test_ctrl_c_or_a_closed_pipe_ends_a_command_quietly(command, ending, tmp_path):
     (tmp_path / "in.txt").write_text("the cat\n" * 300_000)
-    arguments = [*COMMAND, *command, tmp_path / "in.txt", "--model", DECODER]
+    arguments = [*COMMAND, *command.split(), tmp_path / "in.txt", "--model", DECODER]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         assert b"the cat" in process.stdout.readline()
         if ending == "interrupt":

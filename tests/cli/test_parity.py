@@ -2,6 +2,9 @@ import json
 
 import jaxformers as jf
 from jaxformers.cli import main
+from tests.resources import needs_pytorch
+
+pytestmark = needs_pytorch
 
 
 def test_the_table_and_the_status(checkpoint, capsys):

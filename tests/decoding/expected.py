@@ -1,11 +1,15 @@
 """What transformers generates."""
 
+from tests.answers import recorded
 from tests.resources import reference
 
 
-def transformers_generate(model, prompt, **options):
+@recorded
+def transformers_generate(model, prompt, tokenizer_folder=None, **options):
     """[(token ids, beam score or None)] for one prompt alone."""
     torch = reference("torch")
+    if tokenizer_folder is not None:
+        options["tokenizer"] = reference("transformers").AutoTokenizer.from_pretrained(tokenizer_folder)
     ids = torch.tensor([prompt])
     out = model.generate(
         ids,
@@ -28,6 +32,7 @@ def assert_same_generations(ours, theirs):
     assert all(score is None or abs(one.score - score) < 1e-3 for one, (_, score) in zip(ours, theirs, strict=True))
 
 
+@recorded
 def torch_scores(model, ids):
     """The log-probability of each token after the first."""
     torch = reference("torch")

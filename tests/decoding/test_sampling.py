@@ -8,17 +8,24 @@ import jaxformers as jf
 from jaxformers.decoding.options import Options
 from jaxformers.decoding.rules import make_rules
 from jaxformers.decoding.sampling import sample
+from tests.answers import recorded
 from tests.resources import reference
 from tests.tiny import VOCAB, assert_close, random_rows, torch_outputs
 
 SETTINGS = [(1.0, 50, 1.0), (0.6, 0, 0.8), (1.5, 5, 1.0), (2.0, 100, 0.9), (1.0, 0, 1.0), (1.0, 20, 0.01)]
 
 
+@recorded
 def filtered_by_transformers(logits, temperature, top_k, top_p):
     torch, transformers = reference("torch"), reference("transformers")
     scores = torch.tensor(logits[None] / temperature)
     scores = transformers.TopKLogitsWarper(top_k or len(logits))(None, scores)
     return scipy.special.softmax(transformers.TopPLogitsWarper(top_p)(None, scores)[0].double().numpy())
+
+
+@recorded
+def next_token_distribution(model, ids, **options):
+    return filtered_by_transformers(torch_outputs(model, [ids])["logits"][0, -1], **options)
 
 
 @pytest.mark.parametrize(("temperature", "top_k", "top_p"), SETTINGS)
@@ -41,7 +48,7 @@ def test_sampled_frequencies_match(checkpoint, temperature, top_k, top_p):
         [5, 6, 7], do_sample=True, seed=0, max_new_tokens=1, num_return_sequences=3200, **options
     )
     counts = np.bincount([result.token_ids[0] for result in results], minlength=VOCAB)
-    expected = filtered_by_transformers(torch_outputs(torch_model, [[5, 6, 7]])["logits"][0, -1], **options)
+    expected = next_token_distribution(torch_model, [5, 6, 7], **options)
     assert not counts[expected == 0].any()
     assert scipy.stats.chisquare(counts[expected > 0], expected[expected > 0] * 3200).pvalue > 0.001
 

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 from hypothesis import given
@@ -14,8 +16,9 @@ advance = jax.jit(Stops.advance)
 
 
 class Speller:
-    _spaces_after_words = False
-    _spelling = PIECES.__getitem__
+    """As much of a tokenizer as a transcript uses."""
+
+    _codec = SimpleNamespace(spaces_after_words=False, spelling=PIECES.__getitem__)
 
 
 @given(STOPS, TOKENS)

@@ -1,3 +1,5 @@
+import copy
+
 import jax
 import numpy as np
 import pytest
@@ -5,9 +7,30 @@ from flax import nnx
 
 import jaxformers as jf
 from tests import tiny
+from tests.answers import recorded
 from tests.resources import reference
 
 CLEAN, CORRUPT = (np.array([row]) for row in tiny.random_rows([7, 7]))
+
+
+@recorded
+def patched_by_hooks(model, projection, inner, clean, corrupt):
+    torch, model = reference("torch"), copy.deepcopy(model)
+    projection, inner, head = model.get_submodule(projection), model.get_submodule(inner), slice(16, 24)
+    kept = []
+    with projection.register_forward_pre_hook(lambda _, inputs: kept.append(inputs[0])):
+        tiny.torch_outputs(model, clean)
+
+    def patch(_, inputs):
+        return torch.cat([inputs[0][..., :16], kept[0][..., head], inputs[0][..., 24:]], -1)
+
+    with projection.register_forward_pre_hook(patch), inner.register_forward_hook(lambda *x: x[2] * 0 + 0.25):
+        return tiny.torch_outputs(model, corrupt)["logits"]
+
+
+@recorded
+def parameter_count(model):
+    return model.num_parameters()
 
 
 @pytest.mark.parametrize(
@@ -18,17 +41,8 @@ CLEAN, CORRUPT = (np.array([row]) for row in tiny.random_rows([7, 7]))
     ],
 )
 def test_a_patched_run_matches_pytorchs_hooks(checkpoint, model_type, projection, inner):
-    torch, (theirs, folder) = reference("torch"), checkpoint(model_type)
-    projection, inner, head = theirs.get_submodule(projection), theirs.get_submodule(inner), slice(16, 24)
-    kept = []
-    with projection.register_forward_pre_hook(lambda _, inputs: kept.append(inputs[0])):
-        tiny.torch_outputs(theirs, CLEAN)
-
-    def patch(_, inputs):
-        return torch.cat([inputs[0][..., :16], kept[0][..., head], inputs[0][..., 24:]], -1)
-
-    with projection.register_forward_pre_hook(patch), inner.register_forward_hook(lambda *x: x[2] * 0 + 0.25):
-        expected = tiny.torch_outputs(theirs, CORRUPT)["logits"]
+    theirs, folder = checkpoint(model_type)
+    expected = patched_by_hooks(theirs, projection, inner, CLEAN, CORRUPT)
     assert np.abs(expected - tiny.torch_outputs(theirs, CORRUPT)["logits"]).max() > 0.1
 
     @jax.jit
@@ -73,7 +87,7 @@ def test_mistakes_are_named(checkpoint, options, message):
 
 def test_repr_is_a_summary(checkpoint):
     theirs, folder = checkpoint("gpt2")
-    model, count = jf.load(folder), theirs.num_parameters()
+    model, count = jf.load(folder), parameter_count(theirs)
     summary = f"Model(gpt2, head='causal-lm', {count:,} parameters, float32, {count * 4 / 1000:.1f} kB"
     assert repr(model) == str(model) == f"{summary}, on cpu:0)"
     assert repr(jax.eval_shape(lambda: model)) == f"{summary})"

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jaxformers as jf
+from tests.resources import needs_pytorch
 
 pytest.importorskip("matplotlib")
 TOKENS = ["$a", "\u0120b$^$", "\n"]
@@ -27,6 +28,7 @@ def test_token_scores_are_the_bars():
         jf.inspection.plot_token_scores(TOKENS, [1, 2])
 
 
+@needs_pytorch
 def test_parity_has_a_point_for_each_layer(checkpoint):
     report = jf.check_parity(checkpoint("gpt2").folder, ["abc"])
     (line,) = jf.inspection.plot_parity(report).axes[0].lines

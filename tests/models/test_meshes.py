@@ -13,7 +13,10 @@ import jaxformers as jf
 from tests.tiny import assert_close, cosines, pad, random_rows
 
 SHAPES = {"data": {"data": 4}, "model": {"model": 4}, "both": {"data": 2, "model": 2}}
-each_shape = pytest.mark.parametrize("shape", SHAPES)
+# The mesh with both axes tries the code of each, so those with one are left to the long run.
+each_shape = pytest.mark.parametrize(
+    "shape", [pytest.param(name, marks=[] if name == "both" else pytest.mark.slow) for name in SHAPES]
+)
 ROWS = random_rows([9, 1, 5, 30, 7])
 IDS, MASK = pad(ROWS[:4])
 # Wide enough for int8 matrices to split into whole blocks.

@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 import jaxformers as jf
+from tests.answers import recorded
+from tests.resources import reference
+from tests.stand_ins import state_of
 from tests.tiny import DECODERS, VOCAB, WIDTH, WINDOW, assert_close, cosines, pad, random_rows, torch_outputs
 
 each_model = pytest.mark.parametrize("model_type", ["bert", *DECODERS])
@@ -17,6 +20,7 @@ IDS, MASK = pad(ROWS)
 REAL = MASK.astype(bool)
 
 
+@pytest.mark.optimized
 @each_model
 @pytest.mark.parametrize("implementation", [None, "xla"])
 def test_matches_pytorch_with_given_positions_and_types(checkpoint, model_type, implementation):
@@ -34,6 +38,7 @@ def test_matches_pytorch_with_given_positions_and_types(checkpoint, model_type, 
     assert not out.logits[~REAL].any() and not out.last_hidden_state[~REAL].any()
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("model_type", ["bert", "gpt2"])
 def test_a_mask_that_fills_exactly_one_vector_register_compiles(checkpoint, model_type):
     torch_model, folder = checkpoint(model_type)
@@ -88,6 +93,13 @@ def test_cached_logits_equal_pytorchs_uncached(checkpoint, model_type):
     assert np.isnan(logits[0]).all() and np.isfinite(logits[1:]).all()
 
 
+@recorded
+def word_table_gradient(model, ids):
+    torch = reference("torch")
+    loss = model(torch.tensor(ids)).logits.square().mean()
+    return torch.autograd.grad(loss, model.get_input_embeddings().weight)[0].numpy()
+
+
 @each_model
 def test_jit_vmap_and_grad_take_the_model_as_an_argument(checkpoint, model_type):
     torch_model, folder = checkpoint(model_type)
@@ -97,12 +109,9 @@ def test_jit_vmap_and_grad_take_the_model_as_an_argument(checkpoint, model_type)
     assert_close(jax.vmap(lambda m, row: m(row).logits, (None, 0))(model, ids), expected)
     assert_close(jax.jit(model)(ids).logits, expected)
 
-    import torch
-
-    table = torch_model.get_input_embeddings().weight
-    (slope,) = torch.autograd.grad(torch_model(torch.tensor(ids)).logits.square().mean(), table)
+    slope = word_table_gradient(torch_model, ids)
     grads = jax.jit(jax.grad(lambda m: (m(ids).logits ** 2).mean()))(model)
-    assert_close(grads.backbone.words.weight[...], slope.numpy(), 1e-3 * float(slope.abs().max()))
+    assert_close(grads.backbone.words.weight[...], slope, 1e-3 * np.abs(slope).max())
 
 
 def test_new_weights_of_the_same_shapes_compile_nothing(checkpoint):
@@ -124,7 +133,7 @@ def test_a_fully_masked_row_is_zero_and_leaves_gradients_finite(checkpoint):
 def test_embeddings_stand_in_for_ids_and_a_key_turns_dropout_on(checkpoint):
     torch_model, folder = checkpoint("ctrl")
     model = jf.load(folder)
-    embeds = torch_model.get_input_embeddings().weight.detach().numpy()[IDS]
+    embeds = state_of(torch_model)["transformer.w.weight"][IDS]
     assert_close(model(inputs_embeds=embeds).logits, torch_outputs(torch_model, IDS)["logits"])
     first, again, other = (model(IDS, key=jax.random.key(seed)).logits for seed in (0, 0, 1))
     assert np.array_equal(first, again) and not np.allclose(first, other)
@@ -163,6 +172,7 @@ def test_under_jit_a_bad_row_is_nan(checkpoint, dtype):
     assert np.isfinite(logits[0]).all() and np.isnan(logits[1:, 1:]).all()
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_16_bit_step_never_widens_a_matrix(checkpoint, dtype):
     if jf.kernels.cpu.library.why_unavailable():

@@ -10,7 +10,7 @@ import jaxformers as jf
 from jaxformers.checkpoints.agreement import Tally
 from jaxformers.models.registry import ARCHITECTURES
 from tests import tiny
-from tests.resources import BERT, GPT2, MINILM, on_hub, reference
+from tests.resources import BERT, GPT2, MINILM, needs_pytorch, on_hub, reference
 
 LAYERS = ["embeddings", "layer 0", "layer 1"]
 
@@ -20,6 +20,7 @@ def names(report):
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
+@needs_pytorch
 def test_every_architecture_passes(checkpoint, model_type):
     report = jf.check_parity(checkpoint(model_type).folder)
     assert report.passed and report and report.first_failure is None, report
@@ -34,6 +35,7 @@ def test_every_architecture_passes(checkpoint, model_type):
         ("gpt2", "sequence-classification", ["logits"]),
     ],
 )
+@needs_pytorch
 def test_heads_on_given_texts(checkpoint, model_type, head, outputs):
     report = jf.check_parity(checkpoint(model_type, head).folder, ["the cat", "", "far too long " * 30])
     assert report.passed, report
@@ -49,6 +51,7 @@ def test_heads_on_given_texts(checkpoint, model_type, head, outputs):
         ("gpt2", "lm", "transformer.h.0.attn.c_proj.weight", "layer 0"),
     ],
 )
+@needs_pytorch
 def test_a_transposed_weight_is_traced_to_its_layer(checkpoint, tmp_path, model_type, head, tensor, blamed):
     folder = checkpoint(model_type, head).folder
     file = shutil.copytree(folder, tmp_path / "copy") / "model.safetensors"
@@ -59,6 +62,7 @@ def test_a_transposed_weight_is_traced_to_its_layer(checkpoint, tmp_path, model_
     assert f"Failed: {blamed} is the first" in str(report)
 
 
+@needs_pytorch
 def test_the_built_in_texts_try_the_second_segment(checkpoint):
     folder = checkpoint("bert", None).folder
     model = jf.load(folder)
@@ -67,6 +71,7 @@ def test_the_built_in_texts_try_the_second_segment(checkpoint):
     assert jf.check_parity(model, reference=folder).first_failure == "embeddings"
 
 
+@needs_pytorch
 def test_rounding_is_held_to_its_own_tolerance(checkpoint):
     folder = checkpoint("gpt2").folder
     report = jf.check_parity(folder, dtype="bfloat16")
@@ -87,6 +92,7 @@ def test_the_figures_by_hand():
         assert not difference(wrong, [3000, 1])._within("float32", 1e-3)
 
 
+@needs_pytorch
 def test_what_cannot_be_compared_is_refused(checkpoint, tmp_path):
     folder = checkpoint("bert").folder
     jf.save(jf.load(folder), tmp_path)

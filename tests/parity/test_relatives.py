@@ -10,7 +10,7 @@ import jaxformers as jf
 from tests import tiny
 from tests.resources import data_path, on_hub, reference
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.slow, pytest.mark.optimized]
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 NER = "dslim/bert-base-NER"

@@ -1,3 +1,4 @@
+import copy
 import warnings
 
 import chex
@@ -9,6 +10,9 @@ import jaxformers as jf
 from jaxformers.kernels.cpu import library
 from jaxformers.quantization import quantize as quantize_module
 from tests import tiny
+from tests.answers import recorded
+from tests.checkpoints.formats import state_of, write
+from tests.resources import reference
 from tests.tiny import VOCAB, cosines, pad, random_rows, torch_outputs
 
 IDS = np.array(random_rows([20] * 4))
@@ -28,16 +32,28 @@ def test_quantizes_from_id_batches_and_a_tied_head_shares_the_table(checkpoint, 
     assert sum(len(table) == -(-VOCAB // 64) for table in tables) == (1 if tied else 2)
 
 
-def test_calibration_tames_channels_a_thousand_times_the_rest(tmp_path):
-    torch_model = tiny.build("gpt2")
-    for block in torch_model.transformer.h:
-        block.ln_2.weight.data[:2] *= 1000
-        block.ln_2.bias.data[2] += 300
-        block.mlp.c_fc.weight.data[:2] /= 1000
-        block.mlp.c_fc.bias.data -= 300 * block.mlp.c_fc.weight.data[2]
-    torch_model.save_pretrained(tmp_path)
-    quantized = jf.quantize(jf.load(tmp_path), CALIBRATION)
-    assert cosines(quantized(IDS).logits, torch_outputs(torch_model, IDS)["logits"]).min() > 0.999
+def with_outliers(state):
+    for layer in range(2):
+        norm, up = f"transformer.h.{layer}.ln_2", f"transformer.h.{layer}.mlp.c_fc"
+        state[f"{norm}.weight"][:2] *= 1000
+        state[f"{norm}.bias"][2] += 300
+        state[f"{up}.weight"][:2] /= 1000
+        state[f"{up}.bias"] -= 300 * state[f"{up}.weight"][2]
+    return state
+
+
+@recorded
+def logits_with_outliers(model, ids):
+    model = copy.deepcopy(model)
+    with_outliers(model.state_dict())
+    return torch_outputs(model, ids)["logits"]
+
+
+def test_calibration_tames_channels_a_thousand_times_the_rest(checkpoint, tmp_path):
+    original = checkpoint("gpt2").torch
+    folder = write(tmp_path, "safetensors", with_outliers(state_of(original)), original.config)
+    quantized = jf.quantize(jf.load(folder), CALIBRATION)
+    assert cosines(quantized(IDS).logits, logits_with_outliers(original, IDS)).min() > 0.999
 
 
 def test_every_form_of_calibration_means_the_same(checkpoint):
@@ -53,6 +69,14 @@ def test_every_form_of_calibration_means_the_same(checkpoint):
         chex.assert_trees_all_close(centers(calibration), centers(texts), atol=1e-5)
 
 
+@recorded
+def embeddings_and_their_gradient(model, ids):
+    torch = reference("torch")
+    embeds = model.get_input_embeddings()(torch.tensor(ids)).detach().requires_grad_()
+    (gradient,) = torch.autograd.grad(model(inputs_embeds=embeds).logits[..., 7].sum(), embeds)
+    return embeds.detach().numpy(), gradient.numpy()
+
+
 def test_a_row_ignores_its_neighbours_and_inputs_have_gradients(checkpoint):
     torch_model, folder = checkpoint("bert")
     model = jf.load(folder)
@@ -60,12 +84,9 @@ def test_a_row_ignores_its_neighbours_and_inputs_have_gradients(checkpoint):
     other, _ = pad([IDS[0].tolist(), *random_rows([20] * 3, seed=5)])
     assert np.array_equal(quantized(IDS).logits[0], quantized(other).logits[0])
 
-    import torch
-
-    embeds = torch_model.get_input_embeddings()(torch.tensor(IDS)).detach().requires_grad_()
-    (expected,) = torch.autograd.grad(torch_model(inputs_embeds=embeds).logits[..., 7].sum(), embeds)
-    slope = jax.grad(lambda x: quantized(inputs_embeds=x).logits[..., 7].sum())(embeds.detach().numpy())
-    assert cosines(slope.ravel(), expected.numpy().ravel()) > 0.995
+    embeds, expected = embeddings_and_their_gradient(torch_model, IDS)
+    slope = jax.grad(lambda x: quantized(inputs_embeds=x).logits[..., 7].sum())(embeds)
+    assert cosines(slope.ravel(), expected.ravel()) > 0.995
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 import jaxformers as jf
 from jaxformers.runners import encoder as encoder_module
 from tests.compiles import compiled_programs
+from tests.stand_ins import state_of
 from tests.tiny import VOCAB, WIDTH, WINDOW, assert_close, random_rows, torch_outputs
 
 ROWS = random_rows([WINDOW, 1, 7, 20, 20])
@@ -29,11 +30,13 @@ def test_poolings_match_pytorch_row_by_row(checkpoint, model_type, use_pooler, p
         ]
     )
     if use_pooler:
-        weight, bias = (parameter.detach().numpy() for parameter in torch_model.pooler.parameters())
+        weight, bias = (state_of(torch_model)[f"pooler.dense.{part}"] for part in ("weight", "bias"))
         expected = np.tanh(expected @ weight.T + bias)
     assert_close(jf.Encoder(folder).encode(ROWS, types, positions, pooling=pooling, use_pooler=use_pooler), expected)
 
 
+@pytest.mark.slow
+@pytest.mark.optimized
 def test_a_thousand_lengths_compile_few_programs_and_then_none(checkpoint, monkeypatch):
     chex.clear_trace_counter()
     counted = chex.assert_max_traces(encoder_module._encode.__wrapped__, n=22)

@@ -15,6 +15,7 @@ import jaxformers as jf
 from jaxformers.decoding import loop
 from jaxformers.decoding.driver import Decoding
 from jaxformers.kernels.cpu import library
+from tests.answers import NotRecordedError
 from tests.decoding.expected import assert_same_generations, torch_scores, transformers_generate
 from tests.resources import reference
 from tests.tiny import END, VOCAB, WINDOW, assert_close, random_rows
@@ -50,6 +51,7 @@ def test_a_stream_computes_only_what_is_read(ctrl, monkeypatch):
     assert steps == [1, 1]
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(("prompts", "beams"), [(1, 1), (2, 1), (1, 3)])
 def test_the_compiled_loop_never_copies_the_cache(gpt2, monkeypatch, prompts, beams):
     if library.why_unavailable():
@@ -81,26 +83,36 @@ def test_a_stop_string_across_tokens_is_left_out(gpt2):
 
 def test_stop_strings_end_beams_as_in_transformers(gpt2, checkpoint):
     torch_model, folder = checkpoint("gpt2")
-    tokenizer = reference("transformers").AutoTokenizer.from_pretrained(folder)
     options = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 12, "suppress_tokens": list(range(94, 257))}
     options |= {"no_repeat_ngram_size": 1, "length_penalty": 0.0}
     options["stop_strings"] = [gpt2.generate("a", **options)[0].text[3:5]]
     results = gpt2.generate("a", **options)
     assert results[0].finish_reason == "stop"
-    assert_same_generations(
-        results, transformers_generate(torch_model, tokenizer.encode("a"), tokenizer=tokenizer, **options)
-    )
+    expected = transformers_generate(torch_model, gpt2.tokenizer.encode("a"), tokenizer_folder=folder, **options)
+    assert_same_generations(results, expected)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8"])
-@pytest.mark.parametrize("model_type", ["gpt2", "ctrl"])
+@pytest.mark.parametrize(
+    ("model_type", "dtype"),
+    [
+        ("gpt2", "int8"),
+        ("ctrl", "bfloat16"),
+        pytest.param("gpt2", "bfloat16", marks=pytest.mark.slow),
+        pytest.param("gpt2", "float16", marks=pytest.mark.slow),
+        pytest.param("ctrl", "float16", marks=pytest.mark.slow),
+        pytest.param("ctrl", "int8", marks=pytest.mark.slow),
+    ],
+)
 def test_every_mode_runs_in_every_dtype(checkpoint, model_type, dtype):
     torch_model, folder = checkpoint(model_type)
     generator, prompts = jf.Generator(jf.load(folder, dtype=dtype)), random_rows([9, 2])
     # Rounding may pick another token, but PyTorch must agree on how likely the chosen ones are.
     for mode in ({}, {"do_sample": True, "seed": 0}, {"num_beams": 2, "length_penalty": 0.0}):
         for prompt, result in zip(prompts, generator.generate(prompts, max_new_tokens=5, **mode), strict=True):
-            expected = torch_scores(torch_model, prompt + result.token_ids)[len(prompt) - 1 :].sum()
+            try:
+                expected = torch_scores(torch_model, prompt + result.token_ids)[len(prompt) - 1 :].sum()
+            except NotRecordedError:  # This processor or JAX rounded to a token that has no stored score.
+                reference("torch")
             assert result.score == pytest.approx(expected, abs=0.2)
 
 

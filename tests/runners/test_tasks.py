@@ -8,6 +8,7 @@ import pytest
 
 import jaxformers as jf
 from tests import tiny
+from tests.answers import recorded
 from tests.resources import reference
 
 TEXTS = ["the cat sat.", "a dog, 12 cats!", "no", "the cat, the cat: why?"]
@@ -15,10 +16,31 @@ SEQUENCE, TOKEN, SPAN = "sequence-classification", "token-classification", "ques
 BIO = dict(enumerate(["O", "B-PER", "I-PER", "B-<b>", "I-<b>"]))
 
 
-def pipeline(task, made, **options):
-    transformers = reference("transformers")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(made.folder)
-    return transformers.pipeline(task, made.torch, tokenizer=tokenizer, device="cpu", **options)
+@recorded
+def pipeline(task, made, inputs, **options):
+    (model, folder), transformers = made, reference("transformers")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    return transformers.pipeline(task, model, tokenizer=tokenizer, device="cpu")(inputs, **options)
+
+
+@recorded
+def ranked_by_cross_encoder(folder, query, documents):
+    return reference("sentence_transformers").CrossEncoder(str(folder), device="cpu").rank(query, documents)
+
+
+@recorded
+def best_span(made, question, context):
+    """(first character, last character + 1, score), from PyTorch's logits for every span."""
+    model, folder = made
+    encoded = reference("transformers").AutoTokenizer.from_pretrained(folder)(question, context)
+    segments = {"token_type_ids": [encoded["token_type_ids"]]} if model.config.model_type == "bert" else {}
+    logits = tiny.torch_outputs(model, [encoded["input_ids"]], **segments)
+    places = [at for at, part in enumerate(encoded.sequence_ids()) if part == 1]
+    starts, ends = (
+        np.exp(logits[name][0]) / np.exp(logits[name][0, [0, *places]]).sum() for name in ("start_logits", "end_logits")
+    )
+    score, first, last = max((starts[i] * ends[j], i, j) for i in places for j in places if i <= j)
+    return encoded.token_to_chars(first).start, encoded.token_to_chars(last).end, score
 
 
 def assert_same_classes(results, expected):
@@ -40,7 +62,7 @@ def assert_same_classes(results, expected):
 )
 def test_classifying_matches_the_pipeline(checkpoint, model_type, config):
     made = checkpoint(model_type, SEQUENCE, **config)
-    expected = pipeline("text-classification", made, top_k=None)(TEXTS)
+    expected = pipeline("text-classification", made, TEXTS, top_k=None)
     assert_same_classes(jf.Classifier(made.folder).classify(TEXTS), expected)
 
 
@@ -48,7 +70,7 @@ def test_classifying_matches_the_pipeline(checkpoint, model_type, config):
 def test_pairs_match_the_pipeline_and_cuts_are_counted(checkpoint, model_type):
     made, seconds = checkpoint(model_type, SEQUENCE, num_labels=3), ["a cat", "b " * 90, "", "c d " * 40]
     pairs = [{"text": text, "text_pair": second} for text, second in zip(TEXTS, seconds, strict=True) if second]
-    expected = pipeline("text-classification", made, top_k=None)(pairs, truncation=True, max_length=tiny.WINDOW)
+    expected = pipeline("text-classification", made, pairs, top_k=None, truncation=True, max_length=tiny.WINDOW)
     with pytest.warns(UserWarning, match=f"2 texts were cut .* {tiny.WINDOW} tokens") as caught:
         results = jf.Classifier(made.folder).classify(TEXTS, seconds)
     assert_same_classes(results[:2] + results[3:], expected)
@@ -58,7 +80,7 @@ def test_pairs_match_the_pipeline_and_cuts_are_counted(checkpoint, model_type):
 def test_a_model_without_segments_takes_pairs_from_berts_tokenizer(checkpoint):
     made = checkpoint("distilbert", SEQUENCE, num_labels=3)
     result = jf.Classifier(made.folder, tokenizer=checkpoint("bert").folder).classify("the cat", "a dog")
-    expected = pipeline("text-classification", made, top_k=None)([{"text": "the cat", "text_pair": "a dog"}])
+    expected = pipeline("text-classification", made, [{"text": "the cat", "text_pair": "a dog"}], top_k=None)
     assert_same_classes([result], expected)
 
 
@@ -73,16 +95,16 @@ def test_without_a_tokenizer_a_classifier_takes_ids(checkpoint):
 
 @pytest.mark.parametrize("form", ["default", "older", "old", "today"])
 def test_reranking_matches_the_cross_encoder(checkpoint, tmp_path, form):
-    identity, torch = "torch.nn.modules.linear.Identity", reference("torch")
+    identity = "torch.nn.modules.linear.Identity"
     configs = {
         "older": {"sbert_ce_default_activation_function": identity},
         "old": {"sentence_transformers": {"activation_fn": identity}},
     }
     folder = checkpoint("bert", SEQUENCE, num_labels=1, **configs.get(form, {})).folder
-    cross_encoder = reference("sentence_transformers").CrossEncoder
     if form == "today":
+        torch, cross_encoder = reference("torch"), reference("sentence_transformers").CrossEncoder
         cross_encoder(str(folder), activation_fn=torch.nn.Identity(), device="cpu").save(str(folder := tmp_path))
-    expected = cross_encoder(str(folder), device="cpu").rank("a cat?", TEXTS)
+    expected = ranked_by_cross_encoder(folder, "a cat?", TEXTS)
     ranking = jf.Reranker(folder).rerank("a cat?", TEXTS)
     assert [one.index for one in ranking] == [one["corpus_id"] for one in expected]
     tiny.assert_close([one.score for one in ranking], [one["score"] for one in expected])
@@ -107,7 +129,7 @@ def test_good_candidates_do_not_tie_in_16_bits(tmp_path, dtype, shift):
 
 def test_tagging_matches_the_pipeline(checkpoint):
     made = checkpoint("bert", TOKEN, id2label=BIO)
-    expected = pipeline("token-classification", made, aggregation_strategy="first")(TEXTS)
+    expected = pipeline("token-classification", made, TEXTS, aggregation_strategy="first")
     assert sum(map(len, expected)) > 3
     for text, entities, theirs in zip(TEXTS, jf.Tagger(made.folder).tag(TEXTS), expected, strict=True):
         assert [(e.label, e.start, e.end) for e in entities] == [
@@ -120,19 +142,9 @@ def test_tagging_matches_the_pipeline(checkpoint):
 @pytest.mark.parametrize("model_type", ["bert", "roberta"])
 def test_an_answer_is_the_best_span_by_pytorchs_logits(checkpoint, model_type):
     made, context = checkpoint(model_type, SPAN), "a b c d e f g h i j k l m n o p"
-    encoded = reference("transformers").AutoTokenizer.from_pretrained(made.folder)("who?", context)
-    logits = tiny.torch_outputs(
-        made.torch,
-        [encoded["input_ids"]],
-        **({"token_type_ids": [encoded["token_type_ids"]]} if model_type == "bert" else {}),
-    )
-    places = [at for at, part in enumerate(encoded.sequence_ids()) if part == 1]
-    starts, ends = (
-        np.exp(logits[name][0]) / np.exp(logits[name][0, [0, *places]]).sum() for name in ("start_logits", "end_logits")
-    )
-    score, first, last = max((starts[i] * ends[j], i, j) for i in places for j in places if i <= j)
+    start, end, score = best_span(made, "who?", context)
     answer = jf.Answerer(made.folder).answer("who?", context)
-    assert (answer.start, answer.end) == (encoded.token_to_chars(first).start, encoded.token_to_chars(last).end)
+    assert (answer.start, answer.end) == (start, end)
     assert (answer.text, answer.score) == (context[answer.start : answer.end], pytest.approx(score, rel=1e-3))
     assert list(dataclasses.asdict(answer)) == ["text", "start", "end", "score"]
     assert pickle.loads(pickle.dumps(answer))._repr_html_() == answer._repr_html_()
@@ -141,7 +153,7 @@ def test_an_answer_is_the_best_span_by_pytorchs_logits(checkpoint, model_type):
 @pytest.mark.parametrize(("model_type", "text"), [("bert", "[MASK] a " * 18), ("roberta", "the <mask> sat <mask>")])
 def test_filling_matches_the_pipeline(checkpoint, model_type, text):
     made = checkpoint(model_type, vocab_size={"bert": 84, "roberta": 287}[model_type])
-    expected = pipeline("fill-mask", made, top_k=3)(text)
+    expected = pipeline("fill-mask", made, text, top_k=3)
     for candidates, theirs in zip(jf.MaskFiller(made.folder).fill(text, top_k=3), expected, strict=True):
         assert [one.token for one in candidates] == [one["token_str"] for one in theirs]
         tiny.assert_close([one.score for one in candidates], [one["score"] for one in theirs])

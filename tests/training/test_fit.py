@@ -14,6 +14,7 @@ from jaxformers.training.batches import Batcher
 from jaxformers.training.examples import read_examples
 from jaxformers.training.step import compile_update, make_update, split
 from tests import tiny
+from tests.answers import recorded
 from tests.resources import reference
 
 ROWS = tiny.random_rows([9, 4, 40, 7, 2, 33, 21, 5, 30, 11])
@@ -38,6 +39,42 @@ def torch_loss(model, rows, labels):
     return model(torch.tensor(ids), attention_mask=torch.tensor(mask), labels=torch.tensor(labels)).loss
 
 
+@recorded
+def loss_in_pytorch(model, rows, labels):
+    return torch_loss(copy.deepcopy(model), rows, labels).item()
+
+
+@recorded
+def trained_in_pytorch(model, rows, classes):
+    """(each step's loss, the logits afterwards, the loss afterwards)"""
+    torch, model = reference("torch"), copy.deepcopy(model)
+    groups = [{"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": (n - 1) / 100} for n in (1, 2)]
+    optimizer, losses = torch.optim.AdamW(groups, 3e-3), []
+    schedule = reference("transformers").get_linear_schedule_with_warmup(optimizer, 1, 12)
+    for epoch in range(4):
+        for members in np.split(np.random.default_rng([0, epoch]).permutation(10), [4, 8]):
+            optimizer.zero_grad()
+            losses.append(torch_loss(model, [rows[i] for i in members], [classes[i] for i in members]))
+            losses[-1].backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            schedule.step()
+    logits = tiny.torch_outputs(model, *tiny.pad(rows))["logits"]
+    return [loss.item() for loss in losses], logits, torch_loss(model, rows, classes).item()
+
+
+@recorded
+def contrastive_loss_in_pytorch(model, rows):
+    """Summed over five pairs, in batches of three and two."""
+    torch = reference("torch")
+    means = torch.cat([model(torch.tensor([row]))[0].mean(1) for row in rows]).detach()
+    anchors, positives = torch.nn.functional.normalize(means).split(5)
+    return sum(
+        torch.nn.functional.cross_entropy(20 * a @ p.T, torch.arange(len(a)), reduction="sum").item()
+        for a, p in zip(anchors.split(3), positives.split(3), strict=True)
+    )
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -49,30 +86,17 @@ def torch_loss(model, rows, labels):
     ids=str,
 )
 def test_fit_follows_the_same_recipe_in_pytorch(classifier, options):
-    torch, theirs, model = reference("torch"), copy.deepcopy(classifier.torch), jf.load(classifier.folder)
+    theirs, model = classifier.torch, jf.load(classifier.folder)
     if "mesh" in options:
         options = {"mesh": jax.make_mesh(options["mesh"], ("data", "model"))}
     ids, mask = tiny.pad(ROWS)
     result = fit(model, epochs=4, learning_rate=3e-3, validation=DATA, **options)
     tiny.assert_close(model(ids, mask).logits, tiny.torch_outputs(theirs, ids, mask)["logits"])
 
-    groups = [
-        {"params": [p for p in theirs.parameters() if p.ndim == n], "weight_decay": (n - 1) / 100} for n in (1, 2)
-    ]
-    optimizer, losses = torch.optim.AdamW(groups, 3e-3), []
-    schedule = reference("transformers").get_linear_schedule_with_warmup(optimizer, 1, 12)
-    for epoch in range(4):
-        for members in np.split(np.random.default_rng([0, epoch]).permutation(10), [4, 8]):
-            optimizer.zero_grad()
-            losses.append(torch_loss(theirs, [ROWS[i] for i in members], [CLASSES[i] for i in members]))
-            losses[-1].backward()
-            torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
-            optimizer.step()
-            schedule.step()
-    tiny.assert_close(result.losses, [loss.item() for loss in losses])
-    logits = tiny.torch_outputs(theirs, ids, mask)["logits"]
+    losses, logits, last_loss = trained_in_pytorch(theirs, ROWS, CLASSES)
+    tiny.assert_close(result.losses, losses)
     tiny.assert_close(result.model(ids, mask).logits, logits)
-    expected = {"loss": torch_loss(theirs, ROWS, CLASSES).item(), "accuracy": np.mean(logits.argmax(-1) == CLASSES)}
+    expected = {"loss": last_loss, "accuracy": np.mean(logits.argmax(-1) == CLASSES)}
     assert len(result.evaluations) == 4
     assert result.evaluations[-1] == pytest.approx(expected, abs=1e-3)
     assert result.model.mesh == options.get("mesh")
@@ -94,18 +118,12 @@ def test_each_head_has_pytorchs_loss(checkpoint, model_type, head, config, label
     theirs, folder = checkpoint(model_type, head, **config)
     data = {"text": ROWS} | ({"label": labels} if labels else {})
     loss = jf.training.evaluate(jf.load(folder), data, batch_size=4)["loss"]
-    assert loss == pytest.approx(torch_loss(copy.deepcopy(theirs), ROWS, labels or ROWS).item(), rel=1e-4)
+    assert loss == pytest.approx(loss_in_pytorch(theirs, ROWS, labels or ROWS), rel=1e-4)
 
 
 def test_contrastive_loss_ignores_the_empty_places_of_a_batch(classifier):
-    torch = reference("torch")
     model = jf.load(classifier.folder, head="embedding", key=jax.random.key(0))
-    means = torch.cat([classifier.torch.bert(torch.tensor([row]))[0].mean(1) for row in ROWS]).detach()
-    anchors, positives = torch.nn.functional.normalize(means).split(5)
-    expected = sum(
-        torch.nn.functional.cross_entropy(20 * a @ p.T, torch.arange(len(a)), reduction="sum").item()
-        for a, p in zip(anchors.split(3), positives.split(3), strict=True)
-    )
+    expected = contrastive_loss_in_pytorch(classifier.torch.base_model, ROWS)
     loss = jf.training.evaluate(model, {"text": ROWS[:5], "pair": ROWS[5:]}, batch_size=3)["loss"]
     assert loss == pytest.approx(expected / 5, rel=1e-3)
 
@@ -146,6 +164,7 @@ def test_bfloat16_compute_on_a_16_bit_model_keeps_small_updates(classifier):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_remat_needs_less_memory():
     # Random weights will do, so this also runs on the newest JAX, whose compiler may have changed.
     sizes = {"model_type": "gpt2", "vocab_size": 8, "n_embd": 32, "n_layer": 4, "n_head": 4, "n_positions": 48}
