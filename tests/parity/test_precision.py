@@ -9,7 +9,12 @@ from tests import published
 from tests.resources import BERT, GPT2, data_path, on_hub, reference
 from tests.tiny import cosines, torch_outputs
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.slow, pytest.mark.optimized]
+
+# The published int8 limit of 0.1 is for random weights. Trained BERT has a few huge channels, and on the same inputs
+# differs from PyTorch by at most 0.17, and by 2.3% of a vector's length on average (docs/parity.md has 1.7% on text).
+# The limits leave room for roundings that flip on another processor. PyTorch's own dynamic int8 gives 2.7 and 37%.
+TRAINED_INT8_LARGEST, TRAINED_INT8_RELATIVE = 0.3, 0.035
 
 
 def war_and_peace():
@@ -51,9 +56,13 @@ def test_the_published_precision_case(weights, tmp_path):
         "int8": errors(quantized),
     }
     assert errors(jf.load(tmp_path / "int8")) == found["int8"]
-    for dtype, limit in published.PRECISION_LIMITS.items():
-        # The published int8 limit is for random weights, which have no outlier channels.
-        assert max(found[dtype]) <= limit or (weights, dtype) == ("trained", "int8")
+    limits = published.PRECISION_LIMITS | ({"int8": TRAINED_INT8_LARGEST} if weights == "trained" else {})
+    for dtype, limit in limits.items():
+        assert max(found[dtype]) <= limit, dtype
+    if weights == "trained":
+        ours, theirs = quantized(ids, mask, types).last_hidden_state[mask], expected["last_hidden_state"][mask]
+        relative = np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1)
+        assert relative.mean() <= TRAINED_INT8_RELATIVE
 
 
 def test_int8_gpt2_keeps_its_perplexity(tmp_path):
