@@ -122,7 +122,12 @@ def parameters(line):
 
 
 def is_extended_by(old, new):
-    """Whether every call of the signature `old` is one of `new` too."""
+    """Whether every use of the signature or flag `old` is one of `new` too."""
+    if "|" in old and "|" in new:
+        (*old_flag, old_choices), (*flag, choices) = (
+            re.match(r"(.*)<(.*)>(.*)", line).group(1, 3, 2) for line in (old, new)
+        )
+        return flag == old_flag and set(old_choices.split("|")) <= set(choices.split("|"))
     if "(" not in old or not new.startswith(old.partition("(")[0] + "("):
         return False
     (old_kind, old_places, old_keywords), (kind, places, keywords) = parameters(old), parameters(new)
@@ -147,6 +152,12 @@ def is_extended_by(old, new):
 )
 def test_a_signature_may_only_gain_parameters_with_defaults(new, extends):
     assert is_extended_by("f(a, b=1, *, c=2)", new) == extends
+
+
+def test_a_flag_may_only_gain_choices():
+    assert is_extended_by("run --as <a|b>", "run --as <a|c|b>")
+    assert not is_extended_by("run --as <a|b>", "run --as <a|c>")
+    assert not is_extended_by("run --as <a|b>", "run --as <a|b> required")
 
 
 def test_all_that_was_recorded_still_works():

@@ -23,7 +23,7 @@ _CALIBRATION_TEXTS = 256
 @click.option("--output", "-o", required=True, help="The folder to write, or the file for stablehlo and turbo-npz.")
 @click.option(
     "--format",
-    type=click.Choice(["jaxformers", "pytorch", "stablehlo", "turbo-npz"]),
+    type=click.Choice(["jaxformers", "pytorch", "stablehlo", "stablehlo-folder", "turbo-npz"]),
     help="What to write (default: jaxformers' own folder, unless the output ends in .stablehlo or .npz).",
 )
 @click.option("--dtype", type=DTYPE, help="The weights' type (default: float32, or as saved).")

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from jaxformers.errors import InputError
+from jaxformers.inspection.captured import Captured
 from jaxformers.models.forward import activation_points, word_logits
 from jaxformers.models.heads import LanguageHead
 from jaxformers.models.inputs import check_inputs
@@ -41,17 +42,19 @@ def probe(
     capture: str | Iterable[str] = (),
     replace: Mapping[str, Replacement] | None = None,
 ) -> tuple[Output, dict[str, Array]]:
-    """Call `model`, and return its output and the captured activations by full name. Pure, and jittable.
+    """Call `model`, and return its output and the captured activations. Pure, and jittable.
+
+    The activations are a dict by full name. A shorter name or a pattern that matches only one reads it too.
 
     Args:
         capture: Names or patterns, as `activation_names` takes. An activation is captured after any replacement.
         replace: For each name or pattern, a value that broadcasts to the activation, or a function of it.
 
-    >>> model, silence = jf.load("distilbert/distilgpt2"), lambda heads: heads.at[:, :, 7].set(0)
+    >>> model, silence = jf.load("distilbert/distilgpt2"), lambda heads: heads.at[..., 7, :].set(0)
     >>> out, seen = jf.inspection.probe(
     ...     model, [[464, 3616]], capture="attention.weights", replace={"blocks.3.attention.heads": silence}
     ... )
-    >>> seen["backbone.blocks.4.attention.weights"].shape
+    >>> seen["blocks.4.attention.weights"].shape
     (1, 12, 2, 2)
     """
     names = activation_names(model)
@@ -79,7 +82,9 @@ def probe(
         return output, [seen[name] for name in captured]
 
     output, activations = with_automatic_axes(hooked, model, inputs, key)
-    return output if batched else jax.tree.map(lambda x: x[0], output), dict(zip(captured, activations, strict=True))
+    if not batched:
+        output = jax.tree.map(lambda x: x[0], output)
+    return output, Captured(zip(captured, activations, strict=True))
 
 
 def _replaced(name: str, x: Array, replacement: Replacement) -> Array:
@@ -97,9 +102,11 @@ def _replaced(name: str, x: Array, replacement: Replacement) -> Array:
 def logit_lens(model: Model, hidden: Float[ArrayLike, "*rows width"]) -> Float[Array, "*rows vocab"]:
     """The logits that a language model would give if `hidden` were the output of its last block.
 
+    A decoder's last hidden state has been through the final norm already, so it is not such an output.
+
     >>> model = jf.load("distilbert/distilgpt2")
     >>> _, seen = jf.inspection.probe(model, [[464, 3616]], capture="blocks.5.output")
-    >>> jf.inspection.logit_lens(model, seen["backbone.blocks.5.output"]).shape
+    >>> jf.inspection.logit_lens(model, seen["blocks.5.output"]).shape
     (1, 2, 50257)
     """
     check_model(model)

@@ -30,12 +30,13 @@ class LoraLinear(Linear):
         return context.tap("output", ACTIVATIONS[self.activation](y))
 
     def merged(self) -> Linear:
+        """Its weight is float32, whatever the base's type."""
         plain = Linear(0, 0, bias=self.bias is not None)
         _copy_attributes(self, plain, without=("lora_down", "lora_up", "scale"))
         weight = self.weight.get_value()
         up, down = (part.get_value().astype(jnp.float32) for part in (self.lora_up, self.lora_down))
         change = self.scale * jnp.dot(up, down, precision=jax.lax.Precision.HIGHEST)
-        plain.weight = nnx.Param((weight.astype(jnp.float32) + change).astype(weight.dtype))
+        plain.weight = nnx.Param(weight.astype(jnp.float32) + change)
         return plain
 
 

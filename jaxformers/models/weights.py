@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxformers.errors import InputError
+from jaxformers.errors import CheckpointError, InputError
+from jaxformers.kernels.checks import is_traced
 from jaxformers.layers.context import module_name
 from jaxformers.models.model import Model
 
 DTYPES = ("float32", "bfloat16", "float16", "int8")
+_FLOAT16_OVERFLOW = 65520  # The least number that rounds to infinity.
 
 
 def named_weights(model: nnx.Module) -> dict[str, nnx.Param]:
@@ -54,5 +56,19 @@ def storage_dtype(weight: Any, dtype: str) -> np.dtype:
     return jnp.dtype(dtype if len(weight.shape) == 2 and dtype != "int8" else "float32")
 
 
+def in_storage_dtype(path: str, weight: Any, dtype: str) -> Any:
+    """A NumPy or JAX array in the type that it is kept in. Refuses one that float16 cannot hold."""
+    wanted = storage_dtype(weight, dtype)
+    if wanted == np.float16 and weight.dtype != wanted and not is_traced(weight):
+        magnitudes = np.abs(np.asarray(weight, np.float32))
+        largest = magnitudes.max(initial=0, where=np.isfinite(magnitudes))
+        if largest >= _FLOAT16_OVERFLOW:
+            raise CheckpointError(
+                f"{path} holds a value of size {largest:.6g}, but float16 ends at 65504. Use bfloat16 or float32."
+            )
+    return weight.astype(wanted, copy=False)
+
+
 def cast(model: Model, dtype: str) -> Model:
-    return jax.tree.map(lambda weight: weight.astype(storage_dtype(weight, dtype)), model)
+    weights = named_weights(model)
+    return with_weights(model, {path: in_storage_dtype(path, weights[path].get_value(), dtype) for path in weights})

@@ -16,7 +16,7 @@ from jaxformers.layers.lora import LoraLinear, has_lora
 from jaxformers.models.model import Model
 from jaxformers.models.patterns import matching
 from jaxformers.models.placement import on_mesh
-from jaxformers.models.weights import check_key, check_model, copy_model, named_weights, with_weights
+from jaxformers.models.weights import check_key, check_model, copy_model, in_storage_dtype, named_weights, with_weights
 from jaxformers.records.atomic import check_file_target
 from jaxformers.training.step import trainable
 from jaxformers.training.storage import read_tensors, write_tensors
@@ -61,7 +61,9 @@ def merge_lora(model: Model) -> Model:
         )
     model = copy_model(model)
     for path, layer in _layers(model, LoraLinear).items():
-        _replace(model, path, layer.merged())
+        merged, dtype = layer.merged(), str(layer.weight.get_value().dtype)
+        merged.weight.set_value(in_storage_dtype(f"{path}.weight", merged.weight.get_value(), dtype))
+        _replace(model, path, merged)
     return on_mesh(model, model.mesh)
 
 

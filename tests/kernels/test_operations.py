@@ -80,6 +80,16 @@ def test_int8_is_close_to_float_and_rows_stand_alone(implementation, matrices, r
     assert np.isfinite(result[1]).all() and np.isnan(result[3]).all()
 
 
+@each_back_end
+def test_int8_hides_no_nan_at_a_real_models_width(implementation, rng):
+    weight, x, zeros = normal(rng, 64, 768), normal(rng, 16, 768), np.zeros(768, np.float32)
+    x[3, 5] = np.nan
+    spoilt = np.isnan(linear(x, to_int8(weight, zeros, zeros + 1), implementation=implementation))
+    assert spoilt[3].all() and spoilt.sum() == 64
+    weight[7, 5] = np.nan
+    assert np.isnan(to_int8(weight, zeros, zeros + 1).take_rows(np.array([6, 7]))).any(-1).tolist() == [False, True]
+
+
 def test_int8_rows_are_the_tables(matrices):
     weight, matrix = matrices
     ids = np.array([[0, 63], [64, 69]])

@@ -78,15 +78,15 @@ def test_on_a_card_a_16_bit_model_has_a_16_bit_cache_and_float32_outputs(checkpo
     assert generated.token_ids[0] == expected[0, -1].argmax()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize(("dtype", "pooling"), [("float32", "max"), ("int8", "mean")])
 @pytest.mark.parametrize("implementation", [None, "xla"])
-def test_one_rows_nan_stays_in_that_row(checkpoint, implementation, dtype):
+def test_one_rows_nan_stays_in_that_row(checkpoint, implementation, dtype, pooling):
     model = jf.load(checkpoint("bert", None).folder, dtype=dtype, implementation=implementation)
     rows = random_rows([1, 30, 2, 5, 1, 6] * 3)
-    clean = jf.Encoder(model).encode(rows, pooling="mean")
+    clean = jf.Encoder(model).encode(rows, pooling=pooling)
     # Only the longest rows reach this position.
     table = model.backbone.positions.weight[...].at[20, 3].set(np.nan)
-    result = jf.Encoder(with_weights(model, {"backbone.positions.weight": table})).encode(rows, pooling="mean")
+    result = jf.Encoder(with_weights(model, {"backbone.positions.weight": table})).encode(rows, pooling=pooling)
     spoilt = np.array([len(row) > 20 for row in rows])
     assert np.isnan(result[spoilt]).all()
     np.testing.assert_array_equal(result[~spoilt], clean[~spoilt])

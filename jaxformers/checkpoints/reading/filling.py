@@ -15,7 +15,7 @@ from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
 from jaxformers.models.placement import placer
 from jaxformers.models.registry import ARCHITECTURES
-from jaxformers.models.weights import named_weights, storage_dtype
+from jaxformers.models.weights import in_storage_dtype, named_weights
 
 _SHOWN = 12
 _WEIGHT_TYPES = ("float64", "float32", "float16", "bfloat16", "calibrated int8")
@@ -60,7 +60,7 @@ def fill(
         else:
             value = stored.join([tensors[name].read() for name in stored.names])
         if isinstance(value, np.ndarray):
-            value = np.ascontiguousarray(value, storage_dtype(value, dtype))
+            value = np.ascontiguousarray(in_storage_dtype(" or ".join(stored.names), value, dtype))
         # Waiting keeps host copies from piling up behind transfers that have not finished.
         weight.set_value(jax.block_until_ready(place(path, value)))
 

@@ -21,19 +21,18 @@ from jaxformers.checkpoints.agreement import (
 )
 from jaxformers.checkpoints.reading.assembly import assemble
 from jaxformers.checkpoints.reading.loading import check_conversion, load, open_checkpoint
-from jaxformers.checkpoints.writing.export import FILE_WRITERS, check_exportable, prepare_file
+from jaxformers.checkpoints.writing.export import FILE_WRITERS, FOLDER_WRITERS, check_exportable, prepare_file
 from jaxformers.checkpoints.writing.saved import write_saved
-from jaxformers.checkpoints.writing.stablehlo import input_names
-from jaxformers.checkpoints.writing.to_pytorch import write_pytorch
+from jaxformers.checkpoints.writing.stablehlo import run_exported
 from jaxformers.errors import CheckpointError, InputError
 from jaxformers.hub.sources import ModelFiles, open_source
 from jaxformers.models.model import Model
-from jaxformers.models.weights import named_weights, storage_dtype
+from jaxformers.models.weights import in_storage_dtype, named_weights
 from jaxformers.quantization.quantize import quantize
 from jaxformers.records.atomic import atomic_file, atomic_folder, check_file_target, check_folder_target
 from jaxformers.text.loading import has_tokenizer, tokenizer_from
 
-_FOLDER_WRITERS = {"jaxformers": write_saved, "pytorch": write_pytorch}
+_FOLDER_WRITERS = {"jaxformers": write_saved, **FOLDER_WRITERS}
 # Rounding that costs more than the tolerance gets a warning. Past this, the result is of no use.
 _RUINED = 0.5
 
@@ -80,9 +79,8 @@ def convert(
         progress("[4/4] Checking the result against its source")
         gc.collect()
         batch: dict[str, Any] = padded(rows)
-        if format == "stablehlo":
-            program = jax.export.deserialize(bytearray(draft.read_bytes()))
-            outputs = program.call(*(batch[name] for name in input_names(config)))
+        if format.startswith("stablehlo"):
+            outputs = run_exported(draft, config, batch)
         else:
             files = (
                 ModelFiles(output, draft) if draft.is_dir() else ModelFiles(output, draft.parent, weights=draft.name)
@@ -104,9 +102,8 @@ def convert(
 
 
 def _cast_in_place(model: Model, dtype: str) -> None:
-    for weight in named_weights(model).values():
-        value = weight.get_value()
-        weight.set_value(jax.block_until_ready(value.astype(storage_dtype(value, dtype))))
+    for path, weight in named_weights(model).items():
+        weight.set_value(jax.block_until_ready(in_storage_dtype(path, weight.get_value(), dtype)))
 
 
 def _results(outputs: Mapping[str, Any], rows: Sequence[Row]) -> list[Row]:

@@ -4,7 +4,7 @@ import warnings
 from pathlib import Path
 
 from jaxformers.checkpoints.writing.saved import check_writable
-from jaxformers.checkpoints.writing.stablehlo import write_stablehlo
+from jaxformers.checkpoints.writing.stablehlo import write_stablehlo, write_stablehlo_folder
 from jaxformers.checkpoints.writing.to_pytorch import write_pytorch
 from jaxformers.checkpoints.writing.turbo import write_npz
 from jaxformers.errors import InputError, check_choice
@@ -14,6 +14,7 @@ from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.records.atomic import atomic_file, atomic_folder, check_file_target
 from jaxformers.text.tokenizer import Tokenizer
 
+FOLDER_WRITERS = {"pytorch": write_pytorch, "stablehlo-folder": write_stablehlo_folder}
 FILE_WRITERS = {"stablehlo": write_stablehlo, "turbo-npz": write_npz}
 
 
@@ -29,15 +30,16 @@ def export(
 
     Args:
         format: "pytorch", a folder for transformers and sentence-transformers; "stablehlo", one file for
-            `jax.export.deserialize`; or "turbo-npz", one file of a BERT backbone for TurboTransformers.
-        tokenizer: Copied into a "pytorch" folder. The single files have no place for one.
+            `jax.export.deserialize`; "stablehlo-folder", the same program with its weights in a file beside it;
+            or "turbo-npz", one file of a BERT backbone for TurboTransformers.
+        tokenizer: Copied into a folder. The single files have no place for one.
     """
     check_writable(model, tokenizer)
-    check_choice("format", format, ("pytorch", *FILE_WRITERS))
+    check_choice("format", format, (*FOLDER_WRITERS, *FILE_WRITERS))
     check_exportable(format, model.config.model_type, model.dtype)
-    if format == "pytorch":
+    if format in FOLDER_WRITERS:
         with atomic_folder(path, overwrite=overwrite) as draft:
-            write_pytorch(model, draft, tokenizer)
+            FOLDER_WRITERS[format](model, draft, tokenizer)
         return
     target = prepare_file(model, path, format, overwrite)
     with atomic_file(target) as stream:

@@ -1,40 +1,81 @@
 """A model as a `jax.export` program, which runs with JAX alone."""
 
-from typing import BinaryIO
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+from safetensors.numpy import load_file
 
+from jaxformers.checkpoints.tensors import write_safetensors
 from jaxformers.errors import InputError
 from jaxformers.models.config import Config
 from jaxformers.models.inputs import Inputs
 from jaxformers.models.model import Model, run_padded
+from jaxformers.models.weights import copy_model
+from jaxformers.text.tokenizer import Tokenizer, codec_of
 
+_PROGRAM, _WEIGHTS = "program.stablehlo", "weights.safetensors"
 # The file is a FlatBuffer, which ends at 2 GiB. The rest is left for the program.
 _MOST_BYTES = 2_100_000_000
 
 
-def input_names(config: Config) -> tuple[str, ...]:
+def _input_names(config: Config) -> tuple[str, ...]:
     """The program's arguments, in order: the arrays that the model's tokenizer gives."""
     return ("input_ids", "attention_mask", "token_type_ids")[: 3 if config.type_vocab_size > 1 else 2]
 
 
 def write_stablehlo(model: Model, stream: BinaryIO) -> None:
+    """One file, with the weights as constants."""
     if (size := sum(leaf.nbytes for leaf in jax.tree.leaves(model))) > _MOST_BYTES:
         raise InputError(
             f"The weights take {size / 1e9:.1f} GB, but a StableHLO file holds {_MOST_BYTES / 1e9} GB. "
-            "Use a smaller dtype, or the format 'pytorch'."
+            "Use a smaller dtype, or the format 'stablehlo-folder'."
         )
-    portable = jax.device_get(model)
-    portable.implementation, portable.mesh = "xla", None
+    weights, program = _as_function(model)
+    with_constants = functools.partial(program, jax.device_get(weights))
+    stream.write(_serialize(with_constants, model.config))
 
-    def program(ids: Array, mask: Array, types: Array | None = None) -> dict[str, Array]:
-        inputs = Inputs(ids, mask != 0, types, None, None)
-        # The file is the same whatever machine writes it.
-        output = run_padded(jax.tree.map(jax.numpy.asarray, portable), inputs, compute="float32")
+
+def write_stablehlo_folder(model: Model, folder: Path, tokenizer: Tokenizer | None) -> None:
+    """A program whose first argument is the weights, so that every shape that is compiled shares them."""
+    weights, program = _as_function(model)
+    write_safetensors(folder / _WEIGHTS, weights)
+    if tokenizer is not None:
+        codec_of(tokenizer).save(folder)
+    shapes = {name: jax.ShapeDtypeStruct(weight.shape, weight.dtype) for name, weight in weights.items()}
+    (folder / _PROGRAM).write_bytes(_serialize(program, model.config, shapes))
+
+
+def run_exported(path: Path, config: Config, batch: Mapping[str, Any]) -> dict[str, Array]:
+    """What either form gives for a padded batch, when it is run as a user would."""
+    file, weights = (path / _PROGRAM, [load_file(path / _WEIGHTS)]) if path.is_dir() else (path, [])
+    program = jax.export.deserialize(bytearray(file.read_bytes()))
+    return program.call(*weights, *(batch[name] for name in _input_names(config)))
+
+
+def _as_function(model: Model) -> tuple[dict[str, Array], Callable[..., dict[str, Array]]]:
+    """The model's arrays by name, and `program(arrays, *inputs)`, which needs nothing but XLA."""
+    portable = copy_model(model)
+    portable.implementation, portable.mesh = "xla", None
+    leaves, structure = jax.tree.flatten_with_path(portable)
+    weights = {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+    def program(given: Mapping[str, Any], ids: Array, mask: Array, types: Array | None = None) -> dict[str, Array]:
+        rebuilt = jax.tree.unflatten(structure, [jnp.asarray(given[name]) for name in weights])
+        # The program is the same whatever machine writes it.
+        output = run_padded(rebuilt, Inputs(ids, mask != 0, types, None, None), compute="float32")
         return {name: value for name, value in vars(output).items() if value is not None}
 
-    shape = jax.export.symbolic_shape("batch, length", constraints=[f"length <= {model.config.max_length}"])
-    arguments = [jax.ShapeDtypeStruct(shape, np.int32) for _ in input_names(model.config)]
-    stream.write(jax.export.export(jax.jit(program), platforms=("cpu", "cuda", "tpu"))(*arguments).serialize())
+    return weights, program
+
+
+def _serialize(program: Callable[..., Any], config: Config, *first_arguments: Any) -> bytes:
+    shape = jax.export.symbolic_shape("batch, length", constraints=[f"length <= {config.max_length}"])
+    inputs = [jax.ShapeDtypeStruct(shape, np.int32) for _ in _input_names(config)]
+    export = jax.export.export(jax.jit(program), platforms=("cpu", "cuda", "tpu"))
+    return bytes(export(*first_arguments, *inputs).serialize())

@@ -85,6 +85,8 @@ def _round_blocks(
 ) -> tuple[Float[Array, "rows blocks 128"], Float[Array, "rows blocks"]]:
     blocks = _to_blocks(x)
     reach = jnp.maximum(jnp.abs(blocks).max(-1), 1e-30)
+    # XLA's maximum can pass over a NaN, and so does rounding. The rotation has spread it to the whole block.
+    reach = jnp.where(jnp.isfinite(blocks[..., 0]), reach, jnp.nan)
     return jnp.round(blocks * (127 / reach)[..., None]), reach * (1 / 127)
 
 
