@@ -76,6 +76,10 @@ class Server:
     def __init__(self) -> None:
         self._calls: dict[str, tuple[str, dict[str, Any]]] = {}
 
+    def import_from(self, checkout: Path) -> None:
+        """Take jaxformers from another checkout. Only before `load`."""
+        sys.path.insert(0, str(checkout))
+
     def load(self, engine: str, task: str, folder: Path, dtype: str) -> tuple[float, dict[str, str]]:
         """Seconds to load, with imports and a peer's conversion left out, and the versions in use."""
         module = importlib.import_module(f"benchmarks.engines.{ENGINES[engine].module}")

@@ -55,18 +55,18 @@ def tokens_per_batch() -> int:
     return 512 if jax.default_backend() == "cpu" else 16384
 
 
-def pack(rows: Rows, limit: int, *, shares: int = 1, full_lines_only: bool = False) -> Iterator[Batch]:
+def pack(rows: Rows, limit: int, *, shards: int = 1, full_lines_only: bool = False) -> Iterator[Batch]:
     """Batches that hold every row once. `limit` is the length of the longest row allowed.
 
-    With `shares`, each batch has a multiple of so many lines, evenly filled, for as many devices.
+    With `shards`, each batch has a multiple of so many lines, evenly filled, for as many devices.
     `full_lines_only` is for work done once, where compiling a further shape costs more than padding does.
     """
     limit = max(limit, _SHORTEST)
     full = min(_LINE, limit)
     sizes = np.maximum(rows.lengths, _SHORTEST)
-    if shares > 1:
-        lines = fill_lines(sizes, min(full, bucket(-(-int(sizes.sum()) // shares) + int(sizes.max(initial=0)), limit)))
-        yield from _in_batches(rows, lines, sizes, limit, shares)
+    if shards > 1:
+        lines = fill_lines(sizes, min(full, bucket(-(-int(sizes.sum()) // shards) + int(sizes.max(initial=0)), limit)))
+        yield from _in_batches(rows, lines, sizes, limit, shards)
         return
     full_lines = []
     for line in fill_lines(sizes, full):
@@ -77,13 +77,13 @@ def pack(rows: Rows, limit: int, *, shares: int = 1, full_lines_only: bool = Fal
             full_lines.append(line)
         else:
             yield _batch(rows, [line], length)
-    yield from _in_batches(rows, full_lines, sizes, limit, shares)
+    yield from _in_batches(rows, full_lines, sizes, limit, shards)
 
 
-def _in_batches(rows: Rows, lines: list[list[int]], sizes: np.ndarray, limit: int, shares: int) -> Iterator[Batch]:
+def _in_batches(rows: Rows, lines: list[list[int]], sizes: np.ndarray, limit: int, shards: int) -> Iterator[Batch]:
     most = max(tokens_per_batch() // min(_LINE, limit), 1)
     while lines:
-        count = shares * 2 ** (min(-(-len(lines) // shares), most).bit_length() - 1)
+        count = shards * 2 ** (min(-(-len(lines) // shards), most).bit_length() - 1)
         taken, lines = lines[:count], lines[count:]
         yield _batch(rows, taken, bucket(max(int(sizes[line].sum()) for line in taken), limit), count)
 

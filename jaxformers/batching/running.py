@@ -41,7 +41,7 @@ class FlatModel:
 
 
 def run_rows(
-    program: Callable[[Packed], Any], rows: Rows, limit: int, *, per_token: bool, shares: int = 1
+    program: Callable[[Packed], Any], rows: Rows, limit: int, *, per_token: bool, shards: int = 1
 ) -> list[np.ndarray]:
     """Each row's part of what `program` returns: [rows, ...], or [lines, length, ...] if `per_token`."""
     results: list[Any] = [None] * len(rows.lengths)
@@ -55,7 +55,7 @@ def run_rows(
 
     # JAX returns before it has computed, so each batch is packed and queued while the one before runs.
     running = None
-    for batch in pack(rows, limit, shares=shares):
+    for batch in pack(rows, limit, shards=shards):
         started = (batch, program(batch.packed))
         if running:
             collect(*running)

@@ -23,7 +23,7 @@ from jaxformers.models.forward import (
 from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh
 
-_FIRST_HORIZON = 128
+_FIRST_CAPACITY = 128
 _CACHE_BYTES = 2**30
 # A prompt's beams cannot be spread over several batches, so they may pass the bound above, up to this one.
 _MOST_BEAM_BYTES = 4 * 10**9
@@ -45,9 +45,9 @@ class Continuation(NamedTuple):
     stopped: bool
 
 
-def horizon_for(length: int, config: Config) -> int:
+def capacity_for(length: int, config: Config) -> int:
     """How many tokens a line has room for. It doubles as the text grows, so a step's cost follows the text."""
-    return min(max(_FIRST_HORIZON, _power_of_two(length)), config.max_length)
+    return min(max(_FIRST_CAPACITY, _power_of_two(length)), config.max_length)
 
 
 def _power_of_two(count: int) -> int:
@@ -59,8 +59,8 @@ def group_requests(requests: Sequence[Request], options: Options, model: Model) 
     waiting = sorted(requests, key=lambda request: -len(request.prompt))
     start = 0
     while start < len(waiting):
-        horizon = horizon_for(len(waiting[start].prompt) + options.max_new_tokens, model.config)
-        beam_bytes = horizon * cache_bytes_per_token(model)
+        capacity = capacity_for(len(waiting[start].prompt) + options.max_new_tokens, model.config)
+        beam_bytes = capacity * cache_bytes_per_token(model)
         needed = beam_bytes * options.num_beams
         if options.num_beams > 1 and needed > _MOST_BEAM_BYTES:
             raise InputError(
@@ -83,19 +83,19 @@ class Decoding:
         self._model, self._flat, self._rules, self._options = model, flat, rules, options
         self._live = np.arange(len(requests))  # The request on each line of the state.
         self._results: dict[int, list[Continuation]] = {}
-        self._shares = axis_size(model.mesh, "data")
+        self._shards = axis_size(model.mesh, "data")
         with own_mesh(model):
             self._cache, self._search = self._read_prompts(requests)
 
     def _read_prompts(self, requests: Sequence[Request]) -> tuple[loop.Layers, Search]:
         model, flat, options = self._model, self._flat, self._options
         search = _start(requests, self._lines_for(len(requests)), options, model.config)
-        lines, beams, horizon = search.tokens.shape
+        lines, beams, capacity = search.tokens.shape
 
-        cache = empty_cache(model, lines, horizon * beams)
+        cache = empty_cache(model, lines, capacity * beams)
         last_hidden = np.zeros((lines, model.config.hidden_size), np.float32)
         rows = make_rows(model.config, [request.prompt for request in requests])
-        for packed, members, _ in pack(rows, model.config.max_length, shares=self._shares):
+        for packed, members, _ in pack(rows, model.config.max_length, shards=self._shards):
             hidden, present = loop.read_prompts(flat, packed)
             line = np.where(packed.rows >= 0, members[packed.rows], -1).astype(np.int32)
             places = jax.device_put((line, packed.indices * beams))
@@ -130,21 +130,21 @@ class Decoding:
         return [self._results[request] for request in sorted(self._results)]
 
     def _lines_for(self, requests: int) -> int:
-        return self._shares * _power_of_two(-(-requests // self._shares))
+        return self._shards * _power_of_two(-(-requests // self._shards))
 
     def _fit(self) -> int:
-        """Drop finished lines and grow the horizon where that is due. Returns the steps there is room for."""
-        lines, beams, horizon = self._search.tokens.shape
+        """Drop finished lines and grow the capacity where that is due. Returns the steps there is room for."""
+        lines, beams, capacity = self._search.tokens.shape
         active = np.flatnonzero(~np.asarray(self._search.done))
         longest = int(np.asarray(self._search.lengths)[active].max())
-        wanted = max(horizon, horizon_for(longest + 1, self._model.config))
-        if wanted > horizon or self._lines_for(len(active)) < lines:
+        wanted = max(capacity, capacity_for(longest + 1, self._model.config))
+        if wanted > capacity or self._lines_for(len(active)) < lines:
             self.results()
             kept = np.resize(active, self._lines_for(len(active))).astype(np.int32)
 
             def resize(x: Any) -> np.ndarray:
                 x = np.asarray(x)[kept]
-                return np.pad(x, ((0, 0), (0, 0), (0, wanted - horizon))) if x.ndim == 3 else x
+                return np.pad(x, ((0, 0), (0, 0), (0, wanted - capacity))) if x.ndim == 3 else x
 
             search = jax.tree.map(resize, self._search)
             self._search = jax.device_put(search._replace(done=np.arange(len(kept)) >= len(active)))
@@ -156,8 +156,8 @@ class Decoding:
 def _start(requests: Sequence[Request], lines: int, options: Options, config: Config) -> Any:
     """The state before any new token. Lines past the requests are finished from the start."""
     beams = options.num_beams
-    horizon = horizon_for(max(len(request.prompt) for request in requests) + 1, config)
-    tokens, lengths = np.zeros((lines, beams, horizon), np.int32), np.ones(lines, np.int32)
+    capacity = capacity_for(max(len(request.prompt) for request in requests) + 1, config)
+    tokens, lengths = np.zeros((lines, beams, capacity), np.int32), np.ones(lines, np.int32)
     streams = np.zeros((lines, 4), np.uint32)
     for line, (prompt, index, sample) in enumerate(requests):
         tokens[line, :, : len(prompt)], lengths[line] = prompt, len(prompt)

@@ -67,9 +67,9 @@ def advance(
 
 def _next_logits(model: Model, cache: Layers, search: Search) -> tuple[Array, Layers, Search]:
     """Feed each beam's newest token. The beams of one prompt go in side by side, as one short line."""
-    prompts, beams, horizon = search.tokens.shape
+    prompts, beams, capacity = search.tokens.shape
     newest = jnp.broadcast_to(search.lengths[:, None] - 1, (prompts, beams))
-    is_newest = jnp.arange(horizon)[None, None] == newest[..., None]
+    is_newest = jnp.arange(capacity)[None, None] == newest[..., None]
     ancestry = jnp.where(is_newest, jnp.arange(beams, dtype=jnp.int32)[None, :, None], search.ancestry)
     rows = jnp.where(search.done, -1, jnp.arange(prompts, dtype=jnp.int32))
     tokens = Tokens(

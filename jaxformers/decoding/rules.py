@@ -75,7 +75,7 @@ def _padded(values: Sequence[Any], filler: Any = NO_TOKEN) -> list[Any]:
 
 def apply_rules(
     scores: Float[Array, " vocab"],
-    tokens: Int[Array, " horizon"],
+    tokens: Int[Array, " capacity"],
     length: Int[Array, ""],
     new_tokens: Int[Array, ""],
     rules: Rules,
@@ -93,8 +93,8 @@ def apply_rules(
 
 
 def repeating_ngram(
-    tokens: Int[Array, " horizon"], length: Int[Array, ""], size: Int[Array, ""]
-) -> Int[Array, " horizon"]:
+    tokens: Int[Array, " capacity"], length: Int[Array, ""], size: Int[Array, ""]
+) -> Int[Array, " capacity"]:
     """The tokens that would complete an n-gram that has already appeared."""
     places = jnp.arange(len(tokens))
 
@@ -107,7 +107,7 @@ def repeating_ngram(
 
 
 def completing_word(
-    tokens: Int[Array, " horizon"], length: Int[Array, ""], words: Int[Array, "words longest"]
+    tokens: Int[Array, " capacity"], length: Int[Array, ""], words: Int[Array, "words longest"]
 ) -> Int[Array, " words"]:
     """The last token of each banned word whose other tokens the text ends with."""
     places = length - jnp.arange(1, words.shape[1])

@@ -15,7 +15,7 @@ from jaxformers.kernels import logsumexp
 class Results(NamedTuple):
     """Each prompt's best sequences so far, best first."""
 
-    tokens: Int[Array, "prompts beams horizon"]
+    tokens: Int[Array, "prompts beams capacity"]
     lengths: Int[Array, "prompts beams"]
     scores: Float[Array, "prompts beams"]
     stopped: Bool[Array, "prompts beams"]
@@ -25,8 +25,8 @@ class Results(NamedTuple):
 class Search(NamedTuple):
     """Greedy search and sampling have one beam. Lengths count the prompt."""
 
-    tokens: Int[Array, "prompts beams horizon"]
-    ancestry: Int[Array, "prompts beams horizon"]
+    tokens: Int[Array, "prompts beams capacity"]
+    ancestry: Int[Array, "prompts beams capacity"]
     """Which beam stored each token's key and value, so that beams can fork without copying the cache."""
     scores: Float[Array, "prompts beams"]
     stop_states: Int[Array, "prompts beams"]
@@ -48,7 +48,9 @@ def ruled(search: Search, scores: Float[Array, "prompts beams vocab"], rules: Ru
     return jax.vmap(over_beams, (0, 0, 0, 0, None))(scores, search.tokens, search.lengths, search.new_tokens, rules)
 
 
-def appended(search: Search, tokens: Int[Array, "prompts beams horizon"], chosen: Int[Array, "prompts beams"]) -> Array:
+def appended(
+    search: Search, tokens: Int[Array, "prompts beams capacity"], chosen: Int[Array, "prompts beams"]
+) -> Array:
     at_end = (jnp.arange(tokens.shape[-1])[None] == search.lengths[:, None]) & ~search.done[:, None]
     return jnp.where(at_end[:, None], chosen[..., None], tokens)
 

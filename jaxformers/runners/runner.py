@@ -158,9 +158,9 @@ class Runner:
         return rows, encoded.truncated
 
     def _run_rows(self, program: Callable[[Packed], Any], rows: Rows, *, per_token: bool) -> list[np.ndarray]:
-        shares = axis_size(self._model.mesh, "data")
+        shards = axis_size(self._model.mesh, "data")
         with own_mesh(self._model):
-            return run_rows(program, rows, self._model.config.max_length, per_token=per_token, shares=shares)
+            return run_rows(program, rows, self._model.config.max_length, per_token=per_token, shards=shards)
 
     def _run_inputs(
         self, program: Callable[[Packed], Any], inputs: Iterable[Any], limit: int, *, per_token: bool = False

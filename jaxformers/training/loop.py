@@ -28,8 +28,8 @@ from jaxformers.training.evaluation import Data, evaluate_examples
 from jaxformers.training.examples import read_examples
 from jaxformers.training.objective import batch_loss
 from jaxformers.training.step import Weights, compile_update, make_update, split
+from jaxformers.training.step_groups import over_group, stack, step_groups
 from jaxformers.training.storage import SavedRun, digest
-from jaxformers.training.stretches import over_stretch, stack, stretches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +89,7 @@ def fit(
     elif learning_rate is not None:
         raise InputError("An optimizer has its own rate. Pass learning_rate or optimizer, not both.")
     update = make_update(batch_loss, optimizer, accumulate, remat, compute_dtype)
-    run_stretch = compile_update(over_stretch(update), remat)
+    run_group = compile_update(over_group(update), remat)
 
     model, given_mesh = with_mesh(model, mesh), mesh or model.mesh
     weights, frozen = split(model)
@@ -117,15 +117,15 @@ def fit(
     remaining = itertools.islice(enumerate(members(), 1), start, None)
     batches = ((step, batcher(one, np.random.default_rng([seed, step, 1]))[0]) for step, one in remaining)
     with tqdm(total=steps, initial=start, unit="step", disable=not progress) as bar:
-        for stretch in prefetch(stack, stretches(batches, pauses)):
-            weights, state, values = run_stretch(weights, state, frozen, stretch, key)
-            for loss in np.asarray(values)[: stretch.size].tolist():
+        for group in prefetch(stack, step_groups(batches, pauses)):
+            weights, state, values = run_group(weights, state, frozen, group, key)
+            for loss in np.asarray(values)[: group.size].tolist():
                 losses.append(loss)
                 _require_finite(math.isfinite(loss), f"The loss is {loss} at step {len(losses)}")
                 if on_step is not None:
                     on_step(len(losses), loss)
             bar.set_postfix({"loss": losses[-1], **(history["evaluations"] or [{}])[-1]}, refresh=False)
-            bar.update(stretch.size)
+            bar.update(group.size)
             if not pauses(step := len(losses)):
                 continue
             _require_finite(bool(_all_finite(weights)), f"The weights are not finite after step {step}")
