@@ -116,7 +116,9 @@ def _print_continuations(generator: "Generator", prompt: str, options: dict[str,
 def _generation_records(
     generator: "Generator", prompts: Iterable[str], options: dict[str, Any], source: str
 ) -> Iterator[dict[str, Any]]:
-    generate_some = functools.partial(generator.generate, **options)
+    def generate_some(prompts: list[str]) -> Any:
+        return generator.generate(prompts, **options)
+
     generate_some([])  # Bad options are refused before any prompt is read.
     if "seed" in options:
         # A seeded sample depends on its prompt's place in the call, so that has to be its place in the file.

@@ -1,7 +1,7 @@
 """From tokens to hidden states: the embeddings, then the blocks by their schedule."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +40,7 @@ class Stack(nnx.Module):
         present = []
         for step, index in enumerate(self.spec.schedule):
             own_past = None if past is None else past[step]
-            block = functools.partial(
+            block: Callable[[Hidden], tuple[Hidden, LayerCache]] = functools.partial(
                 self.blocks[index], places=places, past=own_past, context=context.at(f"blocks.{step}")
             )
             if self.remat and not context.has_hooks:  # What a hook keeps could not leave a recomputed block.

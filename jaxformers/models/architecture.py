@@ -19,7 +19,8 @@ def usual_attention(config: Config, **changes: Any) -> AttentionSpec:
     heads = config.num_attention_heads
     depth = config.hidden_size // heads
     usual: dict[str, Any] = {"heads": heads, "kv_heads": heads, "depth": depth, "scale": depth**-0.5}
-    return AttentionSpec(**usual | {"dropout": config.attention_dropout} | changes)
+    usual["dropout"] = config.attention_dropout
+    return AttentionSpec(**usual | changes)
 
 
 def usual_block(config: Config, attention: AttentionSpec, order: Literal["pre", "post"], **changes: Any) -> BlockSpec:
