@@ -11,7 +11,7 @@ import json
 import os
 import re
 import warnings
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from urllib.parse import quote
 
 import huggingface_hub as hub
@@ -23,6 +23,7 @@ from jaxformers.hub import client
 _FIRST_FILES = (
     "config.json",
     "jaxformers.json",
+    "model_index.json",
     "tokenizer_config.json",
     "modules.json",
     "adapter_config.json",
@@ -42,6 +43,7 @@ class Snapshot:
         self.name, self.folder, self._commit = name, folder, folder.name
         # Not huggingface-hub's own marks, since a mirror may lack a file that the Hub has.
         self._absent = folder.parents[1] / ".jaxformers-absent" / self._commit
+        self._listing_note = self._absent.with_suffix(".json")
         self._warned: set[str] = set()
 
     def has(self, path: Path) -> bool:
@@ -80,6 +82,18 @@ class Snapshot:
         if exists and file.endswith(_SMALL) and path.name not in formats:
             self.download(path)  # So that the next load need not ask.
         return exists
+
+    def has_folder(self, path: Path) -> bool:
+        """Without a listing, a folder is known by the files that a model would have in it."""
+        if os.path.isdir(path) or any(self.has(path / name) for name in _FIRST_FILES):  # noqa: PTH112
+            return True
+        return any(file.startswith(self._file(path) + "/") for file in self._listing or ())
+
+    def names(self, folder: Path, *, ask: bool) -> list[str]:
+        """The files that the Hub's listing has directly in a folder. Without `ask`, only a kept listing counts."""
+        listing = self._listing if ask else self._kept_listing()
+        paths = [self.folder / file for file in listing or ()]
+        return [path.name for path in paths if path.parent == folder]
 
     def download(self, path: Path) -> None:
         file = self._file(path)
@@ -123,7 +137,19 @@ class Snapshot:
 
     @functools.cached_property
     def _listing(self) -> frozenset[str] | None:
-        return self._cached_listing or client.listing(self.name, self._commit)
+        if kept := self._kept_listing():
+            return kept
+        listing = client.listing(self.name, self._commit)
+        if listing:
+            with contextlib.suppress(OSError):
+                self._listing_note.parent.mkdir(exist_ok=True)
+                self._listing_note.write_text(json.dumps(sorted(listing)), encoding="utf-8")
+        return listing
+
+    def _kept_listing(self) -> frozenset[str] | None:
+        with contextlib.suppress(OSError, ValueError):  # There is no note, or another process is writing it.
+            return self._cached_listing or frozenset(json.loads(self._listing_note.read_bytes()))
+        return None
 
     @functools.cached_property
     def _failure(self) -> Exception | None:
@@ -152,20 +178,22 @@ class Snapshot:
             )
 
 
-def open_snapshot(name: str, revision: str | None) -> Snapshot:
+def open_snapshot(name: str, revision: str | None, subfolder: PurePosixPath) -> Snapshot:
     try:
-        folder = client.cached_folder(name, revision) or _first_download(name, revision)
+        folder = client.cached_folder(name, revision) or _first_download(name, revision, subfolder)
     except Exception as error:
         raise client.open_error(name, revision, error) from None
     if folder is None:
-        raise client.not_served(name, "HTTP 404 for config.json")
+        raise client.not_served(name, f"HTTP 404 for {subfolder / 'config.json'}")
     return Snapshot(name, folder)
 
 
-def _first_download(name: str, revision: str | None) -> Path | None:
-    for file in _FIRST_FILES:
-        if client.serves(name, file, revision):
-            return client.download(name, file, revision).parent
+def _first_download(name: str, revision: str | None, subfolder: PurePosixPath) -> Path | None:
+    """The root is tried too, which tells a missing subfolder from a missing model."""
+    for folder in dict.fromkeys([subfolder, PurePosixPath()]):
+        for file in (folder / first for first in _FIRST_FILES):
+            if client.serves(name, str(file), revision):
+                return client.download(name, str(file), revision).parents[len(folder.parts)]
     return None
 
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Source = str | os.PathLike[str]
 
 _LFS_POINTER = b"version https://git-lfs"
+_ROOT = PurePosixPath()
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,26 @@ class ModelFiles:
     """Set when the source is a single `.npz` file in `folder`."""
     snapshot: "Snapshot | None" = None
     """Set when the source is on the Hub."""
+    subfolder: PurePosixPath = _ROOT
+    """Where `folder` lies in the source. `name` ends with it too."""
+
+    def at(self, subfolder: PurePosixPath = _ROOT) -> "ModelFiles":
+        """The files in another subfolder of the same source, which need not exist, or else in its root."""
+        name, root = self.name, self.folder
+        if self.subfolder.parts:
+            name, root = name.removesuffix(f"/{self.subfolder}"), root.parents[len(self.subfolder.parts) - 1]
+        if subfolder.parts:
+            name = f"{name.rstrip('/')}/{subfolder}"
+        return replace(self, name=name, folder=root / subfolder, subfolder=subfolder)
+
+    def names(self, folder: str = "", *, ask: bool = True) -> list[str]:
+        """The files directly in a folder. Where the Hub gives no listing, only the cached ones are known.
+
+        Without `ask` there is no request: the listing is the one that was kept when a file was first looked for.
+        """
+        here = [path.name for path in (self.folder / folder).glob("*") if path.is_file()]
+        listed = self.snapshot.names(self.folder / folder, ask=ask) if self.snapshot else []
+        return sorted({*here, *listed})
 
     def __contains__(self, file: str) -> bool:
         """Whether the file can be read. One that the model may have, but that cannot be fetched, gives a warning."""
@@ -72,8 +93,33 @@ class ModelFiles:
         return content
 
 
-def open_source(source: Source, revision: str | None = None) -> ModelFiles:
+def open_source(source: Source, revision: str | None = None, subfolder: Source | None = None) -> ModelFiles:
     """Find a model by folder or Hub name. A cached model stays at its commit, and opens without the network."""
+    inner = _checked_subfolder(subfolder)
+    root = _open_root(source, revision, inner)
+    if inner == _ROOT:
+        return root
+    if root.weights:
+        raise CheckpointError(f"subfolder={str(inner)!r} is for folders and Hub names, but {root.name} is a file.")
+    files = root.at(inner)
+    exists = root.snapshot.has_folder(files.folder) if root.snapshot else os.path.isdir(files.folder)  # noqa: PTH112
+    if not exists:
+        raise CheckpointError(f"{root.name} has no subfolder {str(inner)!r}.")
+    return files
+
+
+def _checked_subfolder(subfolder: Source | None) -> PurePosixPath:
+    if subfolder is None:
+        return _ROOT
+    if not isinstance(subfolder, str | os.PathLike):
+        raise CheckpointError(f"subfolder should be the name of a folder, not {type(subfolder).__name__}.")
+    name = os.fspath(subfolder)
+    if not _is_inside(name):
+        raise CheckpointError(f"subfolder={name!r} is outside the model's folder. Give a path within it.")
+    return PurePosixPath(name.replace("\\", "/"))
+
+
+def _open_root(source: Source, revision: str | None, subfolder: PurePosixPath) -> ModelFiles:
     if not isinstance(source, str | os.PathLike):
         raise CheckpointError(f"Expected a Hugging Face name or a folder, not {type(source).__name__}.")
     name, folder = os.fspath(source), Path(source).expanduser()
@@ -92,7 +138,7 @@ def open_source(source: Source, revision: str | None = None) -> ModelFiles:
 
     from jaxformers.hub.snapshots import open_snapshot  # huggingface-hub is slow to import, and folders need none.
 
-    snapshot = open_snapshot(name, revision)
+    snapshot = open_snapshot(name, revision, subfolder)
     return ModelFiles(name, snapshot.folder, snapshot=snapshot)
 
 

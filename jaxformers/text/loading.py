@@ -25,13 +25,30 @@ _MORE_TEMPLATES = "additional_chat_templates"
 _USUAL_TEMPLATES = ("tool_use.jinja", "rag.jinja")
 
 
-def load_tokenizer(source: Source, *, lowercase: bool | None = None, revision: str | None = None) -> Tokenizer:
+def load_tokenizer(
+    source: Source, *, subfolder: str | None = None, lowercase: bool | None = None, revision: str | None = None
+) -> Tokenizer:
     """Load the tokenizer of a Hugging Face name or a folder. `lowercase` overrides the checkpoint's.
+
+    `subfolder` is where the tokenizer is, or else the model that it belongs to.
 
     >>> jf.load_tokenizer("openai-community/gpt2").encode("Hello world")
     [15496, 995]
     """
-    return tokenizer_from(open_source(source, revision), lowercase)
+    return tokenizer_from(tokenizer_files(source, revision, subfolder), lowercase)
+
+
+def tokenizer_files(source: Source, revision: str | None = None, subfolder: str | None = None) -> ModelFiles:
+    """Where a model's tokenizer is: in its subfolder, beside it as in a diffusion pipeline, or in the root.
+
+    If there is none, these are the model's own files, of which `has_tokenizer` is false.
+    """
+    files = open_source(source, revision, subfolder)
+    inner = files.subfolder
+    if not inner.parts:
+        return files
+    sibling = inner.with_name(inner.name.replace("text_encoder", "tokenizer"))
+    return next(filter(has_tokenizer, [files, files.at(sibling), files.at()]), files)
 
 
 def has_tokenizer(files: ModelFiles) -> bool:
@@ -43,6 +60,8 @@ def tokenizer_from(files: ModelFiles, lowercase: bool | None = None) -> Tokenize
         raise InputError(f"lowercase={lowercase!r} is not supported. Give True, False or None.")
     stage = transformer_stage(files)
     names = _vocabulary_files(files, stage.prefix)
+    if not names and "model_index.json" in files:
+        raise CheckpointError(f"{files.name} is a pipeline. Name its tokenizer, as in subfolder='tokenizer'.")
     if not names:
         raise CheckpointError(
             f"{files.name} has no tokenizer: it needs tokenizer.json, vocab.txt, or vocab.json with merges.txt."
@@ -171,8 +190,9 @@ def _config_changes(
 
 
 def _more_templates(files: ModelFiles, prefix: str) -> list[str]:
-    names = [path.name for path in (files.folder / prefix / _MORE_TEMPLATES).glob("*.jinja")]
-    if prefix + "chat_template.jinja" in files:  # A Hub model's folder shows only what is cached.
+    chats = prefix + "chat_template.jinja" in files
+    names = [name for name in files.names(prefix + _MORE_TEMPLATES, ask=chats) if name.endswith(".jinja")]
+    if chats:  # A mirror of the Hub may give no listing.
         names += _USUAL_TEMPLATES
     return [f"{_MORE_TEMPLATES}/{name}" for name in names]
 
