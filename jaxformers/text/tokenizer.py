@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jaxformers.errors import check_choice, check_integer
+from jaxformers.errors import InputError, check_choice, check_integer
 from jaxformers.hub.sources import Source
 from jaxformers.text import pieces, trimming
 from jaxformers.text.checks import checked_ids, checked_pair, checked_text
@@ -99,23 +99,41 @@ class Tokenizer:
         *,
         max_length: int | None = None,
         truncation: str | None = "longest_first",
+        padding: str = "longest",
+        pad_to_multiple_of: int | None = None,
+        padding_side: str | None = None,
     ) -> dict[str, np.ndarray]:
-        """A model's arguments, as int32 arrays padded to the longest row.
+        """A model's arguments, as int32 arrays padded to the "longest" row or to "max_length".
 
-        The padding is on the right, unless the checkpoint asks for the left.
+        That width is rounded up to `pad_to_multiple_of`. `padding_side` is "left" or "right", and by
+        default the checkpoint's, which is the right unless it says otherwise.
         Rows are cut to `max_length`, by default the checkpoint's. With `truncation=None` nothing is
         cut, and a row that exceeds a `max_length` given here is an error.
 
         >>> tok = jf.load_tokenizer("google-bert/bert-base-uncased")
         >>> tok(["Hello world", "Hello"])["attention_mask"].tolist()
         [[1, 1, 1, 1], [1, 1, 1, 0]]
+        >>> tok("Hello", padding="max_length", max_length=5, padding_side="left")["input_ids"].tolist()
+        [[0, 0, 101, 7592, 102]]
         """
-        if max_length is None and truncation is not None:
+        check_choice("padding", padding, ("longest", "max_length"))
+        check_choice("padding_side", padding_side, ("right", "left", None))
+        multiple = 1 if pad_to_multiple_of is None else check_integer("pad_to_multiple_of", pad_to_multiple_of, 1)
+        if max_length is None and (truncation is not None or padding == "max_length"):
             max_length = self.max_length
+        if max_length is None and padding == "max_length":
+            raise InputError("padding='max_length' needs a max_length, since this checkpoint states no limit.")
         rows = self._codec.encode_rows(texts, pairs, max_length=max_length, truncation=truncation)
+        if max_length is not None and truncation is not None and max_length % multiple:
+            raise InputError(
+                f"Rows are cut to {max_length} tokens, and pad_to_multiple_of={multiple} could pad them past that. "
+                f"Give a max_length that is a multiple of {multiple}."
+            )
         lengths = np.array([len(row) for row in rows.ids], np.int32)
-        mask = np.arange(lengths.max(initial=0)) < lengths[:, None]
-        if self._codec.conventions.pads_left:
+        width = int(max_length if max_length and padding == "max_length" else lengths.max(initial=0))
+        width += -width % multiple
+        mask = np.arange(width) < lengths[:, None]
+        if padding_side == "left" or (padding_side is None and self._codec.conventions.pads_left):
             mask = mask[:, ::-1]
 
         def padded(values: list[list[int]] | None, fill: int) -> np.ndarray:

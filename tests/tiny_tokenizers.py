@@ -1,0 +1,121 @@
+"""Tiny tokenizers that need no transformers to write, and that it can load. Every id is below 300."""
+
+import json
+import string
+
+from jaxformers.text.backend import BYTE_ALPHABET
+
+_LETTERS, _DIGITS, _MARKS = string.ascii_lowercase, string.digits, ".,:?!"
+_BERT_ROLES = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
+_WORD_PIECES = [*_LETTERS, *_DIGITS, *(f"##{piece}" for piece in _LETTERS + _DIGITS), *_MARKS, "the", "cat"]
+
+
+def write_mpnet(folder):
+    _write_words(folder, ["<s>", "<pad>", "</s>", "<unk>", "[UNK]", *_WORD_PIECES, "<mask>"], "MPNetTokenizer")
+
+
+def write_electra(folder):
+    _write_words(folder, [*_BERT_ROLES.values(), *_WORD_PIECES], "ElectraTokenizer")
+
+
+def write_modernbert(folder):
+    """As in the real one, runs of spaces are added tokens, and the mask takes the spaces before it."""
+    merges = [["\u0120", letter] for letter in _LETTERS]
+    tokens = [*_BERT_ROLES.values(), *BYTE_ALPHABET, *map("".join, merges)]
+    added = [_added(id, token, lstrip=token == "[MASK]") for id, token in enumerate(_BERT_ROLES.values())]
+    added += [_added(id, run, special=False) for id, run in enumerate(["   ", "  "], len(tokens))]
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    _write_spec(
+        folder,
+        {"type": "BPE", "vocab": {token: id for id, token in enumerate(tokens)}, "merges": merges},
+        added_tokens=added,
+        normalizer={"type": "NFC"},
+        pre_tokenizer=byte_level,
+        post_processor=_template("[CLS] A [SEP]", "[CLS] A [SEP] B [SEP]", {"[CLS]": 2, "[SEP]": 3}),
+        decoder=byte_level,
+    )
+    roles = {f"{role}_token": token for role, token in _BERT_ROLES.items()}
+    _write_config(folder, "PreTrainedTokenizerFast", model_input_names=["input_ids", "attention_mask"], **roles)
+
+
+def write_albert(folder):
+    template = _template("[CLS] A [SEP]", "[CLS] A [SEP] B:1 [SEP]:1", {"[CLS]": 2, "[SEP]": 3})
+    _write_unigram(folder, ["<pad>", "<unk>", "[CLS]", "[SEP]", "[MASK]"], _LETTERS + '"', template)
+    _write_config(folder, "AlbertTokenizer")
+
+
+def write_camembert(folder):
+    special = ["<s>NOTUSED", "<pad>", "</s>NOTUSED", "<unk>", "<unk>NOTUSED", "<s>", "</s>", "<mask>"]
+    template = _template("<s> A </s>", "<s> A </s> </s> B </s>", {"<s>": 5, "</s>": 6})
+    _write_unigram(folder, special, string.ascii_letters + "\xe9", template)
+    _write_config(folder, "CamembertTokenizer")
+
+
+def write_clip(folder):
+    """The older files. There is no room for every byte twice, so some bytes beyond ASCII are unknown."""
+    symbols = [*BYTE_ALPHABET[33:127], *BYTE_ALPHABET[128:176], *BYTE_ALPHABET[195:197], *BYTE_ALPHABET[226:228]]
+    merges = [("t", "h"), ("th", "e</w>"), ("c", "a"), ("ca", "t</w>"), ("a", "b</w>"), ("'", "s</w>")]
+    tokens = [*symbols, *(symbol + "</w>" for symbol in symbols), *map("".join, merges)]
+    tokens += ["<|startoftext|>", "<|endoftext|>"]
+    (folder / "vocab.json").write_text(json.dumps({token: id for id, token in enumerate(tokens)}))
+    (folder / "merges.txt").write_text("#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in merges))
+    _write_config(folder, "CLIPTokenizer")
+
+
+def _write_words(folder, words, name):
+    (folder / "vocab.txt").write_text("\n".join(words) + "\n")
+    _write_config(folder, name)
+
+
+def _write_unigram(folder, special, letters, template):
+    pieces = [*letters, *_DIGITS, *_MARKS, *(f"\u2581{word}" for word in ["", *letters, "the", "cat"])]
+    # Unequal scores leave no ties between two ways to split a word.
+    vocab = [[token, 0.0] for token in special] + [[piece, -3 - at / 128] for at, piece in enumerate(pieces)]
+    spaces = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": "always", "split": True}
+    _write_spec(
+        folder,
+        {"type": "Unigram", "unk_id": special.index("<unk>"), "vocab": vocab, "byte_fallback": False},
+        added_tokens=[_added(id, token, lstrip=token == "<mask>") for id, token in enumerate(special)],
+        normalizer=None,
+        pre_tokenizer={"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, spaces]},
+        post_processor=template,
+        decoder=spaces,
+    )
+
+
+def _added(id, token, lstrip=False, special=True):
+    flags = {"single_word": False, "lstrip": lstrip, "rstrip": False, "normalized": not special, "special": special}
+    return {"id": id, "content": token, **flags}
+
+
+def _template(single, pair, ids):
+    """In `single` and `pair`, A and B are the texts, and ":1" marks the second segment."""
+
+    def slot(word):
+        name, _, segment = word.partition(":")
+        return {"SpecialToken" if name in ids else "Sequence": {"id": name, "type_id": int(segment or 0)}}
+
+    return {
+        "type": "TemplateProcessing",
+        "single": [slot(word) for word in single.split()],
+        "pair": [slot(word) for word in pair.split()],
+        "special_tokens": {token: {"id": token, "ids": [id], "tokens": [token]} for token, id in ids.items()},
+    }
+
+
+def _write_spec(folder, model, **stages):
+    (folder / "tokenizer.json").write_text(json.dumps({"version": "1.0", **stages, "model": model}))
+
+
+def _write_config(folder, name, **config):
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": name, **config}))
+
+
+NEW_TOKENIZERS = {
+    "mpnet": write_mpnet,
+    "modernbert": write_modernbert,
+    "albert": write_albert,
+    "electra": write_electra,
+    "camembert": write_camembert,
+    "clip_text_model": write_clip,
+}
