@@ -1,16 +1,19 @@
 """How each of our weights is stored by PyTorch, worked out from the architecture's name table."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from jaxformers.models.architecture import Architecture, Names
+from jaxformers.models.embedding import Dense, Norm, RecipeHead, Stage
 from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import named_weights
 
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_STAGE_NAMES = {"dense.{}": "dense.{}.linear", "norms.{}": "norms.{}.norm"}
 
 
 @dataclass(frozen=True)
@@ -51,16 +54,24 @@ def plain_name(name: str, architecture: Architecture) -> str:
     return module + dot + {"gamma": "weight", "beta": "bias"}.get(part, part)
 
 
-def dense_stage_name(index: int | str) -> str:
-    """The name under which a sentence-transformers dense stage joins the backbone's tensors."""
-    return f"dense.{index}.linear"
+def stage_prefixes(stages: Sequence[Stage]) -> list[str]:
+    """For each sentence-transformers stage, what goes before its tensors' names when they join the backbone's.
+
+    It is also the stage's path in the head, and is empty for a stage with no weights.
+    """
+    prefixes = []
+    for index, stage in enumerate(stages):
+        group = {Dense: "dense", Norm: "norms"}.get(type(stage))
+        number = sum(type(earlier) is type(stage) for earlier in stages[:index])
+        prefixes.append(f"{group}.{number}." if group else "")
+    return prefixes
 
 
 def stored_weights(model: Model) -> dict[str, Stored]:
     """For each of the model's weights, where PyTorch keeps it."""
     architecture = ARCHITECTURES[model.config.model_type]
-    tables: dict[str, Names] = {"backbone": architecture.names, "head": {"dense.{}": dense_stage_name("{}")}}
-    if model.head_name is not None and model.head_name in architecture.heads:
+    tables: dict[str, Names] = {"backbone": architecture.names, "head": _STAGE_NAMES}
+    if model.head_name is not None and not isinstance(model.head, RecipeHead):
         tables["head"] = architecture.heads[model.head_name].names
 
     stored = {}

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxformers.errors import InputError, check_choice, check_integer, check_number
@@ -31,6 +31,7 @@ _LARGEST = {
     "type_vocab_size": 2**16,
 }
 _MOST_LABELS = 2**20
+_ORIGIN_KEYS = ("_name_or_path", "transformers_version", "transformers_weights")
 
 SHARED_KEYS = {
     "initializer_range": ("initializer_range", 0.02),
@@ -86,6 +87,7 @@ class Config:
     bos_token_id: int | None
     eos_token_ids: tuple[int, ...]
     _json: str = field(repr=False)
+    _generation_json: str = field(default="null", repr=False)
 
     @property
     def max_length(self) -> int:
@@ -101,6 +103,15 @@ class Config:
         return json.loads(self._json)
 
 
+def generation_file(config: Config) -> dict[str, Any] | None:
+    """What the checkpoint's generation_config.json holds, if it has one."""
+    return json.loads(config._generation_json)
+
+
+def with_generation_file(config: Config, content: Mapping[str, Any]) -> Config:
+    return replace(config, _generation_json=json.dumps(content, sort_keys=True))
+
+
 def parse_config(given: Mapping[str, Any], keys: Mapping[str, tuple[str, Any]], **derived: Any) -> Config:
     """Read each field from its key in `given`, naming that key if its value cannot be used."""
     fields = {name: _checked(name, key, given.get(key, default)) for name, (key, default) in keys.items()}
@@ -113,7 +124,7 @@ def parse_config(given: Mapping[str, Any], keys: Mapping[str, tuple[str, Any]], 
         )
     bos, eos = (_token_ids(given, key, fields["vocab_size"]) for key in ("bos_token_id", "eos_token_id"))
     # Two checkpoints that differ only in where they came from share their compiled programs.
-    kept = {key: value for key, value in given.items() if key not in ("_name_or_path", "transformers_version")}
+    kept = {key: value for key, value in given.items() if key not in _ORIGIN_KEYS}
     return Config(
         model_type=given["model_type"],
         labels=_labels(given),

@@ -8,11 +8,14 @@ from typing import Any
 
 from jaxformers.checkpoints.agreement import OUTPUTS, Row
 from jaxformers.checkpoints.reading.formats import weights_file
-from jaxformers.checkpoints.reading.loading import open_checkpoint
+from jaxformers.checkpoints.reading.keys import KEYS
+from jaxformers.checkpoints.reading.loading import model_stage, open_checkpoint
 from jaxformers.checkpoints.reading.saved import MANIFEST
 from jaxformers.checkpoints.reading.torch_files import import_extra
+from jaxformers.checkpoints.writing.to_pytorch import torch_head
 from jaxformers.errors import CheckpointError, InputError
 from jaxformers.hub.sources import ModelFiles
+from jaxformers.models.embedding import RecipeHead
 from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
 
@@ -22,13 +25,21 @@ def by_layer(hidden_states: Sequence[Any]) -> dict[str, Any]:
 
 
 def check_reference(files: ModelFiles) -> None:
-    if MANIFEST in files or not weights_file(files).startswith(("model.safetensors", "pytorch_model.bin")):
+    if MANIFEST in files or not _has_torch_weights(files):
         raise InputError(
             f"PyTorch cannot read {files.name}. Give the checkpoint that it was made from as reference= "
             "(or --reference)."
         )
     for module in ("torch", "transformers"):
         import_extra(module, "A parity check")
+
+
+def _has_torch_weights(files: ModelFiles) -> bool:
+    if files.weights:
+        return False
+    prefix = model_stage(files).prefix
+    named = files.json(f"{prefix}config.json", optional=True).get("transformers_weights")
+    return weights_file(files, prefix, named).removesuffix(".index.json").endswith((".safetensors", ".bin"))
 
 
 class Reference:
@@ -43,20 +54,23 @@ class Reference:
                 "Give the checkpoint that it was made from."
             )
         architecture = ARCHITECTURES[model.config.model_type]
-        head = architecture.heads.get(model.head_name or "")
+        head = torch_head(model)
         has_pooler = model.backbone.pooler is not None and any(n.startswith("pooler.") for n in checkpoint.tensors)
         self._model = _load(files, (head or architecture).torch_class)
         self._pooler = getattr(self._model.base_model, "pooler", None) if has_pooler else None
         if has_pooler and self._pooler is None:
             self._pooler = _load(files, architecture.torch_class).pooler
         self._recipe = None
-        if model.head_name == "embedding":
-            if checkpoint.read_recipe is None or importlib.util.find_spec("sentence_transformers") is None:
-                lacking = "sentence-transformers installed" if checkpoint.read_recipe else "a recipe in the reference"
-                warnings.warn(f"The embedding is not compared: that needs {lacking}.", stacklevel=3)
+        self._embeds = model.head_name == "embedding"
+        if isinstance(model.head, RecipeHead):
+            read_recipe = checkpoint.read_recipe if checkpoint.recipe_head == model.head_name else None
+            if read_recipe is None or importlib.util.find_spec("sentence_transformers") is None:
+                lacking = "sentence-transformers installed" if read_recipe else "a recipe in the reference"
+                output = "embedding" if self._embeds else "score"
+                warnings.warn(f"The {output} is not compared: that needs {lacking}.", stacklevel=3)
             else:
-                checkpoint.read_recipe()
-                self._recipe = _load_recipe(files)
+                read_recipe()
+                self._recipe = _load_recipe(files, "SentenceTransformer" if self._embeds else "CrossEncoder")
 
     def __call__(self, row: Row) -> Row:
         import torch
@@ -67,8 +81,10 @@ class Reference:
             output = self._model(**inputs, output_hidden_states=True, return_dict=True)
             found = by_layer(output.hidden_states) | {name: output.get(name) for name in OUTPUTS}
             found["pooler_output"] = None if self._pooler is None else self._pooler(output.hidden_states[-1])
-            if self._recipe is not None:
-                found["embedding"] = self._recipe(inputs)["sentence_embedding"]
+            if self._recipe is not None and self._embeds:
+                found["embedding"] = self._recipe(inputs)["sentence_embedding"][:, : self._recipe.truncate_dim]
+            elif self._recipe is not None:
+                found["logits"] = self._recipe(inputs)["scores"]
         return {name: value[0].numpy() for name, value in found.items() if value is not None}
 
 
@@ -76,9 +92,17 @@ def _load(files: ModelFiles, torch_class: str) -> Any:
     import torch
     import transformers
 
+    stage, kind = model_stage(files), getattr(transformers, torch_class)
+    folder, not_config = files.folder / stage.prefix, KEYS["config_kwargs"].harmless + KEYS["config_kwargs"].refused
+    changes = {key: value for key, value in stage.settings.get("config_kwargs", {}).items() if key not in not_config}
     with _quietly(files):
-        model, loading = getattr(transformers, torch_class).from_pretrained(
-            files.folder, dtype=torch.float32, attn_implementation="eager", weights_only=True, output_loading_info=True
+        model, loading = kind.from_pretrained(
+            folder,
+            config=kind.config_class.from_pretrained(folder, **changes),
+            dtype=torch.float32,
+            attn_implementation="eager",
+            weights_only=True,
+            output_loading_info=True,
         )
     if missing := sorted(name for name in loading["missing_keys"] if "pooler." not in name):
         raise CheckpointError(
@@ -88,11 +112,12 @@ def _load(files: ModelFiles, torch_class: str) -> Any:
     return model.eval()
 
 
-def _load_recipe(files: ModelFiles) -> Any:
-    from sentence_transformers import SentenceTransformer
+def _load_recipe(files: ModelFiles, library_class: str) -> Any:
+    import sentence_transformers
 
     with _quietly(files):
-        return SentenceTransformer(str(files.folder), device="cpu", local_files_only=True).float().eval()
+        kind = getattr(sentence_transformers, library_class)
+        return kind(str(files.folder), device="cpu", local_files_only=True).float().eval()
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """A label for each text, or each pair of texts."""
 
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -9,8 +8,8 @@ from jaxtyping import Float
 
 from jaxformers.errors import InputError
 from jaxformers.runners.inputs import Batch, Input, Pair, one_or_many, require_texts
+from jaxformers.runners.prompts import SequenceRunner
 from jaxformers.runners.results import Result, sigmoid, softmax
-from jaxformers.runners.runner import Runner, head_outputs
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,15 +21,13 @@ class Classification(Result):
     scores: dict[str, float]
 
 
-class Classifier(Runner):
+class Classifier(SequenceRunner):
     """Classifies texts or pairs, with the checkpoint's labels.
 
     >>> classifier = jf.Classifier("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     >>> classifier.model.config.labels
     ('NEGATIVE', 'POSITIVE')
     """
-
-    _head = "sequence-classification"
 
     def classify(
         self, texts: str | Iterable[Input] | Batch, pairs: str | Iterable[str] | None = None
@@ -41,7 +38,8 @@ class Classifier(Runner):
         raw outputs for a regression.
 
         Args:
-            pairs: The second text for each of `texts`, such as the hypothesis for a premise.
+            pairs: The second text for each of `texts`, such as the hypothesis for a premise. A cross-encoder's
+                default prompt then goes before the first.
 
         >>> classifier = jf.Classifier("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
         >>> classifier.classify("A quiet, moving film.").label
@@ -58,7 +56,7 @@ class Classifier(Runner):
             require_texts("Each half of a pair", inputs)
             require_texts("Each half of a pair", seconds)
             inputs = list(map(Pair, inputs, seconds))
-        logits = self._run_inputs(functools.partial(head_outputs, self._flat), inputs, self._limit)
+        logits = self._logits(inputs, paired=pairs is not None)
         results = list(map(self._classification, logits))
         return results[0] if single else results
 

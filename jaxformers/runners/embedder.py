@@ -1,5 +1,6 @@
 """Texts to vectors, by a sentence-transformers recipe."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
 
@@ -14,9 +15,10 @@ from jaxformers.models.embedding import Normalize, Recipe, unit_length
 from jaxformers.models.forward import (
     run,
 )
+from jaxformers.models.weights import copy_model
 from jaxformers.runners.inputs import Batch, Input
+from jaxformers.runners.prompts import unpooled_tokens
 from jaxformers.runners.runner import Runner
-from jaxformers.text.tokenizer import codec_of
 
 
 class Embedder(Runner):
@@ -43,29 +45,30 @@ class Embedder(Runner):
         Args:
             prompt: Put before each text, such as e5's "query: ".
             prompt_name: One of the checkpoint's own prompts. Without either, its default prompt applies.
-            dimensions: Keep only the first so many. Vectors that were of unit length are so again.
+            dimensions: Keep only the first so many, in place of the checkpoint's own `truncate_dim`. Vectors
+                that were of unit length are so again.
 
         >>> embedder = jf.Embedder("sentence-transformers/all-MiniLM-L6-v2")
         >>> embedder.embed(["A cat sleeps.", "Prices rose."]).shape
         (2, 384)
         """
         inputs, single = self._inputs(texts)
-        full = self._model.head.width
-        width = full if dimensions is None else check_integer("dimensions", dimensions, 1, full)
+        head = self._model.head
+        if dimensions is not None:
+            dimensions = check_integer("dimensions", dimensions, 1, head.width)
+        width = dimensions or min(head.width, head.recipe.truncate_dim or head.width)
         vectors = np.empty((len(inputs), width), np.float32)
-        for index, vector in enumerate(self._vectors(inputs, prompt, prompt_name, width)):
+        for index, vector in enumerate(self._vectors(inputs, prompt, prompt_name, dimensions)):
             vectors[index] = vector
         return vectors[0] if single else vectors
 
     def _vectors(
-        self, inputs: Iterable[Input], prompt: str | None, prompt_name: str | None, width: int
+        self, inputs: Iterable[Input], prompt: str | None, prompt_name: str | None, dimensions: int | None
     ) -> Iterator[np.ndarray]:
         recipe = self._model.head.recipe
-        prompt, skip = _choose_prompt(recipe, prompt, prompt_name), 0
-        if prompt and not recipe.include_prompt and self.tokenizer is not None:
-            ids = self.tokenizer.encode(prompt)
-            skip = len(ids) - (ids[-1] in codec_of(self.tokenizer).special_ids)
-        program = functools.partial(_embed, self._flat, skip=np.int32(skip), width=width)
+        prompt = _choose_prompt(recipe, prompt, prompt_name)
+        skip = unpooled_tokens(recipe, prompt, self.tokenizer)
+        program = functools.partial(_embed, self._flat, skip=skip, dimensions=dimensions)
         prompted = (prompt + item if isinstance(item, str) else item for item in inputs)
         return self._run_inputs(program, prompted, recipe.max_length)
 
@@ -79,12 +82,15 @@ def _choose_prompt(recipe: Recipe, prompt: str | None, name: str | None) -> str:
     if name is not None and not prompts:
         raise InputError(f"prompt_name={name!r}, but this checkpoint names no prompts. Give the text as prompt.")
     check_choice("prompt_name", name, (None, *prompts))
-    return prompts.get(name or recipe.default_prompt_name or "", "")
+    return recipe.default_prompt if name is None else prompts[name]
 
 
-@functools.partial(jax.jit, static_argnames="width")
-def _embed(flat: FlatModel, packed: Packed, skip: Array, width: int) -> Array:
+@functools.partial(jax.jit, static_argnames="dimensions")
+def _embed(flat: FlatModel, packed: Packed, skip: Array, dimensions: int | None) -> Array:
     model = flat.model
-    vectors = run(model, packed.tokens()._replace(unpooled=skip)).outputs["embedding"][:, :width]
-    shortened_unit_vectors = width < model.head.width and model.head.recipe.stages[-1:] == (Normalize(),)
-    return unit_length(vectors) if shortened_unit_vectors else vectors
+    if dimensions is not None:
+        model = copy_model(model)
+        model.head.recipe = dataclasses.replace(model.head.recipe, truncate_dim=dimensions)
+    vectors = run(model, packed.tokens()._replace(unpooled=skip)).outputs["embedding"]
+    shortened = dimensions is not None and dimensions < model.head.width
+    return unit_length(vectors) if shortened and model.head.recipe.stages[-1:] == (Normalize(),) else vectors

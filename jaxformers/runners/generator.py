@@ -3,6 +3,7 @@
 import functools
 import math
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,6 +12,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxformers.batching.rows import make_rows
+from jaxformers.checkpoints.reading.generation import keys_left_out
 from jaxformers.decoding.driver import Continuation, Decoding, Request, group_requests
 from jaxformers.decoding.options import Options, parse_options
 from jaxformers.decoding.rules import Rules, make_rules
@@ -65,6 +67,7 @@ class Generator(Runner):
     """
 
     _head = "causal-lm"
+    _warned_of: frozenset[str] = frozenset()
 
     def generate(
         self, prompts: Input | Iterable[Input] | Batch, *, control_code: str | None = None, **options: Any
@@ -77,13 +80,14 @@ class Generator(Runner):
         temperature, top_k (50), top_p, num_beams, num_return_sequences, length_penalty, early_stopping,
         repetition_penalty, no_repeat_ngram_size, suppress_tokens, bad_words_ids, eos_token_id and
         stop_strings. `seed` makes sampling repeatable, and `control_code` goes before each of CTRL's prompts.
+        Of the checkpoint's generation_config.json, the start and end tokens apply. A warning names the rest.
 
         >>> generator = jf.Generator("distilbert/distilgpt2")
         >>> generator.generate("One, two, three,", max_new_tokens=3).text
         ' four, five'
         """
         inputs, single = self._inputs(prompts)
-        parsed = parse_options(options, self._model.config)
+        parsed = self._options(options)
         results = self._generate(self._prompt_ids(inputs, control_code), parsed)
         shaped = [several if parsed.num_return_sequences > 1 else several[0] for several in results]
         return shaped[0] if single else shaped
@@ -95,7 +99,7 @@ class Generator(Runner):
         >>> list(generator.stream("One, two, three,", max_new_tokens=3))
         [' four', ',', ' five']
         """
-        parsed = parse_options(options, self._model.config)
+        parsed = self._options(options)
         if parsed.num_beams > 1 or parsed.num_return_sequences > 1:
             raise InputError("stream gives one text as it grows, so num_beams and num_return_sequences must be 1.")
         transcript = self._transcript(parsed)
@@ -163,6 +167,18 @@ class Generator(Runner):
         shares = np.exp(totals - np.logaddexp.reduce(totals))
         ranked = map(Attribution, codes, shares.tolist(), totals.tolist())
         return sorted(ranked, key=lambda source: -source.log_probability)
+
+    def _options(self, given: Mapping[str, Any]) -> Options:
+        options = parse_options(given, self._model.config)
+        left_out = keys_left_out(self._model.config, given)
+        if news := [f"{key}={value!r:.60}" for key, value in left_out.items() if key not in self._warned_of]:
+            self._warned_of = self._warned_of.union(left_out)
+            warnings.warn(
+                f"The checkpoint's generation_config sets {', '.join(news)}, which transformers would follow but "
+                "which is left out here. Pass the options that you want yourself.",
+                stacklevel=3,
+            )
+        return options
 
     def _scores(self, inputs: Iterable[Input]) -> Iterator[Float[np.ndarray, " length-1"]]:
         config, program = self._model.config, functools.partial(next_token_scores, self._flat)

@@ -1,16 +1,15 @@
 """Documents in order of their relevance to a query, by a cross-encoder."""
 
-import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from jaxformers.errors import InputError, check_choice
+from jaxformers.errors import CheckpointError, InputError
 from jaxformers.models.model import Model
 from jaxformers.runners.inputs import Pair, one_or_many, require_texts
+from jaxformers.runners.prompts import SequenceRunner
 from jaxformers.runners.results import Result, sigmoid
-from jaxformers.runners.runner import Runner, head_outputs
 
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Identity": np.asarray,
@@ -27,7 +26,7 @@ class Ranked(Result):
     score: float
 
 
-class Reranker(Runner):
+class Reranker(SequenceRunner):
     """Scores documents against a query as sentence-transformers' `CrossEncoder` does.
 
     >>> reranker = jf.Reranker("cross-encoder/ms-marco-MiniLM-L6-v2")
@@ -35,10 +34,10 @@ class Reranker(Runner):
     1
     """
 
-    _head = "sequence-classification"
-
     def rerank(self, query: str, documents: Iterable[str]) -> list[Ranked]:
         """Every document, best first. Pairs past the model's limit are cut, with a warning.
+
+        The checkpoint's default prompt, if it has one, goes before the query.
 
         >>> reranker = jf.Reranker("cross-encoder/ms-marco-MiniLM-L6-v2")
         >>> reranker.rerank("Where is Oslo?", ["Cats sleep a lot.", "Oslo is in Norway."])[0].index
@@ -48,8 +47,7 @@ class Reranker(Runner):
         require_texts("The query", [query])
         require_texts("Each document", texts)
         pairs = (Pair(query, document) for document in texts)
-        rows = list(self._run_inputs(functools.partial(head_outputs, self._flat), pairs, self._limit))
-        logits = np.array(rows, np.float64).reshape(-1)
+        logits = np.array(list(self._logits(pairs, paired=True)), np.float64).reshape(-1)
         scores = self._activation(logits).tolist()
         # Logits set the order, since a sigmoid can round the best documents to one score.
         return [Ranked(index, scores[index]) for index in np.argsort(-logits, kind="stable").tolist()]
@@ -61,12 +59,18 @@ class Reranker(Runner):
                 f"{name} has {count} labels, but jf.Reranker needs a checkpoint with 1 score. "
                 "It fits jf.Classifier, which also takes pairs."
             )
+        self._activation = _read_activation(model, name)
 
-    @functools.cached_property
-    def _activation(self) -> Callable[[np.ndarray], np.ndarray]:
-        config = self._model.config.to_dict()
-        newer = (config.get("sentence_transformers") or {}).get("activation_fn")
-        path = newer or config.get("sbert_ce_default_activation_function")
-        name = str(path or "Sigmoid").rpartition(".")[2]
-        check_choice("The checkpoint's activation_fn", name, _ACTIVATIONS)
-        return _ACTIVATIONS[name]
+
+def _read_activation(model: Model, name: str) -> Callable[[np.ndarray], np.ndarray]:
+    config = model.config.to_dict()
+    newer = config.get("sentence_transformers")
+    path = newer.get("activation_fn") if isinstance(newer, dict) else None
+    path = str(path or config.get("sbert_ce_default_activation_function") or "torch.nn.Sigmoid")
+    kind = path.rpartition(".")[2]
+    if not path.startswith("torch.") or kind not in _ACTIVATIONS:
+        raise CheckpointError(
+            f"{name} has activation_fn={path!r}, which is not supported. "
+            f"Supported: PyTorch's {', '.join(_ACTIVATIONS)}."
+        )
+    return _ACTIVATIONS[kind]

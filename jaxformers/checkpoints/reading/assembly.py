@@ -16,7 +16,7 @@ from jaxformers.kernels.backends import Implementation
 from jaxformers.layers.stack import Stack
 from jaxformers.models.architecture import Architecture
 from jaxformers.models.config import OTHER_KEYS, SHARED_KEYS, Config
-from jaxformers.models.embedding import EmbeddingHead, Recipe
+from jaxformers.models.embedding import EmbeddingHead, Recipe, RecipeHead, ScoreHead
 from jaxformers.models.model import Model
 from jaxformers.models.placement import check_mesh
 from jaxformers.models.registry import ARCHITECTURES
@@ -24,6 +24,8 @@ from jaxformers.models.weights import check_key
 
 # transformers accepts these names for any architecture, beside its own.
 _ALIASES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
+
+RecipeReader = Callable[[], tuple[Recipe | None, list[Tensor]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,27 +37,30 @@ class Checkpoint:
     tensors: dict[str, Tensor]
     head: str | None
     """The head that `tensors` are for. A recipe may stand beside it."""
-    read_recipe: Callable[[], tuple[Recipe, list[Tensor]]] | None = None
+    read_recipe: RecipeReader | None = None
+    recipe_head: str | None = None
+    """The head that the recipe is for."""
     saved_dtype: str | None = None
     """Set for a folder from `jf.save`, whose tensors have our names rather than PyTorch's."""
 
     @classmethod
-    def from_pytorch(
-        cls,
-        name: str,
-        config: Config,
-        tensors: list[Tensor],
-        read_recipe: Callable[[], tuple[Recipe, list[Tensor]]] | None = None,
-    ) -> "Checkpoint":
+    def from_pytorch(cls, name: str, config: Config, tensors: list[Tensor]) -> "Checkpoint":
         architecture = ARCHITECTURES[config.model_type]
         named = by_plain_name(tensors, architecture, name)
-        return cls(name, config, named, _stored_head(config, architecture, named), read_recipe)
+        return cls(name, config, named, _stored_head(config, architecture, named))
 
 
-def read_config(given: Mapping[str, Any], overrides: Mapping[str, Any] | None, source: str) -> Config:
+def read_config(
+    given: Mapping[str, Any],
+    overrides: Mapping[str, Any] | None,
+    source: str,
+    config_kwargs: Mapping[str, Any] | None = None,
+) -> Config:
+    """`given`, under a sentence-transformers stage's `config_kwargs`, under the caller's `overrides`."""
     if not isinstance(overrides := overrides or {}, Mapping):
         raise InputError(f"config must be a dict of keys to override, not {type(overrides).__name__}.")
-    model_type = overrides.get("model_type", given.get("model_type"))
+    config_kwargs = config_kwargs or {}
+    model_type = {**given, **config_kwargs, **overrides}.get("model_type")
     if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
         raise CheckpointError(
             f"{source} has model_type {model_type!r}, which is not supported. Supported: {', '.join(ARCHITECTURES)}."
@@ -70,11 +75,12 @@ def read_config(given: Mapping[str, Any], overrides: Mapping[str, Any] | None, s
         raise InputError(f"config key {key!r} means nothing to a {model_type} model.{mend}")
 
     merged: dict[str, Any] = {}
-    for layer in (given, overrides):
+    # transformers ignores an argument that is no key of the config.
+    for layer in (given, {key: value for key, value in config_kwargs.items() if key in known}, overrides):
+        if "id2label" in layer:
+            merged.pop("num_labels", None)
         merged |= {key: value for key, value in layer.items() if key not in _ALIASES}
         merged |= {own[key]: layer[key] for key in _ALIASES if key in layer}
-    if "id2label" in overrides and "num_labels" not in overrides:
-        merged.pop("num_labels", None)
     try:
         return architecture.read_config(merged)
     except (InputError, TypeError) as error:
@@ -93,8 +99,12 @@ def empty_model(
     module: Any = None
     if head == "embedding":
         module = EmbeddingHead(recipe or Recipe(max_length=config.max_length), config.hidden_size)
+    elif recipe is not None and recipe.poolings:
+        module = ScoreHead(recipe, config.hidden_size)
     elif head is not None:
         module = architecture.heads[head].build(config)
+        if recipe is not None:
+            module.recipe = recipe  # A cross-encoder's prompts and limit.
         has_pooler |= architecture.heads[head].needs_pooler
     spec = architecture.describe(config)
     backbone = Stack(dataclasses.replace(spec, pooler=spec.pooler and has_pooler))
@@ -112,13 +122,11 @@ def assemble(
     config, tensors = checkpoint.config, dict(checkpoint.tensors)
     architecture = ARCHITECTURES[config.model_type]
     check_choice("head", head, ("auto", None, "embedding", *architecture.heads))
-    own_head = "embedding" if checkpoint.read_recipe else checkpoint.head
+    own_head = checkpoint.recipe_head or checkpoint.head
     head = own_head if head == "auto" else head
 
-    recipe = None
-    if head == "embedding" and checkpoint.read_recipe:
-        recipe, stages = checkpoint.read_recipe()
-        tensors |= {tensor.name: tensor for tensor in stages}
+    recipe, stages = _recipe_for(checkpoint, head, may_replace=key is not None)
+    tensors |= {tensor.name: tensor for tensor in stages}
     has_pooler = any(name.startswith(("pooler.", "backbone.pooler.")) for name in tensors)
     model = empty_model(config, head, recipe, has_pooler, implementation)
     if mesh is not None:
@@ -127,11 +135,13 @@ def assemble(
     plan = saved_weights(model) if checkpoint.saved_dtype else stored_weights(model)
 
     fresh = {}
-    if _lacks_head(checkpoint, head, plan, may_replace=key is not None):
+    from_recipe = recipe is not None and isinstance(model.head, RecipeHead)
+    if not from_recipe and _lacks_head(checkpoint, head, plan, may_replace=key is not None):
         if key is None:
+            has = f"the {own_head!r} head" if own_head not in (None, head) else "no head"
             raise CheckpointError(
-                f"{checkpoint.name} has {f'the {own_head!r} head' if own_head else 'no head'}, not the {head!r} "
-                "head. To add a new, untrained one, pass key=jax.random.key(0)."
+                f"{checkpoint.name} has {has}, not the {head!r} head. "
+                "To add a new, untrained one, pass key=jax.random.key(0)."
             )
         check_key(key)
         # For another number of labels, the trained layers below the classifier are kept.
@@ -150,9 +160,26 @@ def assemble(
     return model
 
 
+def _recipe_for(checkpoint: Checkpoint, head: str | None, may_replace: bool) -> tuple[Recipe | None, list[Tensor]]:
+    if checkpoint.read_recipe is None or head != checkpoint.recipe_head:
+        return None, []
+    recipe, tensors = checkpoint.read_recipe()
+    if head == "embedding" or recipe is None or not recipe.poolings:
+        return recipe, tensors
+    scores, labels = ScoreHead(recipe, checkpoint.config.hidden_size).width, len(checkpoint.config.labels)
+    if scores == labels:
+        return recipe, tensors
+    if not may_replace:
+        raise CheckpointError(
+            f"The last stage of {checkpoint.name} gives {scores} scores, but the config has {labels} labels. "
+            "To add a new, untrained classifier, pass key=jax.random.key(0)."
+        )
+    return None, []
+
+
 def _lacks_head(checkpoint: Checkpoint, head: str | None, plan: Mapping[str, Stored], may_replace: bool) -> bool:
     if head is None or head == "embedding":
-        return head is not None and checkpoint.read_recipe is None
+        return head is not None
     own = [
         (stored, checkpoint.tensors.get(stored.names[0])) for path, stored in plan.items() if path.startswith("head.")
     ]

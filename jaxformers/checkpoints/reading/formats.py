@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable
+from typing import Any
 
 from jaxformers.checkpoints.reading.flax_files import read_msgpack
 from jaxformers.checkpoints.reading.torch_files import read_pickle
@@ -19,10 +20,21 @@ _READERS: dict[str, Callable[[ModelFiles, str], list[Tensor]]] = {
 }
 
 
-def weights_file(files: ModelFiles, folder: str = "") -> str:
-    """The file, or index of shards, that the weights in `folder` are read from."""
+def weights_file(files: ModelFiles, folder: str = "", named: Any = None) -> str:
+    """The file, or index of shards, that the weights in `folder` are read from. A config may have `named` it."""
     if files.weights and not folder:
         return files.weights
+    if named is not None:
+        if not isinstance(named, str) or not named.removesuffix(_INDEX).endswith(".safetensors"):
+            raise CheckpointError(
+                f"transformers_weights={named!r} in the config of {files.name} is not supported. "
+                "Name a safetensors file or its index."
+            )
+        if folder + named not in files:
+            raise CheckpointError(
+                f"transformers_weights in the config of {files.name} names {folder + named}, which is not there."
+            )
+        return folder + named
     found = [file for name in _READERS for file in (folder + name, folder + name + _INDEX) if file in files]
     if not found:
         raise CheckpointError(f"{files.name} has no weights: expected {' or '.join(folder + n for n in _READERS)}.")
@@ -30,9 +42,9 @@ def weights_file(files: ModelFiles, folder: str = "") -> str:
     return min(found, key=lambda file: ".bin" in file and importlib.util.find_spec("torch") is None)
 
 
-def list_tensors(files: ModelFiles, folder: str = "") -> list[Tensor]:
-    file = weights_file(files, folder)
-    read = _READERS.get(file.removeprefix(folder).removesuffix(_INDEX), read_npz)
+def list_tensors(files: ModelFiles, folder: str = "", named: Any = None) -> list[Tensor]:
+    file = weights_file(files, folder, named)
+    read = read_safetensors if named else _READERS.get(file.removeprefix(folder).removesuffix(_INDEX), read_npz)
     if not file.endswith(_INDEX):
         return read(files, file)
     placed = files.json(file).get("weight_map")

@@ -1,10 +1,12 @@
 """`jf.from_torch`."""
 
+import json
 import sys
 from typing import Any
 
 from jaxformers.checkpoints.reading.assembly import Checkpoint, assemble, read_config
-from jaxformers.checkpoints.reading.loading import dtype_name, with_special_ids
+from jaxformers.checkpoints.reading.generation import with_generation, with_special_ids
+from jaxformers.checkpoints.reading.loading import dtype_name
 from jaxformers.checkpoints.reading.torch_files import torch_tensors
 from jaxformers.errors import InputError
 from jaxformers.models.model import Model
@@ -31,7 +33,8 @@ def from_torch(torch_model: Any, *, dtype: str | None = None) -> Model:
     # The config's own list names the class that was saved, which need not be this one.
     classes = [kind.__name__ for kind in type(torch_model).__mro__ if kind.__module__.startswith("transformers.")]
     given = torch_model.config.to_dict() | {"architectures": classes[:1]}
-    generation = getattr(torch_model, "generation_config", None)
-    config = read_config(with_special_ids(given, generation.to_dict() if generation else {}), None, name)
+    live = getattr(torch_model, "generation_config", None)
+    generation = json.loads(live.to_json_string()) if live else None  # What save_pretrained would write.
+    config = with_generation(read_config(with_special_ids(given, generation), None, name), generation)
     tensors = torch_tensors(torch_model.state_dict(), name, copy=True)
     return assemble(Checkpoint.from_pytorch(name, config, tensors), "auto", dtype or "float32", None, None)

@@ -1,5 +1,6 @@
 """`jf.load`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,19 +11,19 @@ from jaxtyping import Array
 
 from jaxformers.checkpoints.reading.assembly import Checkpoint, assemble, read_config
 from jaxformers.checkpoints.reading.formats import list_tensors, weights_file
-from jaxformers.checkpoints.reading.recipes import has_recipe, read_recipe
+from jaxformers.checkpoints.reading.generation import read_generation, with_generation, with_special_ids
+from jaxformers.checkpoints.reading.recipes import cross_encoder_keys, read_recipe, recipe_head
 from jaxformers.checkpoints.reading.saved import MANIFEST, open_saved
 from jaxformers.checkpoints.reading.turbo import npz_config
-from jaxformers.checkpoints.tensors import Tensor
 from jaxformers.errors import CheckpointError, InputError, check_choice
 from jaxformers.hub.sources import ModelFiles, Source, open_source
 from jaxformers.kernels.backends import Implementation, check_model_implementation
-from jaxformers.models.embedding import Recipe
 from jaxformers.models.model import Model
 from jaxformers.models.weights import DTYPES, cast
 from jaxformers.quantization.quantize import quantize, warn_if_slow
 from jaxformers.text.loading import has_tokenizer, tokenizer_from
 from jaxformers.text.tokenizer import Tokenizer
+from jaxformers.text.transformer_stage import TransformerStage, transformer_stage
 
 
 def load(
@@ -75,29 +76,37 @@ def open_checkpoint(files: ModelFiles, overrides: Mapping[str, Any] | None = Non
         tensors = list_tensors(files)
         given = npz_config(files, weights_file(files), tensors, overrides)
         return Checkpoint.from_pytorch(files.name, read_config(given, overrides, files.name), tensors)
-    given = with_special_ids(files.json("config.json"), files.json("generation_config.json", optional=True))
-    # A cross-encoder's activation goes where older folders keep it, so that it travels with the model.
-    if activation := files.json("config_sentence_transformers.json", optional=True).get("activation_fn"):
-        given["sentence_transformers"] = {"activation_fn": activation}
-    config = read_config(given, overrides, files.name)
-    recipe = functools.partial(_read_recipe, files, config.max_length) if has_recipe(files) else None
-    return Checkpoint.from_pytorch(files.name, config, list_tensors(files), recipe)
+    return _open_pytorch(files, overrides)
 
 
-def with_special_ids(config: dict[str, Any], generation: Mapping[str, Any]) -> dict[str, Any]:
-    """The generation config's start and end tokens win, as they do in transformers."""
-    ids = {key: generation.get(key) for key in ("bos_token_id", "eos_token_id")}
-    return config | {key: value for key, value in ids.items() if value is not None}
+def model_stage(files: ModelFiles) -> TransformerStage:
+    """Without a modules.json, sentence-transformers reads none of its other files."""
+    return transformer_stage(files) if "modules.json" in files else TransformerStage("", {}, None)
 
 
-def _read_recipe(files: ModelFiles, limit: int) -> tuple[Recipe, list[Tensor]]:
-    try:
-        return read_recipe(files, limit)
-    except InputError as error:
+def _open_pytorch(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Checkpoint:
+    stage = model_stage(files)
+    if f"{stage.prefix}adapter_config.json" in files:
         raise CheckpointError(
-            f"The sentence-transformers recipe of {files.name} cannot be followed: {error} "
-            "Pass head=None for the backbone alone."
-        ) from None
+            f"{files.name} has {stage.prefix}adapter_config.json: it is a PEFT adapter, which is not supported. "
+            "Merge it with peft's merge_and_unload(), and save the result to a new folder. If the folder also holds "
+            "full weights, and you want those without the adapter, remove that file."
+        )
+    head, generation = recipe_head(files, stage), read_generation(files, stage.prefix)
+    given = with_special_ids(files.json(f"{stage.prefix}config.json"), generation)
+    if head == "sequence-classification":
+        given |= cross_encoder_keys(files)
+    config_kwargs = stage.settings.get("config_kwargs", {})
+    config = with_generation(read_config(given, overrides, files.name, config_kwargs), generation)
+
+    named = None
+    if "transformers_weights" in given:
+        named = {**given, **config_kwargs, **(overrides or {})}["transformers_weights"]
+    checkpoint = Checkpoint.from_pytorch(files.name, config, list_tensors(files, stage.prefix, named))
+    if head is None:
+        return checkpoint
+    reader = functools.partial(read_recipe, files, stage, config.max_length)
+    return dataclasses.replace(checkpoint, read_recipe=reader, recipe_head=head)
 
 
 def with_dtype(model: Model, dtype: str | None, tokenizer: Callable[[], Tokenizer | None]) -> Model:

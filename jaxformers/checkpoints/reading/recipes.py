@@ -1,15 +1,18 @@
 """Reading a sentence-transformers folder, in its older form or today's."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
-from jaxformers.checkpoints.names import dense_stage_name
+from jaxformers.checkpoints.names import stage_prefixes
 from jaxformers.checkpoints.reading.formats import list_tensors
+from jaxformers.checkpoints.reading.keys import check_keys
 from jaxformers.checkpoints.tensors import Tensor
-from jaxformers.errors import InputError, check_choice, check_integer
+from jaxformers.errors import CheckpointError, InputError, check_choice, check_integer
 from jaxformers.hub.sources import ModelFiles
-from jaxformers.models.embedding import Dense, Normalize, Recipe
+from jaxformers.models.embedding import Dense, Norm, Normalize, Recipe, Stage
+from jaxformers.text.transformer_stage import TransformerStage
 
+SETTINGS = "config_sentence_transformers.json"
 # Ours, today's and the older name of each pooling, in the order in which the older form joins them.
 POOLING_NAMES = (
     ("first", "cls", "pooling_mode_cls_token"),
@@ -26,72 +29,194 @@ DENSE_ACTIVATIONS = {
     "torch.nn.modules.activation.GELU": "gelu",
     "torch.nn.modules.activation.SiLU": "silu",
 }
-_ON_THE_VECTOR = {"module_input_name": "sentence_embedding", "module_output_name": "sentence_embedding"}
-_PLAIN_TRANSFORMER = {
-    "transformer_task": "feature-extraction",
-    "module_output_name": "token_embeddings",
-    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
-    "processing_kwargs": {},
-    "query_length": None,
-    "document_length": None,
-    "query_expansion": None,
+_AFTER_POOLING = ("Dense", "LayerNorm", "Normalize", "Dropout")
+_VECTOR = "sentence_embedding"
+# For each task of a Transformer stage: the model's output that it reads, and the name that it passes it on under.
+_TASKS = {
+    "feature-extraction": ("last_hidden_state", "token_embeddings"),
+    "sequence-classification": ("logits", "scores"),
 }
-_SETTINGS = "config_sentence_transformers.json"
 
 
-def has_recipe(files: ModelFiles) -> bool:
-    """Cross-encoders are saved with a modules.json too, but what they have is a classifier."""
-    return "modules.json" in files and files.json(_SETTINGS, optional=True).get("model_type") != "CrossEncoder"
+class _Module(NamedTuple):
+    kind: str
+    folder: str  # With a closing slash.
 
 
-def read_recipe(files: ModelFiles, model_limit: int) -> tuple[Recipe, list[Tensor]]:
-    """The recipe, and the tensors of its dense stages."""
-    modules = [_describe(module) for module in files.json("modules.json", list)]
-    for kind, _ in modules:
-        check_choice("sentence-transformers stage", kind, ("Transformer", "Pooling", "Dense", "Normalize", "Dropout"))
-    if [kind for kind, _ in modules[:2]] != ["Transformer", "Pooling"] or modules[0][1]:
-        raise InputError("modules.json must start with a Transformer in the top folder, and then a Pooling.")
+def recipe_head(files: ModelFiles, stage: TransformerStage) -> str | None:
+    """The head that the folder's stages make, if it has any."""
+    if "modules.json" not in files:
+        return None
+    if files.json(SETTINGS, optional=True).get("model_type") != "CrossEncoder":
+        return "embedding"
+    # A language model that ranks by the logits of two words is still a language model.
+    return None if stage.settings.get("transformer_task") == "text-generation" else "sequence-classification"
 
-    stages: list[Dense | Normalize] = []
-    tensors: list[Tensor] = []
-    for kind, folder in modules[2:]:
-        check_choice("stage after the pooling", kind, ("Dense", "Normalize", "Dropout"))
-        settings = files.json(f"{folder}config.json", optional=kind != "Dense") if folder else {}
-        _require(settings, _ON_THE_VECTOR | {"use_residual": False})
-        if kind == "Dense":
-            prefix = dense_stage_name(sum(isinstance(stage, Dense) for stage in stages)).removesuffix("linear")
-            tensors += [dataclasses.replace(t, name=prefix + t.name) for t in list_tensors(files, folder)]
-            stages.append(_dense(settings))
-        elif kind == "Normalize":
-            stages.append(Normalize())
 
-    pooling, settings = files.json(f"{modules[1][1]}config.json"), files.json(_SETTINGS, optional=True)
-    _require(settings, {"truncate_dim": None})
+def cross_encoder_keys(files: ModelFiles) -> dict[str, Any]:
+    """What a cross-encoder's files add to its config, so that it travels with the model."""
+    keys: dict[str, Any] = {}
+    if activation := files.json(SETTINGS).get("activation_fn"):
+        keys["sentence_transformers"] = {"activation_fn": activation}  # Where older folders keep it.
+    try:
+        last = _modules(files)[-1]
+        if last.kind == "Dense":
+            keys["num_labels"] = _dense(files.json(f"{last.folder}config.json")).outputs
+    except InputError:
+        pass  # `read_recipe` reports it, unless only the backbone is wanted.
+    return keys
+
+
+def read_recipe(files: ModelFiles, stage: TransformerStage, model_limit: int) -> tuple[Recipe | None, list[Tensor]]:
+    """The recipe, and the tensors of its stages. A cross-encoder that is only a classifier has none."""
+    try:
+        return _read(files, stage, model_limit)
+    except InputError as error:
+        raise CheckpointError(
+            f"The sentence-transformers recipe of {files.name} cannot be followed: {error} "
+            "Pass head=None for the backbone alone."
+        ) from None
+
+
+def _read(files: ModelFiles, stage: TransformerStage, model_limit: int) -> tuple[Recipe | None, list[Tensor]]:
+    settings, modules = files.json(SETTINGS, optional=True), _modules(files)
+    check_choice("model_type", settings.get("model_type"), (None, "SentenceTransformer", "CrossEncoder"))
+    scores = settings.get("model_type") == "CrossEncoder"
+    kinds = [module.kind for module in modules]
+    has_classifier = scores and kinds == ["Transformer"]
+    if not has_classifier and kinds[:2] != ["Transformer", "Pooling"]:
+        raise InputError(f"modules.json must start with a Transformer and a Pooling, not {' and '.join(kinds[:2])}.")
+    _check_transformer(stage, "sequence-classification" if has_classifier else "feature-extraction")
+    call = _tokenizer_call(stage)
+
+    limit = _stage_limit(stage, call)
+    if limit is None and not scores:  # A cross-encoder's runner asks its tokenizer.
+        limit = _tokenizer_limit(files, stage) or model_limit
+    recipe = Recipe(
+        poolings=(),
+        max_length=None if limit is None else min(limit, model_limit),
+        prompts=_prompts(settings),
+        default_prompt_name=settings.get("default_prompt_name"),
+    )
+    if has_classifier:
+        adds_something = recipe.prompts or recipe.max_length or stage.settings.get("do_lower_case")
+        return recipe if adds_something else None, []
+
+    pooling = _stage_settings(files, modules[1])
+    include_prompt = bool(pooling.get("include_prompt", True))
+    if not include_prompt and (call.get("padding") == "max_length" or call.get("pad_to_multiple_of")):
+        raise InputError(
+            "With include_prompt=False, padding='max_length' or pad_to_multiple_of in processing_kwargs makes "
+            "sentence-transformers take padding for part of the prompt. Remove it."
+        )
+    stages, tensors = _stages(files, modules[2:], scores)
+    recipe = dataclasses.replace(recipe, poolings=_poolings(pooling), stages=stages, include_prompt=include_prompt)
+    if scores:
+        return recipe, tensors
+    width, similarity = settings.get("truncate_dim"), settings.get("similarity_fn_name")
+    return dataclasses.replace(
+        recipe,
+        truncate_dim=None if width is None else check_integer("truncate_dim", width, 1),
+        similarity=str(similarity) if similarity else None,
+    ), tensors
+
+
+def _modules(files: ModelFiles) -> list[_Module]:
+    entries = files.json("modules.json", list)
+    if not entries:
+        raise InputError("modules.json is empty.")
+    modules = []
+    for entry in entries:
+        if not isinstance(entry, dict) or not all(isinstance(entry.get(key), str) for key in ("type", "path")):
+            raise InputError("Each entry of modules.json must have a type and a path.")
+        own = entry["type"].startswith("sentence_transformers.")
+        kind = entry["type"].rpartition(".")[2] if own else entry["type"]
+        check_choice("sentence-transformers stage", kind, ("Transformer", "Pooling", *_AFTER_POOLING))
+        modules.append(_Module(kind, entry["path"] and entry["path"] + "/"))
+    names = [str(entry["name"]) for entry in entries if "name" in entry]
+    if len(set(names)) < len(names):
+        raise InputError("Two stages in modules.json have one name, so sentence-transformers would drop one.")
+    return modules
+
+
+def _check_transformer(stage: TransformerStage, task: str) -> None:
+    check_keys("sentence_bert_config.json", stage.settings, f"{stage.file}")
+    for group in ("model_kwargs", "config_kwargs"):
+        check_keys(group, stage.settings.get(group, {}), f"{group} in {stage.file}")
+    read, passed_on = _TASKS[task]
+    modalities = {"text": {"method": "forward", "method_output_name": read}}
+    _require(stage.settings, transformer_task=task, module_output_name=passed_on, modality_config=modalities)
+
+
+def _tokenizer_call(stage: TransformerStage) -> dict[str, Any]:
+    """The arguments that the stage passes each time that it calls its tokenizer."""
+    groups = stage.settings.get("processing_kwargs") or {}
+    if not isinstance(groups, dict) or not all(isinstance(groups.get(key) or {}, dict) for key in ("text", "common")):
+        raise InputError(f"processing_kwargs in {stage.file} must map 'text' and 'common' to JSON objects.")
+    call = (groups.get("text") or {}) | (groups.get("common") or {})
+    check_keys("processing_kwargs.text", call, f"processing_kwargs in {stage.file}")
+    return call
+
+
+def _stage_limit(stage: TransformerStage, call: dict[str, Any]) -> int | None:
+    strongest_first = (
+        (call, "max_length"),
+        (stage.settings.get("processor_kwargs", {}), "model_max_length"),
+        (stage.settings, "max_seq_length"),
+    )
+    return next(filter(None, (_length(settings, key) for settings, key in strongest_first)), None)
+
+
+def _tokenizer_limit(files: ModelFiles, stage: TransformerStage) -> int | None:
+    settings = files.json(f"{stage.prefix}tokenizer_config.json", optional=True)
+    return _length(settings, "model_max_length" if "model_max_length" in settings else "max_len")
+
+
+def _length(settings: dict[str, Any], key: str) -> int | None:
+    value = settings.get(key)
+    if isinstance(value, float) and value >= 1:  # transformers writes 1e30 for no limit.
+        return int(min(value, 2**31))
+    return None if value is None else check_integer(key, value, 1)
+
+
+def _prompts(settings: dict[str, Any]) -> tuple[tuple[str, str], ...]:
     prompts = settings.get("prompts") or {}
     if not isinstance(prompts, dict) or not all(isinstance(text, str | None) for text in prompts.values()):
-        raise InputError(f"prompts in {_SETTINGS} must map names to texts.")
+        raise InputError(f"prompts in {SETTINGS} must map names to texts.")
     check_choice("default_prompt_name", settings.get("default_prompt_name"), (None, *prompts))
-    recipe = Recipe(
-        poolings=_poolings(pooling),
-        stages=tuple(stages),
-        max_length=min(_length_limit(files, model_limit), model_limit),
-        include_prompt=bool(pooling.get("include_prompt", True)),
-        prompts=tuple((name, text or "") for name, text in prompts.items()),
-        default_prompt_name=settings.get("default_prompt_name"),
-        similarity=str(settings["similarity_fn_name"]) if settings.get("similarity_fn_name") else None,
-    )
-    return recipe, tensors
+    return tuple((name, text or "") for name, text in prompts.items())
 
 
-def _describe(module: Any) -> tuple[str, str]:
-    """A stage's kind, and its folder with a closing slash."""
-    if not isinstance(module, dict) or not all(isinstance(module.get(key), str) for key in ("type", "path")):
-        raise InputError("Each entry of modules.json must have a type and a path.")
-    own = module["type"].startswith("sentence_transformers.")
-    return module["type"].rpartition(".")[2] if own else module["type"], module["path"] and module["path"] + "/"
+def _stage_settings(files: ModelFiles, module: _Module) -> dict[str, Any]:
+    file, optional = f"{module.folder}config.json", module.kind not in ("Pooling", "Dense")
+    settings = files.json(file, optional=optional) if module.folder else {}
+    check_keys(module.kind, settings, file)
+    return settings
 
 
-def _require(settings: dict[str, Any], implemented: dict[str, Any]) -> None:
+def _stages(files: ModelFiles, modules: list[_Module], scores: bool) -> tuple[tuple[Stage, ...], list[Tensor]]:
+    """What follows the pooling. With `scores`, it ends in the dense stage that gives them."""
+    stages: list[Stage] = []
+    tensors: list[Tensor] = []
+    gives_scores = False
+    for index, module in enumerate(modules):
+        check_choice("stage after the pooling", module.kind, _AFTER_POOLING)
+        settings = _stage_settings(files, module)
+        may_score = scores and module.kind == "Dense" and index == len(modules) - 1
+        gives_scores = may_score and settings.get("module_output_name") == "scores"
+        _require(settings, module_input_name=_VECTOR, module_output_name="scores" if gives_scores else _VECTOR)
+        if module.kind == "Normalize":
+            stages.append(Normalize())
+        elif module.kind != "Dropout":
+            stages.append(_dense(settings) if module.kind == "Dense" else Norm())
+            prefix = stage_prefixes(stages)[-1]
+            tensors += [dataclasses.replace(t, name=prefix + t.name) for t in list_tensors(files, module.folder)]
+    if scores and not gives_scores:
+        raise InputError("A cross-encoder that pools must end in a Dense stage with module_output_name='scores'.")
+    return tuple(stages), tensors
+
+
+def _require(settings: dict[str, Any], **implemented: Any) -> None:
     for key, value in implemented.items():
         if settings.get(key) is not None:
             check_choice(key, settings[key], (value,))
@@ -113,12 +238,3 @@ def _poolings(settings: dict[str, Any]) -> tuple[str, ...]:
     for mode in modes:
         check_choice("pooling_mode", mode, known)
     return tuple(known[mode] for mode in modes)
-
-
-def _length_limit(files: ModelFiles, default: int) -> int:
-    transformer = files.json("sentence_bert_config.json", optional=True)
-    _require(transformer, _PLAIN_TRANSFORMER)
-    if transformer.get("max_seq_length") is not None:
-        return check_integer("max_seq_length", transformer["max_seq_length"], 1)
-    limit = files.json("tokenizer_config.json", optional=True).get("model_max_length")
-    return default if limit is None or isinstance(limit, float) else check_integer("model_max_length", limit, 1)

@@ -9,20 +9,24 @@ import numpy as np
 
 from jaxformers.checkpoints.reading.assembly import Checkpoint, read_config
 from jaxformers.checkpoints.reading.filling import refuse_mismatches
+from jaxformers.checkpoints.reading.generation import read_generation, with_generation
 from jaxformers.checkpoints.tensors import Tensor, read_safetensors
-from jaxformers.errors import CheckpointError, check_choice, check_integer
+from jaxformers.errors import CheckpointError, InputError, check_choice, check_integer
 from jaxformers.hub.sources import ModelFiles
 from jaxformers.kernels.activations import ACTIVATIONS
 from jaxformers.kernels.matrices.int8 import BLOCK, Int8Matrix, to_int8
 from jaxformers.layers.pooling import POOLINGS
 from jaxformers.models.config import Config
-from jaxformers.models.embedding import Dense, Normalize, Recipe
+from jaxformers.models.embedding import Dense, Norm, Normalize, Recipe, Stage
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import DTYPES
 
 FORMAT_VERSION = 1
 MANIFEST = "jaxformers.json"
 WEIGHTS = "weights.safetensors"
+# In the manifest, a classifier whose recipe changes its scores. Releases that would skip the recipe refuse this name.
+CROSS_ENCODER = "cross-encoder"
+STAGE_KINDS = {Dense: "dense", Norm: "layer_norm", Normalize: "normalize"}
 _INT8_PARTS = tuple(field.name for field in dataclasses.fields(Int8Matrix))
 
 
@@ -39,8 +43,10 @@ def open_saved(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Checkp
         check_choice("dtype", manifest["dtype"], DTYPES)
         check_choice("block_size", manifest["block_size"], (BLOCK if manifest["dtype"] == "int8" else None,))
         config = read_config(dict(manifest["config"]), None, files.name)
-        check_choice("head", manifest["head"], (None, "embedding", *ARCHITECTURES[config.model_type].heads))
-        recipe = _recipe_from_json(manifest["recipe"], config) if manifest["head"] == "embedding" else None
+        head, recipe = manifest["head"], None
+        check_choice("head", head, (None, "embedding", CROSS_ENCODER, *ARCHITECTURES[config.model_type].heads))
+        if head in ("embedding", CROSS_ENCODER) or (head == "sequence-classification" and manifest.get("recipe")):
+            recipe = _recipe_from_json(manifest["recipe"], config, embeds=head == "embedding")
     except CheckpointError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -49,9 +55,12 @@ def open_saved(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Checkp
     tensors = _join_int8(read_safetensors(files, WEIGHTS), files.name)
     if any(tensor.dtype == "calibrated int8" for tensor in tensors.values()) != (manifest["dtype"] == "int8"):
         raise CheckpointError(f"{MANIFEST} in {files.name} says {manifest['dtype']}, but {WEIGHTS} is not.")
-    config = read_config(config.to_dict(), overrides, files.name)
-    read_recipe: Any = None if recipe is None else lambda: (recipe, [])
-    return Checkpoint(files.name, config, tensors, manifest["head"], read_recipe, saved_dtype=manifest["dtype"])
+    config = with_generation(read_config(config.to_dict(), overrides, files.name), read_generation(files))
+    head = "sequence-classification" if head == CROSS_ENCODER else head
+    if recipe is None:
+        return Checkpoint(files.name, config, tensors, head, saved_dtype=manifest["dtype"])
+    own = None if recipe.poolings else head
+    return Checkpoint(files.name, config, tensors, own, lambda: (recipe, []), head, manifest["dtype"])
 
 
 def _join_int8(tensors: list[Tensor], source: str) -> dict[str, Tensor]:
@@ -79,23 +88,31 @@ def _join_int8(tensors: list[Tensor], source: str) -> dict[str, Tensor]:
     return named
 
 
-def _recipe_from_json(saved: Mapping[str, Any], config: Config) -> Recipe:
-    def stage(kind: str, **fields: Any) -> Dense | Normalize:
-        check_choice("stage", kind, ("dense", "normalize"))
-        if kind == "normalize":
-            return Normalize()
+def _recipe_from_json(saved: Mapping[str, Any], config: Config, embeds: bool) -> Recipe:
+    def stage(kind: str, **fields: Any) -> Stage:
+        check_choice("stage", kind, STAGE_KINDS.values())
+        if kind != "dense":
+            return Normalize() if kind == "normalize" else Norm()
         check_choice("activation", fields["activation"], ACTIVATIONS)
         return Dense(check_integer("outputs", fields["outputs"], 1), fields["activation"], bool(fields["bias"]))
 
-    for pooling in saved["poolings"] or [None]:
+    stages, truncate_dim, limit = list(saved["stages"]), None, saved["max_length"]
+    if stages and stages[-1]["kind"] == "truncate":
+        truncate_dim = check_integer("outputs", stages.pop()["outputs"], 1)
+    if embeds or limit is not None:
+        check_integer("max_length", limit, 1, config.max_length)
+    if embeds and not saved["poolings"]:
+        raise InputError("the recipe has no pooling.")
+    for pooling in saved["poolings"]:
         check_choice("pooling", pooling, POOLINGS)
     check_choice("default_prompt_name", saved["default_prompt_name"], (None, *saved["prompts"]))
     return Recipe(
         poolings=tuple(saved["poolings"]),
-        stages=tuple(stage(**fields) for fields in saved["stages"]),
-        max_length=check_integer("max_length", saved["max_length"], 1, config.max_length),
+        stages=tuple(stage(**fields) for fields in stages),
+        max_length=limit,
         include_prompt=bool(saved["include_prompt"]),
         prompts=tuple((name, str(text)) for name, text in saved["prompts"].items()),
         default_prompt_name=saved["default_prompt_name"],
         similarity=None if saved["similarity"] is None else str(saved["similarity"]),
+        truncate_dim=truncate_dim,
     )

@@ -4,14 +4,16 @@ import json
 from pathlib import Path
 from typing import Any
 
-from jaxformers.checkpoints.reading.saved import FORMAT_VERSION, MANIFEST, WEIGHTS
+from jaxformers.checkpoints.reading.generation import GENERATION_FILE
+from jaxformers.checkpoints.reading.saved import CROSS_ENCODER, FORMAT_VERSION, MANIFEST, STAGE_KINDS, WEIGHTS
 from jaxformers.checkpoints.tensors import write_safetensors
 from jaxformers.errors import InputError
 from jaxformers.hub.sources import Source
 from jaxformers.kernels.matrices import as_matrix
 from jaxformers.kernels.matrices.int8 import BLOCK
 from jaxformers.layers.lora import has_lora
-from jaxformers.models.embedding import Recipe
+from jaxformers.models.config import generation_file
+from jaxformers.models.embedding import Recipe, recipe_of
 from jaxformers.models.model import Model
 from jaxformers.models.weights import check_model, named_weights
 from jaxformers.records.atomic import atomic_folder
@@ -36,17 +38,19 @@ def write_saved(model: Model, folder: Path, tokenizer: Tokenizer | None) -> None
     tensors: dict[str, Any] = {}
     for path, weight in named_weights(model).items():
         tensors |= {path + ending: part for ending, part in as_matrix(weight.get_value()).tensors().items()}
+    recipe = recipe_of(model.head)
     manifest = {
         "format_version": FORMAT_VERSION,
         "dtype": model.dtype,
         "block_size": BLOCK if model.dtype == "int8" else None,
-        "head": model.head_name,
-        "recipe": _recipe_to_json(model.head.recipe) if model.head_name == "embedding" else None,
+        "head": CROSS_ENCODER if _scores_need_recipe(model, tokenizer) else model.head_name,
+        "recipe": None if recipe is None else _recipe_to_json(recipe),
         "config": model.config.to_dict(),
     }
     write_safetensors(folder / WEIGHTS, tensors)
     if tokenizer is not None:
         codec_of(tokenizer).save(folder)
+    write_generation(model, folder)
     # Last, so that even the hidden draft of a killed save does not load.
     write_json(folder / MANIFEST, manifest)
 
@@ -64,6 +68,24 @@ def write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
+def write_generation(model: Model, folder: Path) -> None:
+    if (content := generation_file(model.config)) is not None:
+        write_json(folder / GENERATION_FILE, content)
+
+
+def _scores_need_recipe(model: Model, tokenizer: Tokenizer | None) -> bool:
+    """Whether this is a cross-encoder that would score otherwise as a plain classifier."""
+    recipe = recipe_of(model.head)
+    if recipe is None or model.head_name == "embedding":
+        return False
+    plain_limit = min(model.config.max_length, (tokenizer and tokenizer.max_length) or model.config.max_length)
+    return bool(recipe.poolings or recipe.default_prompt) or recipe.max_length not in (None, plain_limit)
+
+
 def _recipe_to_json(recipe: Recipe) -> dict[str, Any]:
-    stages = [{"kind": type(stage).__name__.lower(), **vars(stage)} for stage in recipe.stages]
-    return vars(recipe) | {"stages": stages, "prompts": dict(recipe.prompts)}
+    stages = [{"kind": STAGE_KINDS[type(stage)], **vars(stage)} for stage in recipe.stages]
+    fields = vars(recipe) | {"stages": stages, "prompts": dict(recipe.prompts)}
+    # As a stage, since a release that lacks it skips an unknown field but refuses an unknown stage.
+    if (width := fields.pop("truncate_dim")) is not None:
+        stages.append({"kind": "truncate", "outputs": width})
+    return fields

@@ -1,4 +1,4 @@
-"""Writing a folder that transformers, and for the embedding head sentence-transformers, loads."""
+"""Writing a folder that transformers, and for a model with a recipe sentence-transformers, loads."""
 
 import math
 import warnings
@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxformers.checkpoints.names import Stored, dense_stage_name, stored_weights
-from jaxformers.checkpoints.reading.recipes import DENSE_ACTIVATIONS, POOLING_NAMES
+from jaxformers.checkpoints.names import Stored, stage_prefixes, stored_weights
+from jaxformers.checkpoints.reading.recipes import DENSE_ACTIVATIONS, POOLING_NAMES, SETTINGS
 from jaxformers.checkpoints.tensors import write_safetensors
-from jaxformers.checkpoints.writing.saved import write_json
-from jaxformers.models.embedding import Dense
+from jaxformers.checkpoints.writing.saved import write_generation, write_json
+from jaxformers.models.architecture import HeadSpec
+from jaxformers.models.embedding import Dense, Norm, Normalize, Recipe, RecipeHead, recipe_of
 from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import named_weights
@@ -21,11 +22,12 @@ from jaxformers.text.tokenizer import Tokenizer, codec_of
 # Rearranged weights are copied, one shard at a time.
 SHARD_BYTES = 2**31
 _METADATA = {"format": "pt"}
+_STAGE_TYPES = {Dense: "Dense", Norm: "LayerNorm", Normalize: "Normalize"}
 
 
 def write_pytorch(model: Model, folder: Path, tokenizer: Tokenizer | None) -> None:
     architecture = ARCHITECTURES[model.config.model_type]
-    head = architecture.heads.get(model.head_name or "")
+    head = torch_head(model)
     plan = stored_weights(model)
     if head is not None:
         # PyTorch's classes have a pooler only where their head reads it.
@@ -42,12 +44,20 @@ def write_pytorch(model: Model, folder: Path, tokenizer: Tokenizer | None) -> No
     _write_weights(model, plan, folder)
     if tokenizer is not None:
         codec_of(tokenizer).save(folder)
-    if model.head_name == "embedding":
+    if (recipe := recipe_of(model.head)) is not None:
         if tokenizer is None:
             warnings.warn("sentence-transformers needs a tokenizer in the folder. Pass tokenizer=.", stacklevel=4)
-        _write_recipe(model, folder)
+        _write_recipe(model, recipe, folder, tokenizer)
+    write_generation(model, folder)
     # Last, so that even the hidden draft of a killed export does not load.
     write_json(folder / "config.json", _config(model, (head or architecture).torch_class))
+
+
+def torch_head(model: Model) -> HeadSpec | None:
+    """The model's head, if a transformers class has it. A recipe's stages lie beside a bare backbone."""
+    if isinstance(model.head, RecipeHead):
+        return None
+    return ARCHITECTURES[model.config.model_type].heads.get(model.head_name or "")
 
 
 def _write_weights(model: Model, plan: Mapping[str, Stored], folder: Path) -> None:
@@ -73,7 +83,7 @@ def _write_weights(model: Model, plan: Mapping[str, Stored], folder: Path) -> No
 def _tensors(model: Model, plan: Mapping[str, Stored]) -> Iterator[tuple[str, np.ndarray]]:
     """Under PyTorch's names, and all in the model's type, as PyTorch keeps even biases and norms."""
     architecture, weights = ARCHITECTURES[model.config.model_type], named_weights(model)
-    head = architecture.heads.get(model.head_name or "")
+    head = torch_head(model)
     for path, stored in plan.items():
         prefix = architecture.prefix if head and path.startswith("backbone.") else ""
         parts = stored.split(np.asarray(weights[path].get_value(), model.dtype))
@@ -93,35 +103,60 @@ def _config(model: Model, torch_class: str) -> dict[str, Any]:
     return config
 
 
-def _write_recipe(model: Model, folder: Path) -> None:
-    """In sentence-transformers' older form, which every release reads."""
-    recipe, width = model.head.recipe, model.config.hidden_size
-    kinds = ["Transformer", "Pooling", *(type(stage).__name__ for stage in recipe.stages)]
+def _write_recipe(model: Model, recipe: Recipe, folder: Path, tokenizer: Tokenizer | None) -> None:
+    """In sentence-transformers' older form, which every release that has such models reads."""
+    kinds = ["Transformer"]
+    if recipe.poolings:
+        kinds += ["Pooling", *(_STAGE_TYPES[type(stage)] for stage in recipe.stages)]
     paths = ["", *(f"{index}_{kind}" for index, kind in enumerate(kinds) if index)]
     modules = [
         {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for index, (kind, path) in enumerate(zip(kinds, paths, strict=True))
     ]
     write_json(folder / "modules.json", modules)
-    write_json(folder / "sentence_bert_config.json", {"max_seq_length": recipe.max_length, "do_lower_case": False})
-    settings = {
-        "prompts": dict(recipe.prompts),
-        "default_prompt_name": recipe.default_prompt_name,
-        "similarity_fn_name": recipe.similarity,
-    }
-    write_json(folder / "config_sentence_transformers.json", settings)
-    pooling = {"word_embedding_dimension": width, "include_prompt": recipe.include_prompt}
-    write_json(folder / paths[1] / "config.json", pooling | _pooling_modes(recipe.poolings))
 
-    activations = {ours: theirs for theirs, ours in DENSE_ACTIVATIONS.items()}
-    dense = [(stage, path) for stage, path in zip(recipe.stages, paths[2:], strict=True) if isinstance(stage, Dense)]
-    for index, (stage, path) in enumerate(dense):
-        own = {ours: stored for ours, stored in stored_weights(model).items() if f"head.dense.{index}." in ours}
-        prefix = dense_stage_name(index).removesuffix("linear")
+    lowercases = tokenizer is not None and codec_of(tokenizer).conventions.lowercases
+    transformer: dict[str, Any] = {"max_seq_length": recipe.max_length, "do_lower_case": lowercases}
+    if not recipe.poolings:
+        transformer["transformer_task"] = "sequence-classification"
+    write_json(folder / "sentence_bert_config.json", transformer)
+
+    settings: dict[str, Any] = {"prompts": dict(recipe.prompts), "default_prompt_name": recipe.default_prompt_name}
+    if model.head_name == "embedding":
+        settings["similarity_fn_name"] = recipe.similarity
+    else:
+        settings["model_type"] = "CrossEncoder"  # Its activation is in config.json.
+    if recipe.truncate_dim is not None:
+        settings["truncate_dim"] = recipe.truncate_dim
+    write_json(folder / SETTINGS, settings)
+
+    if recipe.poolings:
+        pooling = {"word_embedding_dimension": model.config.hidden_size, "include_prompt": recipe.include_prompt}
+        write_json(folder / paths[1] / "config.json", pooling | _pooling_modes(recipe.poolings))
+        _write_stages(model, recipe, [folder / path for path in paths[2:]])
+
+
+def _write_stages(model: Model, recipe: Recipe, folders: list[Path]) -> None:
+    plan, activations = stored_weights(model), {ours: theirs for theirs, ours in DENSE_ACTIVATIONS.items()}
+    for stage, prefix, folder in zip(recipe.stages, stage_prefixes(recipe.stages), folders, strict=True):
+        if isinstance(stage, Normalize):
+            continue
+        own = {path: stored for path, stored in plan.items() if path.startswith(f"head.{prefix}")}
         tensors = {name.removeprefix(prefix): value for name, value in _tensors(model, own)}
-        sizes = {"in_features": tensors["linear.weight"].shape[1], "out_features": stage.outputs, "bias": stage.bias}
-        write_json(folder / path / "config.json", sizes | {"activation_function": activations[stage.activation]})
-        write_safetensors(folder / path / "model.safetensors", tensors, _METADATA)
+        settings: dict[str, Any]
+        if isinstance(stage, Dense):
+            settings = {
+                "in_features": tensors["linear.weight"].shape[1],
+                "out_features": stage.outputs,
+                "bias": stage.bias,
+                "activation_function": activations[stage.activation],
+            }
+        else:
+            settings = {"dimension": len(tensors["norm.weight"])}
+        if model.head_name != "embedding" and folder == folders[-1]:
+            settings["module_output_name"] = "scores"
+        write_json(folder / "config.json", settings)
+        write_safetensors(folder / "model.safetensors", tensors, _METADATA)
 
 
 def _pooling_modes(poolings: tuple[str, ...]) -> dict[str, Any]:

@@ -1,0 +1,68 @@
+"""generation_config.json: keeping it with the model, and saying which of its keys a call leaves out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxformers.checkpoints.reading.keys import KEYS, UNSET
+from jaxformers.decoding.options import Options
+from jaxformers.hub.sources import ModelFiles
+from jaxformers.models.config import Config, generation_file, with_generation_file
+
+GENERATION_FILE = "generation_config.json"
+
+_SPECIAL_IDS = KEYS[GENERATION_FILE].followed
+_SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
+_BEAMS_ONLY = ("length_penalty", "early_stopping", "num_beam_groups", "diversity_penalty")
+_GIVES_WAY_TO = {"max_length": "max_new_tokens", "min_length": "min_new_tokens"}
+# The values that change nothing, where they are not null, false, zero or empty.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "max_length": (None, 20),  # transformers' own default, which its older releases wrote into every config.
+    "max_new_tokens": (None, Options.max_new_tokens),
+    "top_k": (None, Options.top_k),
+    "forced_bos_token_id": (None,),
+    "forced_eos_token_id": (None,),
+} | dict.fromkeys(
+    """
+    num_return_sequences temperature top_p typical_p num_beams length_penalty num_beam_groups
+    repetition_penalty encoder_repetition_penalty guidance_scale
+    """.split(),  # noqa: SIM905
+    (None, 1),
+)
+
+
+def read_generation(files: ModelFiles, prefix: str = "") -> dict[str, Any] | None:
+    return files.json(prefix + GENERATION_FILE) if prefix + GENERATION_FILE in files else None
+
+
+def with_special_ids(config: dict[str, Any], generation: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The generation config's start and end tokens win, as they do in transformers."""
+    ids = {key: (generation or {}).get(key) for key in _SPECIAL_IDS}
+    return config | {key: value for key, value in ids.items() if value is not None}
+
+
+def with_generation(config: Config, generation: Mapping[str, Any] | None) -> Config:
+    """`config`, carrying the file. Ids that the caller overrode change there too, or an export would undo that."""
+    if generation is None:
+        return config
+    given = config.to_dict()
+    ids = {key: given.get(key) for key in _SPECIAL_IDS if generation.get(key) is not None}
+    return with_generation_file(config, {**generation, **ids})
+
+
+def keys_left_out(config: Config, passed: Mapping[str, Any]) -> dict[str, Any]:
+    """The checkpoint's settings that would change the result of a call with the options `passed`."""
+    saved = generation_file(config)
+    if saved is None:
+        saved = config.to_dict()  # Where older checkpoints keep them, and transformers then looks.
+    together = {**saved, **passed}
+    idle = set(passed)
+    idle.update(key for key, stronger in _GIVES_WAY_TO.items() if together.get(stronger) is not None)
+    if not together.get("do_sample"):
+        idle.update(_SAMPLING_ONLY)
+    if together.get("num_beams") in (None, 1):
+        idle.update(_BEAMS_ONLY)
+    return {
+        key: saved[key]
+        for key in KEYS[GENERATION_FILE].refused
+        if key not in idle and saved.get(key) not in _NEUTRAL.get(key, UNSET)
+    }

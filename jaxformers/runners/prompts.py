@@ -1,0 +1,45 @@
+"""A sentence-transformers checkpoint's prompts, and the runner of a classifier that may be a cross-encoder."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from jaxformers.batching.packing import Packed
+from jaxformers.batching.running import FlatModel
+from jaxformers.models.embedding import Recipe, recipe_of
+from jaxformers.models.forward import run
+from jaxformers.runners.inputs import Pair
+from jaxformers.runners.runner import Runner, head_outputs
+from jaxformers.text.tokenizer import Tokenizer, codec_of
+
+
+def unpooled_tokens(recipe: Recipe, prompt: str, tokenizer: Tokenizer | None) -> np.int32:
+    """How many of a prompted row's first tokens the pooling leaves out."""
+    if not prompt or recipe.include_prompt or tokenizer is None:
+        return np.int32(0)
+    ids = tokenizer.encode(prompt)
+    return np.int32(len(ids) - (ids[-1] in codec_of(tokenizer).special_ids))
+
+
+class SequenceRunner(Runner):
+    _head = "sequence-classification"
+
+    def _logits(self, inputs: Iterable[Any], *, paired: bool) -> Iterator[np.ndarray]:
+        """Each input's logits. A cross-encoder's default prompt goes before the first text of a pair."""
+        recipe, program = recipe_of(self._model.head), functools.partial(head_outputs, self._flat)
+        if recipe is None:
+            return self._run_inputs(program, inputs, self._limit)
+        if paired and (prompt := recipe.default_prompt):
+            inputs = (Pair(prompt + pair.first, pair.second) for pair in inputs)
+            if skip := unpooled_tokens(recipe, prompt, self.tokenizer):
+                program = functools.partial(_logits_without_prompt, self._flat, skip=skip)
+        return self._run_inputs(program, inputs, recipe.max_length or self._limit)
+
+
+@jax.jit
+def _logits_without_prompt(flat: FlatModel, packed: Packed, skip: Array) -> Array:
+    return run(flat.model, packed.tokens()._replace(unpooled=skip)).outputs["logits"]
