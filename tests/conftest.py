@@ -1,6 +1,5 @@
 import gc
 import os
-import sys
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -24,7 +23,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 # Under pytest the stack is deep, and writing it beside every operation slows lowering.
 jax.config.update("jax_traceback_in_locations_limit", 0)
 
-# JAX, PyTorch and transformers keep a million objects alive, which each full collection would walk.
+# Tracing makes many objects, and JAX and PyTorch keep many alive, so frequent collections are costly.
 gc.set_threshold(100_000)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -43,7 +42,7 @@ QUICK_COMPILER = (
 def pytest_addoption(parser, pluginmanager):
     pluginmanager.register(skips)
     parser.addoption("--quick-compiler", action="store_true", help="do not optimize XLA's machine code")
-    parser.addoption("--without-pytorch", action="store_true", help="hide PyTorch, and use its stored answers")
+    parser.addoption("--without-pytorch", action="store_true", help="use PyTorch's stored answers in its place")
     parser.addoption(
         "--record",
         choices=["all", "more"],
@@ -57,8 +56,7 @@ def pytest_configure(config):
     )
     if config.getoption("quick_compiler") and QUICK_COMPILER[0] not in os.environ.get("XLA_FLAGS", ""):
         os.environ["XLA_FLAGS"] = " ".join([*QUICK_COMPILER, os.environ.get("XLA_FLAGS", "")]).strip()
-    if config.getoption("without_pytorch"):
-        sys.modules.update(dict.fromkeys(["torch", "transformers", "sentence_transformers"]))
+    resources.without_pytorch = config.getoption("without_pytorch")
     answers.recording = bool(config.getoption("record"))
     if answers.recording and (config.getoption("numprocesses", None) or not resources.has_pytorch()):
         raise pytest.UsageError("--record needs PyTorch, and one process")
@@ -66,7 +64,9 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The kernels that a CPU runs are compared with their references as users compile both."""
+    # Pretending to have a card drops every compiled program, so the files that do it come last.
+    items.sort(key=lambda item: item.path.parent.name == "kernels" or hasattr(item.module, "pretend_card"))
+    # The kernels that a CPU runs are compared with their references as users compile both.
     for item in items:
         is_simulated = "pallas" in item.name or "cudnn" in item.name or item.path.name == "test_choice.py"
         if item.path.parent.name == "kernels" and not is_simulated and not item.get_closest_marker("slow"):
@@ -76,6 +76,20 @@ def pytest_collection_modifyitems(items):
 def pytest_sessionfinish(session, exitstatus):
     if answers.recording:
         answers.save(drop_unused=session.config.getoption("record") == "all" and exitstatus == 0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """Later collections, such as the one in each conversion, pass over what is alive by now."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _free_real_models(request):
+    yield
+    if request.node.get_closest_marker("hub"):
+        gc.collect()
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ BERT = "google-bert/bert-base-uncased"
 GPT2 = "openai-community/gpt2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
+without_pytorch = False  # Set by `--without-pytorch`.
+
 
 def data_path(name):
     folder = os.environ.get("JAXFORMERS_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")
@@ -34,11 +36,13 @@ def on_hub(name):
 
 
 def has_pytorch():
-    return importlib.util.find_spec("torch") is not None
+    return not without_pytorch and importlib.util.find_spec("torch") is not None
 
 
 def reference(module):
     """PyTorch, transformers or sentence-transformers, which give the expected values."""
+    if without_pytorch:
+        pytest.skip(f"{module} is not installed")
     return pytest.importorskip(module, reason=f"{module} is not installed")
 
 
