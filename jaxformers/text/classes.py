@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-Stages = Literal["bert", "gpt2", "roberta", "xlm-roberta", "ctrl"]
+Stages = Literal["bert", "mpnet", "gpt2", "roberta", "clip", "xlm-roberta", "camembert", "albert", "ctrl"]
 
 
 class TokenizerClass(NamedTuple):
@@ -11,20 +11,36 @@ class TokenizerClass(NamedTuple):
     stages: Stages | None  # Which steps it builds anew. With None, tokenizer.json stands as it is.
     tokens: dict[str, str]  # Its default special tokens.
     segments: bool = False  # Whether it gives token_type_ids by default.
+    more_tokens: tuple[str, ...] = ()  # Its default special tokens that have no role.
+    mask_takes_spaces: bool = False  # Whether a mask token that no file describes takes the spaces before it.
+
+    @property
+    def has_case_setting(self) -> bool:
+        return self.stages in ("bert", "mpnet", "albert")
 
 
 _BERT = {"unk": "[UNK]", "sep": "[SEP]", "pad": "[PAD]", "cls": "[CLS]", "mask": "[MASK]"}
 _GPT2 = dict.fromkeys(["bos", "eos", "unk"], "<|endoftext|>")
 _ROBERTA = {"bos": "<s>", "eos": "</s>", "unk": "<unk>", "sep": "</s>", "pad": "<pad>", "cls": "<s>", "mask": "<mask>"}
+_MPNET = _ROBERTA | {"unk": "[UNK]"}
+_ALBERT = _BERT | {"bos": "[CLS]", "eos": "[SEP]", "unk": "<unk>", "pad": "<pad>"}
+_CLIP = _GPT2 | {"bos": "<|startoftext|>", "pad": "<|endoftext|>"}
+_UNUSED = ("<s>NOTUSED", "</s>NOTUSED", "<unk>NOTUSED")
 
 CLASSES = (
     TokenizerClass(("BertTokenizer", "ElectraTokenizer"), ("bert", "electra"), "bert", _BERT, segments=True),
     TokenizerClass(("DistilBertTokenizer",), ("distilbert",), "bert", _BERT),
+    TokenizerClass(("MPNetTokenizer",), ("mpnet",), "mpnet", _MPNET, mask_takes_spaces=True),
     TokenizerClass(("GPT2Tokenizer",), ("gpt2",), "gpt2", _GPT2),
     TokenizerClass(("RobertaTokenizer",), ("roberta",), "roberta", _ROBERTA),
     TokenizerClass(("XLMRobertaTokenizer",), ("xlm-roberta",), "xlm-roberta", _ROBERTA),
+    TokenizerClass(
+        ("CamembertTokenizer",), ("camembert",), "camembert", _ROBERTA, more_tokens=_UNUSED, mask_takes_spaces=True
+    ),
+    TokenizerClass(("AlbertTokenizer",), ("albert",), "albert", _ALBERT),
+    TokenizerClass(("CLIPTokenizer",), ("clip", "clip_text_model"), "clip", _CLIP),
     TokenizerClass(("CTRLTokenizer",), ("ctrl",), "ctrl", {"unk": "<unk>"}),
-    TokenizerClass(("TokenizersBackend", "PreTrainedTokenizer", "PythonBackend"), (), None, {}),
+    TokenizerClass(("TokenizersBackend", "PreTrainedTokenizer", "PythonBackend"), ("modernbert",), None, {}),
 )
 
 BY_NAME = {name: row for row in CLASSES for name in row.names}

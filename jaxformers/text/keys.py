@@ -22,7 +22,8 @@ KEYS = {
     "tokenizer_config.json": _keys(
         followed="""
             tokenizer_class model_max_length max_len truncation_side padding_side model_input_names
-            do_lower_case strip_accents tokenize_chinese_chars add_prefix_space trim_offsets jaxformers_lowercase
+            do_lower_case strip_accents keep_accents tokenize_chinese_chars add_prefix_space trim_offsets
+            jaxformers_lowercase
             *_token add_bos_token add_eos_token extra_special_tokens additional_special_tokens
             model_specific_special_tokens added_tokens_decoder split_special_tokens clean_up_tokenization_spaces
             clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output

@@ -10,7 +10,7 @@ from jaxformers.hub.sources import ModelFiles, Source, open_source
 from jaxformers.text.backend import Spec, byte_level_spec, components, new_spec
 from jaxformers.text.classes import BY_NAME, TokenizerClass
 from jaxformers.text.codec import Codec
-from jaxformers.text.ctrl import ctrl_spec, looks_like_ctrl
+from jaxformers.text.ctrl import WORD_END, ctrl_spec, looks_like_ctrl
 from jaxformers.text.keys import refuse_keys
 from jaxformers.text.pipeline import Pipeline, vocabulary
 from jaxformers.text.settings import LOWERCASE_KEY, Settings, read_settings
@@ -161,7 +161,9 @@ def _read_spec(
     lines = [line for line in files.text(prefix + "merges.txt").split("\n") if not line.startswith("#version")]
     # Some of CTRL's merges hold a no-break space, and so can never apply.
     merges = [parts for parts in map(str.split, lines) if len(parts) == 2]
-    if known is None and looks_like_ctrl(vocab, merges):
+    if known is None and {"<|startoftext|>", "a" + WORD_END} <= vocab.keys():
+        known = BY_NAME["CLIPTokenizer"]
+    elif known is None and looks_like_ctrl(vocab, merges):
         known = BY_NAME["CTRLTokenizer"]
     elif known is None:
         known = BY_NAME["RobertaTokenizer" if {"<s>", "</s>", "<mask>"} <= vocab.keys() else "GPT2Tokenizer"]
@@ -173,9 +175,9 @@ def _config_changes(
 ) -> dict[str, Any]:
     """What tokenizer_config.json must gain to describe this tokenizer with no other file's help."""
     config, changes = settings.config, dict(settings.arguments)
-    if known and not config.get("tokenizer_class"):
+    if known and (config.get("tokenizer_class") or "").removesuffix("Fast") not in known.names:
         changes["tokenizer_class"] = known.names[0]
-    has_case_setting = known is not None and known.stages == "bert"
+    has_case_setting = known is not None and known.has_case_setting
     if lowercase is not None and has_case_setting:
         changes |= {"do_lower_case": lowercase, LOWERCASE_KEY: None}
     elif lowercase is not None:

@@ -11,7 +11,7 @@ import string
 import unicodedata
 from collections.abc import Iterator
 
-from jaxformers.text.backend import BYTE_ALPHABET, Backend, byte_level_spec
+from jaxformers.text.backend import BYTE_ALPHABET, Backend, byte_level_spec, components
 from jaxformers.text.ctrl import WORD_END
 from jaxformers.text.pipeline import Pipeline
 
@@ -39,9 +39,10 @@ class Aligner:
 
     def _spans(self, text: str, ids: list[int]) -> list[Span]:
         normal, origins = self._normalize_with_origins(text)
-        if self._pipeline.kind == "byte-level":
+        if self._pipeline.kind in ("byte-level", "clip"):
             origins = [origin for char, origin in zip(normal, origins, strict=True) for _ in char.encode()]
-            found = self._walk_bytes(normal.encode(), ids)
+            walk = self._walk_clip if self._pipeline.kind == "clip" else self._walk_bytes
+            found = walk(normal.encode(), ids)
         else:
             found = self._walk_characters(text, normal, origins, ids)
         origins.append((len(text), len(text)))
@@ -75,6 +76,16 @@ class Aligner:
                 continue
             inserted = fresh and self._pipeline.adds_prefix_space and not normal.startswith(b" ", at)
             start, at, fresh = at, at + len(self._pipeline.spelling(id)) - inserted, False
+            yield start, at
+
+    def _walk_clip(self, normal: bytes, ids: list[int]) -> Iterator[Span]:
+        """No token holds the spaces between words. The unknown token stands for one byte, or for itself."""
+        at = 0
+        for id in ids:
+            while normal.startswith(b" ", at):
+                at += 1
+            piece = self._piece(id).encode() if id in self._pipeline.added else self._pipeline.spelling(id).strip(b" ")
+            start, at = at, at + (len(piece) if normal.startswith(piece, at) else 1)
             yield start, at
 
     def _walk_characters(self, text: str, normal: str, origins: list[Span], ids: list[int]) -> Iterator[Span]:
@@ -128,8 +139,10 @@ class Aligner:
     def _normalize_with_origins(self, text: str) -> tuple[str, list[Span]]:
         if self._pipeline.normalizer is None:
             return text, [(at, at + 1) for at in range(len(text))]
-        # A letter and its marks may be normalized as one.
-        starts = [at for at, char in enumerate(text) if at == 0 or not _is_mark(char)]
+        # A letter and its marks may be normalized as one. So may a run that is replaced, such as ALBERT's ``.
+        runs = self._replaced_runs(text)
+        inside = {at for start, end in runs.items() for at in range(start + 1, end)}
+        starts = [at for at, char in enumerate(text) if at == 0 or not (_is_mark(char) or at in inside)]
         clusters = [text[start:end] for start, end in itertools.pairwise([*starts, len(text)])]
         units = list({*text, *clusters})
         normal_of = dict(zip(units, self._normalize(units), strict=True))
@@ -138,8 +151,15 @@ class Aligner:
             if normal_of[cluster] == "".join(normal_of[char] for char in cluster):
                 origins += [(at, at + 1) for at, char in enumerate(cluster, start) for _ in normal_of[char]]
             else:
-                origins += [(start, start + len(cluster))] * len(normal_of[cluster])
+                first = runs[start] - 1 if start in runs else start  # transformers points at a run's last character.
+                origins += [(first, start + len(cluster))] * len(normal_of[cluster])
         return "".join(normal_of[cluster] for cluster in clusters), origins
+
+    def _replaced_runs(self, text: str) -> dict[int, int]:
+        """The start and end of each fixed string that the normalizer replaces."""
+        patterns = [step["pattern"] for step in components(self._pipeline.normalizer) if step["type"] == "Replace"]
+        fixed = [re.escape(pattern["String"]) for pattern in patterns if pattern.get("String")]
+        return dict(run.span() for pattern in fixed for run in re.finditer(pattern, text))
 
     def _normalize(self, texts: list[str]) -> list[str]:
         if self._pipeline.normalizer is None:
@@ -159,6 +179,12 @@ class Aligner:
             for start, end in self._spans(text, ids):
                 yield start > previous or text[start - 1 : start] == "\n"
                 previous = end
+            return
+        if pipeline.kind == "clip":
+            ends_word = True
+            for id in ids:
+                yield ends_word or id in pipeline.added
+                ends_word = id in pipeline.added or pipeline.tokens[id].endswith(WORD_END)
             return
         # An unknown token is an added one too, but in SentencePiece it is usually part of a word.
         literal = pipeline.backend_tokens.get(pipeline.backend_unknown or -1, "") in text

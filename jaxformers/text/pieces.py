@@ -28,7 +28,7 @@ def cut_rule(pipeline: Pipeline) -> re.Pattern[str] | None:
         isolates_han = any(step.get("handle_chinese_chars") for step in components(pipeline.normalizer))
         han = "\u4e00-\u9fff" * isolates_han
         return re.compile(rf"(?<=\S)(?=[ \t\r\n{_PUNCTUATION}{han}])")
-    if pipeline.kind == "sentencepiece" and "WhitespaceSplit" in splitters:
+    if pipeline.kind == "clip" or (pipeline.kind == "sentencepiece" and "WhitespaceSplit" in splitters):
         return re.compile(r"(?<=\S)(?=[ \t\r\n])")
     if pipeline.kind == "byte-level" and splitters == ["ByteLevel"]:
         if not pipeline.splitters[0].get("use_regex", True):

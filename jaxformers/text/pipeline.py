@@ -6,9 +6,9 @@ from typing import Literal
 import numpy as np
 
 from jaxformers.text.backend import BYTE_ALPHABET, Backend, Spec, components
-from jaxformers.text.ctrl import CONTINUES
+from jaxformers.text.ctrl import CONTINUES, WORD_END
 
-Kind = Literal["wordpiece", "byte-level", "ctrl", "sentencepiece", "other"]
+Kind = Literal["wordpiece", "byte-level", "clip", "ctrl", "sentencepiece", "other"]
 
 _BYTE_OF = {character: bytes([byte]) for byte, character in enumerate(BYTE_ALPHABET)}
 
@@ -25,7 +25,7 @@ def kind_of(spec: Spec) -> Kind:
     if "max_input_chars_per_word" in model and splitters == {"BertPreTokenizer"}:
         return "wordpiece"
     if "ByteLevel" in splitters or model.get("byte_level"):
-        return "byte-level"
+        return "clip" if model.get("end_of_word_suffix") == WORD_END else "byte-level"
     return "sentencepiece" if isinstance(model["vocab"], list) else "other"
 
 
@@ -81,8 +81,9 @@ class Pipeline:
         return backend_ids if self._table is None else self._table[backend_ids]
 
     def decode(self, ids: list[int]) -> str:
-        if self.kind == "byte-level":
-            return b"".join(map(self.spelling, ids)).decode(errors="replace")
+        if self.kind in ("byte-level", "clip"):
+            text = b"".join(map(self.spelling, ids)).decode(errors="replace")
+            return text.strip() if self.kind == "clip" else text
         if self.kind == "ctrl":
             return " ".join(self.tokens.get(id, "") for id in ids).replace(CONTINUES + " ", "").strip()
         return self.backend.decode(ids)
@@ -97,9 +98,11 @@ class Pipeline:
         token = self.tokens[id]
         if self.kind == "ctrl":
             return (token.removesuffix(CONTINUES) if token.endswith(CONTINUES) else token + " ").encode()
-        if self.kind == "byte-level":
+        if self.kind in ("byte-level", "clip"):
             if id in self.added:
                 return token.encode()
+            if self.kind == "clip":
+                token = token.replace(WORD_END, " ")
             return b"".join(_BYTE_OF.get(character) or character.encode() for character in token)
         word = self._ordinary_word
         return self.backend.decode([word, id])[len(self.backend.decode([word])) :].encode()

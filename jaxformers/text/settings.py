@@ -33,8 +33,11 @@ class Settings:
     @property
     def tokenizer_class(self) -> TokenizerClass | None:
         """The transformers class whose rules apply. Without one, tokenizer.json stands as it is."""
+        usual = BY_MODEL_TYPE.get(self.model.get("model_type", ""))
+        if usual and not usual.stages:  # transformers trusts no class that such a model's files name.
+            return usual
         name = self.config.get("tokenizer_class")
-        return BY_NAME.get(name.removesuffix("Fast")) if name else BY_MODEL_TYPE.get(self.declared or "")
+        return BY_NAME.get(name.removesuffix("Fast")) if name else usual
 
     def gives_segments(self, default: bool) -> bool:
         """Whether a batch has token_type_ids. `default` is the class's answer."""
@@ -67,6 +70,9 @@ class Settings:
     def roles(self, defaults: dict[str, str]) -> dict[str, Spec]:
         """The special token for each of "eos", "mask" and so on."""
         named = {role: self.config.get(f"{role}_token", defaults.get(role)) for role in _ROLES}
+        known = self.tokenizer_class
+        if known and known.mask_takes_spaces and named["mask"] and isinstance(named["mask"], str):
+            named["mask"] = {"content": named["mask"], "lstrip": True}
         return {role: _added_token(token, special=True) for role, token in named.items() if token}
 
     def added_tokens(self, stored: list[Spec], vocab: dict[str, int], roles: dict[str, Spec]) -> list[Spec]:
@@ -99,7 +105,8 @@ class Settings:
         if isinstance(unnamed, dict):
             named |= unnamed
             unnamed = None
-        tokens = [*named.values(), *(unnamed or config.get("additional_special_tokens") or [])]
+        usual = self.tokenizer_class.more_tokens if self.tokenizer_class else ()
+        tokens = [*named.values(), *(unnamed or config.get("additional_special_tokens") or usual)]
         # A key such as add_bos_token holds no token.
         return [token for token in tokens if token and isinstance(token, str | dict)]
 

@@ -4,6 +4,10 @@ from typing import Any
 
 from jaxformers.text.backend import Spec, byte_level_spec, components
 from jaxformers.text.classes import Stages
+from jaxformers.text.ctrl import WORD_END
+
+# A special token, the end of an English contraction, letters, one digit, or other visible characters.
+_CLIP_WORD = r"<\|startoftext\|>|<\|endoftext\|>|'(?:[stmd]|re|ve|ll)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 
 
 def wordpiece_model(vocab: dict[str, int], unknown: str) -> Spec:
@@ -22,7 +26,8 @@ def class_stages(
         tokens = {"cls": [roles[start]["content"], ids[start]], "sep": [roles[end]["content"], ids[end]]}
         return {"type": processor, **tokens}
 
-    if kind == "bert":
+    if kind in ("bert", "mpnet"):
+        template = wrap("BertProcessing" if kind == "bert" else "RobertaProcessing", "cls", "sep")
         return {
             "model": wordpiece_model(model["vocab"], roles["unk"]["content"]),
             "normalizer": {
@@ -34,18 +39,17 @@ def class_stages(
             },
             "pre_tokenizer": {"type": "BertPreTokenizer"},
             "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
-            "post_processor": wrap("BertProcessing", "cls", "sep"),
+            "post_processor": template | {"trim_offsets": kind == "mpnet"},
         }
-    if kind == "xlm-roberta":
-        scheme = "always" if config.get("add_prefix_space", True) else "never"
-        metaspace = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme, "split": True}
-        charsmaps = [step for step in components(spec.get("normalizer")) if step["type"] == "Precompiled"]
-        return {
-            "model": {"type": "Unigram", "vocab": model["vocab"], "unk_id": 3, "byte_fallback": False},
-            "normalizer": charsmaps[0] if charsmaps else None,
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace]},
-            "decoder": metaspace,
-            "post_processor": wrap("RobertaProcessing", "bos", "eos"),
+    if kind in ("xlm-roberta", "camembert"):
+        unknown = 3 if kind == "xlm-roberta" else ids["unk"]
+        return _unigram_stages(config, spec, unknown, []) | {"post_processor": wrap("RobertaProcessing", "bos", "eos")}
+    if kind == "albert":
+        template = spec.get("post_processor") or wrap("BertProcessing", "cls", "sep")
+        return _unigram_stages(config, spec, 1, _albert_normalizers(config)) | {"post_processor": template}
+    if kind == "clip":
+        return _clip_stages(model, roles["unk"]["content"]) | {
+            "post_processor": wrap("RobertaProcessing", "bos", "eos")
         }
     if kind not in ("gpt2", "roberta"):
         return {}
@@ -63,10 +67,49 @@ def class_stages(
     return stages
 
 
+def _unigram_stages(config: dict[str, Any], spec: Spec, unknown: int, normalizers: list[Spec]) -> Spec:
+    scheme = "always" if config.get("add_prefix_space", True) else "never"
+    metaspace = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme, "split": True}
+    charsmaps = [step for step in components(spec.get("normalizer")) if step["type"] == "Precompiled"]
+    return {
+        "model": {"type": "Unigram", "vocab": spec["model"]["vocab"], "unk_id": unknown, "byte_fallback": False},
+        "normalizer": _in_turn(normalizers + charsmaps[:1]),
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace]},
+        "decoder": metaspace,
+    }
+
+
+def _albert_normalizers(config: dict[str, Any]) -> list[Spec]:
+    steps: list[Spec] = [{"type": "Replace", "pattern": {"String": quote}, "content": '"'} for quote in ("``", "''")]
+    if not config.get("keep_accents"):
+        steps += [{"type": "NFKD"}, {"type": "StripAccents"}]
+    if config.get("do_lower_case", True):
+        steps.append({"type": "Lowercase"})
+    return steps
+
+
+def _clip_stages(model: Spec, unknown: str) -> Spec:
+    plain = byte_level_spec(model["vocab"], model["merges"])
+    one_space = {"type": "Replace", "pattern": {"Regex": r"\s+"}, "content": " "}
+    words = {"type": "Split", "pattern": {"Regex": _CLIP_WORD}, "behavior": "Removed", "invert": True}
+    return {
+        "model": plain["model"] | {"end_of_word_suffix": WORD_END, "unk_token": unknown, "fuse_unk": False},
+        "normalizer": _in_turn([{"type": "NFC"}, one_space, {"type": "Lowercase"}]),
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [words, plain["pre_tokenizer"]]},
+        "decoder": plain["decoder"],
+    }
+
+
+def _in_turn(normalizers: list[Spec]) -> Spec | None:
+    if len(normalizers) > 1:
+        return {"type": "Sequence", "normalizers": normalizers}
+    return normalizers[0] if normalizers else None
+
+
 def set_lowercase(spec: Spec, lowercase: bool) -> None:
     steps = [step for step in components(spec.get("normalizer")) if step["type"] != "Lowercase"]
     if lowercase:
         steps.insert(0, {"type": "Lowercase"})
     else:
         steps = [step | {"lowercase": False} if "lowercase" in step else step for step in steps]
-    spec["normalizer"] = {"type": "Sequence", "normalizers": steps} if steps else None
+    spec["normalizer"] = _in_turn(steps)

@@ -69,7 +69,7 @@ class Tokenizer:
         return self._codec.template(pair is not None, add_special_tokens).ids(self._codec.bare_ids(texts))
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
-        """The text of one row of ids. Only byte-level BPE gives back the exact input.
+        """The text of one row of ids. Only GPT-2's and RoBERTa's kind gives back the exact input.
 
         >>> tok = jf.load_tokenizer("google-bert/bert-base-uncased")
         >>> tok.decode([101, 7592, 2088, 102], skip_special_tokens=True)

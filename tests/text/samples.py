@@ -16,6 +16,9 @@ HUB = {
     "gpt2": GPT2,
     "roberta": "FacebookAI/roberta-base",
     "xlm-r": "FacebookAI/xlm-roberta-base",
+    "mpnet": "sentence-transformers/all-mpnet-base-v2",
+    "modernbert": "answerdotai/ModernBERT-base",
+    "albert": "albert/albert-base-v2",
 }
 FROM_HUB = [pytest.param(name, marks=pytest.mark.hub) for name in HUB]
 REAL = [*FROM_HUB, "ctrl"]

@@ -19,6 +19,7 @@ from jaxformers.text.transformer_stage import SETTINGS_FILES, transformer_stage
 from tests import tiny
 from tests.resources import reference
 from tests.text.samples import tiny_bert, tiny_ctrl, tiny_gpt2, write_files
+from tests.tiny_tokenizers import NEW_TOKENIZERS
 
 TEXTS = ["The Café [SEP] cats ' a . <x> ab <y> <|endoftext|> <mask> <unk> b", "ab"]
 PAIRS = ["a b c d e", "b"]
@@ -49,6 +50,8 @@ def saved_by_transformers(folder, kind):
     elif kind == "ctrl":
         tiny_ctrl(folder, tokenizer_config_json={"tokenizer_class": "CTRLTokenizer", "pad_token": "<unk>"})
         return folder
+    elif kind in NEW_TOKENIZERS:
+        NEW_TOKENIZERS[kind](folder)
     elif kind == "roberta":
         tiny.write_roberta_tokenizer(folder)
     else:
@@ -69,6 +72,13 @@ def assert_same(ours, theirs):
 @pytest.mark.parametrize(
     ("kind", "config", "spec"),
     [
+        *((kind, config, {}) for kind in NEW_TOKENIZERS for config in ({}, SPLIT | CLEAN | SEGMENTS)),
+        ("mpnet", {"do_lower_case": False}, {}),
+        ("albert", {"do_lower_case": False}, {}),
+        ("albert", {"keep_accents": True, "add_prefix_space": False}, {}),
+        ("albert", SEGMENTS, {"post_processor": None}),
+        ("camembert", {"add_prefix_space": False}, {}),
+        ("clip_text_model", {"pad_token": "!"}, {}),
         ("bert", NO_SEGMENTS, {}),
         ("bert", GENERIC, {}),
         ("bert", {"tokenizer_class": "TokenizersBackend"}, {}),
@@ -258,7 +268,7 @@ def test_every_key_that_transformers_reads_is_in_a_group():
     assert not ungrouped(arguments, "tokenizer_config.json", "tokenizer_args")
 
 
-@pytest.mark.parametrize("kind", ["bert", "gpt2", "roberta", "xlm-roberta", "ctrl"])
+@pytest.mark.parametrize("kind", ["bert", "gpt2", "roberta", "xlm-roberta", "ctrl", *NEW_TOKENIZERS])
 def test_every_key_that_transformers_saves_is_in_a_group(kind, tmp_path):
     auto = reference("transformers").AutoTokenizer
     tokenizer = auto.from_pretrained(saved_by_transformers(tmp_path, kind))
