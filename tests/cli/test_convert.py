@@ -13,6 +13,7 @@ from jaxformers.checkpoints.writing import conversion, turbo
 from jaxformers.cli import main
 from tests import tiny
 from tests.checkpoints.formats import state_of, write
+from tests.resources import reference
 
 IDS = np.array(tiny.random_rows([7, 7]))
 ROOT = Path(__file__).parents[2]
@@ -124,6 +125,8 @@ def test_an_interruption_leaves_nothing_that_looks_finished(tmp_path, stop, draf
 
 @pytest.mark.parametrize("script", ["bert", "gpt2", "ctrl", "flax_checkpoint"])
 def test_the_scripts_run(checkpoint, tmp_path, monkeypatch, script):
+    if script in ("bert", "gpt2"):  # These two call PyTorch themselves.
+        reference("torch")
     original, source = checkpoint("bert" if script == "flax_checkpoint" else script)
     if script == "flax_checkpoint":
         folder, source = source, write(tmp_path / "flax", "msgpack", state_of(original), original.config)

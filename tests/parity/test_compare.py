@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxformers as jf
-from jaxformers.checkpoints.agreement import Tally
+from jaxformers.checkpoints.agreement import Tally, is_within
 from jaxformers.models.registry import ARCHITECTURES
 from tests import tiny
 from tests.resources import BERT, GPT2, MINILM, needs_pytorch, on_hub, reference
@@ -87,9 +87,9 @@ def test_the_figures_by_hand():
 
     found = difference([[3.0, 4.0], [0.0, 2.0]], [[3.0, 0.0], [0.0, 2.0]])
     assert (found.max_error, found.relative_error, found.cosine) == pytest.approx((4, 2 / 3, 0.8))
-    assert difference([3000.002, 1], [3000, 1])._within("float32", 1e-3)
+    assert is_within(difference([3000.002, 1], [3000, 1]), "float32", 1e-3)
     for wrong in ([3000, 1.002], [3000.04, 1], [3000, np.nan]):
-        assert not difference(wrong, [3000, 1])._within("float32", 1e-3)
+        assert not is_within(difference(wrong, [3000, 1]), "float32", 1e-3)
 
 
 @needs_pytorch

@@ -194,7 +194,7 @@ def test_nothing_in_gives_nothing_out(runners):
         ("rerank", ("a", [{"text": "b"}]), "document must be text, not dict"),
         ("tag", ([["a", "b"]],), "must be text, not list"),
         ("answer", ("a " * 40, "b"), "takes 43 tokens, but the limit is 36"),
-        ("answer", ("a", None), "context must be text"),
+        ("answer", ("a", None), "a text or a list of texts, not NoneType"),
         ("fill", ("the <mask>",), r"no mask. Write \[MASK\]"),
         ("fill", ("",), "no mask"),
         ("fill", ("[MASK]", 0), "top_k=0.*1 to 84"),
