@@ -2,6 +2,7 @@ from . import inspection as inspection
 from . import kernels as kernels
 from . import training as training
 from .checkpoints.reading.from_torch import from_torch as from_torch
+from .checkpoints.reading.initializing import init as init
 from .checkpoints.reading.loading import load as load
 from .checkpoints.writing.export import export as export
 from .checkpoints.writing.saved import save as save

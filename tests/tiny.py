@@ -15,6 +15,7 @@ import numpy as np
 
 from tests.answers import recorded
 from tests.resources import reference
+from tests.tiny_tokenizers import NEW_TOKENIZERS
 
 VOCAB, WINDOW, WIDTH = 300, 48, 32
 END = 256
@@ -31,6 +32,7 @@ _ENCODER = {
 }
 # Two rows of the position table come before the first token's, and there is one segment.
 _ROBERTA = _ENCODER | {"max_position_embeddings": WINDOW + 2, "type_vocab_size": 1, "layer_norm_eps": 1e-5}
+_MODERNBERT_IDS = {"pad_token_id": 0, "bos_token_id": 2, "cls_token_id": 2, "eos_token_id": 3, "sep_token_id": 3}
 CONFIGS = {
     "bert": _ENCODER,
     "roberta": _ROBERTA,
@@ -38,6 +40,13 @@ CONFIGS = {
     "distilbert": {"dim": WIDTH, "n_layers": 2, "n_heads": 4, "hidden_dim": WIDTH, "max_position_embeddings": WINDOW},
     "gpt2": _DECODER | {"n_inner": WIDTH, "bos_token_id": END, "eos_token_id": END},
     "ctrl": _DECODER | {"dff": WIDTH},
+    "camembert": _ROBERTA,
+    "mpnet": _ENCODER | {"max_position_embeddings": WINDOW + 2},
+    # The second layer is local, and sees two tokens on each side.
+    "modernbert": _ENCODER | {"local_attention": 4, "classifier_pooling": "mean"} | _MODERNBERT_IDS,
+    "albert": _ENCODER | {"embedding_size": 16},
+    "electra": _ENCODER | {"embedding_size": 16},
+    "clip_text_model": _ENCODER | {"projection_dim": 24, "bos_token_id": VOCAB - 2, "eos_token_id": VOCAB - 1},
 }
 DECODERS = ("gpt2", "ctrl")
 _AUTO_CLASSES = {
@@ -47,6 +56,7 @@ _AUTO_CLASSES = {
     "sequence-classification": "AutoModelForSequenceClassification",
     "token-classification": "AutoModelForTokenClassification",
     "question-answering": "AutoModelForQuestionAnswering",
+    "embedding": "CLIPTextModelWithProjection",
 }
 
 
@@ -55,11 +65,20 @@ class Tiny(NamedTuple):
     folder: Path
 
 
+def main_head(model_type):
+    """The head that the family was trained with."""
+    return "causal-lm" if model_type in DECODERS else "embedding" if model_type == "clip_text_model" else "masked-lm"
+
+
+def output_of(head):
+    return "embedding" if head == "embedding" else "logits"
+
+
 def settings(model_type, head="lm", **config):
-    """(transformers' class, the config's keys). The head "lm" is whichever language head the architecture has."""
-    if head == "lm":
-        head = "causal-lm" if model_type in DECODERS else "masked-lm"
-    return _AUTO_CLASSES[head], {"vocab_size": VOCAB} | CONFIGS[model_type] | config
+    """(transformers' class, the config's keys). The head "lm" stands for the family's main head."""
+    return _AUTO_CLASSES[main_head(model_type) if head == "lm" else head], {"vocab_size": VOCAB} | CONFIGS[
+        model_type
+    ] | config
 
 
 def draw(name, shape, seed=0):
@@ -78,7 +97,10 @@ def build(model_type, head="lm", seed=0, **config):
     torch, transformers = reference("torch"), reference("transformers")
     auto_class, keys = settings(model_type, head, **config)
     config = transformers.AutoConfig.for_model(model_type, **keys)
-    model = getattr(transformers, auto_class).from_config(config, attn_implementation="eager")
+    kind = getattr(transformers, auto_class)
+    model = (kind.from_config if auto_class.startswith("Auto") else kind._from_config)(
+        config, attn_implementation="eager"
+    )
     with torch.no_grad():
         for name, weight in model.named_parameters():
             weight.copy_(torch.from_numpy(draw(name, tuple(weight.shape), seed)))
@@ -171,6 +193,7 @@ TOKENIZERS = {
     "distilbert": functools.partial(write_wordpiece_tokenizer, name="DistilBertTokenizer"),
     "gpt2": write_byte_tokenizer,
     "ctrl": write_ctrl_tokenizer,
+    **NEW_TOKENIZERS,
 }
 
 
@@ -197,6 +220,8 @@ def torch_outputs(model, ids, mask=None, **inputs):
     with torch.no_grad():
         out = model(**{k: v if isinstance(v, bool) else torch.tensor(np.asarray(v)) for k, v in inputs.items()})
     tensors = {name: value for name, value in out.items() if isinstance(value, torch.Tensor | tuple)}
+    if "text_embeds" in tensors:
+        tensors["embedding"] = tensors.pop("text_embeds")
     return {k: [x.numpy() for x in v] if isinstance(v, tuple) else v.numpy() for k, v in tensors.items()}
 
 

@@ -41,7 +41,13 @@ class FlatModel:
 
 
 def run_rows(
-    program: Callable[[Packed], Any], rows: Rows, limit: int, *, per_token: bool, shards: int = 1
+    program: Callable[[Packed], Any],
+    rows: Rows,
+    limit: int,
+    *,
+    per_token: bool,
+    shards: int = 1,
+    advance: Callable[[int], object] | None = None,
 ) -> list[np.ndarray]:
     """Each row's part of what `program` returns: [rows, ...], or [lines, length, ...] if `per_token`."""
     results: list[Any] = [None] * len(rows.lengths)
@@ -52,6 +58,8 @@ def run_rows(
             output = output.reshape(-1, *output.shape[2:])
         for index, (member, start) in enumerate(zip(batch.members, batch.starts, strict=True)):
             results[member] = (output[start : start + rows.lengths[member]] if per_token else output[index]).copy()
+        if advance is not None:
+            advance(len(batch.members))
 
     # JAX returns before it has computed, so each batch is packed and queued while the one before runs.
     running = None

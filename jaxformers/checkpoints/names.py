@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxformers.layers.block import gate_groups
 from jaxformers.models.architecture import Architecture, Names
 from jaxformers.models.embedding import Dense, Norm, RecipeHead, Stage
 from jaxformers.models.model import Model
@@ -23,8 +24,9 @@ class Stored:
     names: tuple[str, ...]
     shape: tuple[int, ...]
     transposed: bool = False
-    heads: int = 0
-    """Set for the fused attention input, whose outputs we order by head."""
+    groups: int = 0
+    """Set for a product of several `kinds` of output. PyTorch orders them by kind, and we by head or group."""
+    kinds: int = 1
 
     @property
     def part_shape(self) -> tuple[int, ...]:
@@ -35,15 +37,15 @@ class Stored:
         """PyTorch's tensors to our weight."""
         parts = [part.T if self.transposed else part for part in parts]
         weight = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return self._regroup(weight, 3, self.heads)
+        return self._regroup(weight, self.kinds, self.groups)
 
     def split(self, weight: np.ndarray) -> list[np.ndarray]:
         """Our weight to PyTorch's tensors."""
-        parts = np.split(self._regroup(weight, self.heads, 3), len(self.names))
+        parts = np.split(self._regroup(weight, self.groups, self.kinds), len(self.names))
         return [part.T if self.transposed else part for part in parts]
 
     def _regroup(self, weight: np.ndarray, outer: int, inner: int) -> np.ndarray:
-        if not self.heads:
+        if not self.groups:
             return weight
         return weight.reshape(outer, inner, -1, *self.shape[1:]).swapaxes(0, 1).reshape(self.shape)
 
@@ -80,13 +82,22 @@ def stored_weights(model: Model) -> dict[str, Stored]:
         numbers, pattern = _LAYER_NUMBER.findall(inner), _LAYER_NUMBER.sub("{}", inner)
         module, _, part = pattern.rpartition(".")
         entry = tables[owner][module or part]
+        groups, kinds = 0, 1
+        if inner.startswith("blocks."):
+            block = model.backbone.spec.blocks[int(numbers[0])]
+            numbers = list(architecture.layer_numbers(model.config, int(numbers[0])))
+            if module.endswith(".qkv"):
+                groups, kinds = block.attention.heads, 3
+            elif module.endswith(".up") and block.gated:
+                groups, kinds = gate_groups(block.inner), 2
         names = (entry,) if isinstance(entry, str) else entry
         shape = tuple(weight.get_value().shape)
         stored[path] = Stored(
             tuple(name.format(*numbers) + (f".{part}" if module else "") for name in names),
             shape,
             transposed=architecture.transposed and inner.startswith("blocks.") and len(shape) == 2,
-            heads=model.config.num_attention_heads if module.endswith(".qkv") else 0,
+            groups=groups,
+            kinds=kinds,
         )
     return stored
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import tokenizers
@@ -33,22 +33,24 @@ class _WatchedFiles(ModelFiles):
         return path
 
 
-def int8_runner(kind: type[R], source: str, cache: Cache) -> R:
-    """What `kind(source, dtype="int8")` gives."""
-    files = _WatchedFiles(**vars(open_source(source)))
+def int8_runner(
+    kind: type[R], source: str, cache: Cache, revision: str | None = None, max_length: int | None = None, **options: Any
+) -> R:
+    """What `kind(source, dtype="int8", ...)` gives. `options` are those that the stored model keeps."""
+    files = _WatchedFiles(**vars(open_source(source, revision)))
     if not _needs_calibration(files):
-        return kind(source, dtype="int8")
+        return kind(source, dtype="int8", revision=revision, max_length=max_length, **options)
     tokenizer = tokenizer_from(files)
     software = (fingerprints.package(), jax.__version__, tokenizers.__version__)
     hardware = (fingerprints.processor(), jax.devices()[0].device_kind)
     # With the runner in the name, a checkpoint that does not fit the command misses, and is refused by its own name.
-    entry = cache.entry("int8", kind.__name__, sorted(files.opened.items()), software, hardware)
+    entry = cache.entry("int8", kind.__name__, options, sorted(files.opened.items()), software, hardware)
 
     if check(entry):
         with contextlib.suppress(OSError, CheckpointError):  # A file was damaged, or has just been removed.
-            return kind(load(entry), tokenizer=tokenizer)
+            return kind(load(entry), tokenizer=tokenizer, max_length=max_length)
     remove(entry)
-    runner = kind(source, tokenizer=tokenizer, dtype="int8")
+    runner = kind(source, tokenizer=tokenizer, dtype="int8", revision=revision, max_length=max_length, **options)
     if sum(leaf.nbytes for leaf in jax.tree.leaves(runner.model)) <= cache.limit:
         # InputError means that another process has added this entry first.
         with contextlib.suppress(OSError, InputError), atomic_folder(entry, overwrite=False) as draft:

@@ -31,6 +31,8 @@ _CALIBRATION_TEXTS = 256
 @click.option("--calibration", metavar="FILE", help="For int8: your own texts, as plain text, CSV, TSV or JSON Lines.")
 @click.option("--column", multiple=True, metavar="NAME", help="The calibration file's column (default: text).")
 @click.option("--encoding", metavar="NAME", help="The calibration file's encoding (default: UTF-8).")
+@click.option("--revision", help="A branch, tag or commit on the Hub.")
+@click.option("--subfolder", help="Where the model is in SOURCE, such as text_encoder.")
 @click.option("--overwrite", is_flag=True, help="Replace an earlier output.")
 def convert(
     source: str,
@@ -40,6 +42,8 @@ def convert(
     head: str,
     calibration: str | None,
     overwrite: bool,
+    revision: str | None,
+    subfolder: str | None,
     **reading: Any,
 ) -> None:
     """Convert a checkpoint to another format or type, and check the result.
@@ -66,6 +70,8 @@ def convert(
             calibration=texts,
             overwrite=overwrite,
             progress=note,
+            revision=revision,
+            subfolder=subfolder,
         )
     for found in differences:
         click.echo(f"{found.name}: largest error {found.max_error:.2e}, cosine {found.cosine:.6f}")

@@ -7,7 +7,7 @@ import click
 
 import jaxformers as jf
 from jaxformers.cli.file_options import file_options, records
-from jaxformers.cli.model_options import check_files, each_result, model_options
+from jaxformers.cli.model_options import ModelChoice, check_files, each_result, model_options
 from jaxformers.cli.startup import open_runner
 
 
@@ -17,23 +17,30 @@ from jaxformers.cli.startup import open_runner
 @click.option("--prompt", help='A text to put before each one, such as "query: ".')
 @click.option("--prompt-name", help="One of the checkpoint's own prompts.")
 @click.option("--dimensions", type=int, help="Keep only the first so many dimensions.")
+@click.option("--pooling", type=click.Choice(["mean", "first", "last", "max"]), help="For a model with no recipe.")
+@click.option(
+    "--normalize/--no-normalize", default=None, help="Scale vectors to unit length (default: as the recipe does)."
+)
 @file_options
 def embed(
     file: str,
-    model: str,
-    dtype: str | None,
+    model: ModelChoice,
     output: str | None,
     prompt: str | None,
     prompt_name: str | None,
     dimensions: int | None,
+    pooling: str | None,
+    normalize: bool | None,
     **reading: Any,
 ) -> None:
     """Turn each line or record of FILE into a vector. "-" is standard input."""
     from jaxformers.records.outputs import open_writer
 
     check_files(file, output)
-    embedder = open_runner(jf.Embedder, model, dtype)
-    embed_some = functools.partial(embedder.embed, prompt=prompt, prompt_name=prompt_name, dimensions=dimensions)
+    embedder = open_runner(jf.Embedder, model, pooling=pooling)
+    embed_some = functools.partial(
+        embedder.embed, prompt=prompt, prompt_name=prompt_name, dimensions=dimensions, normalize=normalize
+    )
     texts = (text for (text,) in records(file, **reading))
     # An empty input still has a width, which a .npy file states.
     with open_writer(output, array="embedding", width=embed_some([]).shape[1]) as writer:

@@ -10,7 +10,7 @@ import click
 
 import jaxformers as jf
 from jaxformers.cli.file_options import Command, file_options, records
-from jaxformers.cli.model_options import check_files, each_result, model_options
+from jaxformers.cli.model_options import ModelChoice, check_files, each_result, model_options
 from jaxformers.cli.startup import open_runner
 from jaxformers.errors import InputError
 from jaxformers.text.tokenizer import codec_of
@@ -33,7 +33,7 @@ def _generation_options(command: Command) -> Command:
     flags: list[tuple[str, dict[str, Any], str]] = [
         ("--max-new-tokens", {"type": int}, "The most tokens to add (default: 64)."),
         ("--min-new-tokens", {"type": int}, "Ban the end token until so many are added."),
-        ("--do-sample", {"is_flag": True}, "Sample instead of taking the likeliest token."),
+        ("--do-sample", {"is_flag": True, "default": None}, "Sample instead of taking the likeliest token."),
         ("--temperature", {"type": float}, "Sampling: above 1 is more random."),
         ("--top-k", {"type": int}, "Sampling: keep so many tokens (default: 50; 0 keeps all)."),
         ("--top-p", {"type": float}, "Sampling: keep the likeliest tokens up to this probability."),
@@ -73,9 +73,7 @@ def _generation_options(command: Command) -> Command:
 @model_options(_DEFAULT_MODEL)
 @_generation_options
 @file_options
-def generate(
-    prompt: str | None, file: str | None, model: str, dtype: str | None, output: str | None, **flags: Any
-) -> None:
+def generate(prompt: str | None, file: str | None, model: ModelChoice, output: str | None, **flags: Any) -> None:
     """Continue PROMPT, printing the text as it grows.
 
     With --file or --output, each result is a record instead.
@@ -85,9 +83,9 @@ def generate(
     if (prompt is None) == (file is None):
         raise click.UsageError("Give either a prompt or --file.")
     reading = {name: flags.pop(name) for name in ("column", "encoding", "skip_empty", "format")}
-    options = {name: value for name, value in flags.items() if value is not None}
+    options = {name: value for name, value in flags.items() if value not in (None, ())}
     check_files(file or "-", output)
-    generator = open_runner(jf.Generator, model, dtype)
+    generator = open_runner(jf.Generator, model)
     if prompt is not None and output is None:
         _print_continuations(generator, prompt, options)
         return
@@ -136,7 +134,7 @@ def _generation_records(
 @model_options(_DEFAULT_MODEL)
 @click.option("--whole", is_flag=True, help="Score all the lines or records together, as one text.")
 @file_options
-def score(file: str, model: str, dtype: str | None, output: str | None, whole: bool, **reading: Any) -> None:
+def score(file: str, model: ModelChoice, output: str | None, whole: bool, **reading: Any) -> None:
     """Give the log-probability and perplexity of each line or record of FILE.
 
     The first token of a text is not scored. A text longer than the model's window slides through it.
@@ -144,22 +142,24 @@ def score(file: str, model: str, dtype: str | None, output: str | None, whole: b
     from jaxformers.records.outputs import open_writer
 
     check_files(file, output)
-    generator = open_runner(jf.Generator, model, dtype)
+    generator = open_runner(jf.Generator, model)
     texts: Iterable[str] = (text for (text,) in records(file, **reading))
     if whole:
         texts = ["\n".join(texts)]
     with open_writer(output) as writer:
-        for text, (total, count) in each_result(functools.partial(_totals, generator), texts, "-" if whole else file):
+        for text, (total, count) in each_result(
+            functools.partial(_totals, generator, model.max_length), texts, "-" if whole else file
+        ):
             perplexity = math.exp(-total / count) if count else None
             described = {"file": file} if whole else {"text": text}
             writer.write(described | {"scored_tokens": count, "log_probability": total, "perplexity": perplexity})
 
 
-def _totals(generator: "Generator", texts: list[str]) -> Iterator[tuple[float, int]]:
+def _totals(generator: "Generator", window: int | None, texts: list[str]) -> Iterator[tuple[float, int]]:
     """For each text, the sum of its tokens' log-probabilities, and how many there are."""
     if generator.tokenizer is None:
         raise InputError("The model has no tokenizer to read text with. Put its files in the model's folder.")
-    rows, window = [generator.tokenizer.encode(text) for text in texts], generator.model.config.max_length
+    rows, window = [generator.tokenizer.encode(text) for text in texts], window or generator.model.config.max_length
     scores = iter(generator.score([text for text, ids in zip(texts, rows, strict=True) if 1 < len(ids) <= window]))
     for ids in rows:
         count = max(len(ids) - 1, 0)

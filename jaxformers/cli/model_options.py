@@ -1,13 +1,13 @@
 """The flags and the progress bar of every command that runs a model."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import click
 
-from jaxformers.cli.file_options import Command
 from jaxformers.errors import InputError
 
 T = TypeVar("T")
@@ -18,17 +18,34 @@ _CHUNK_CHARACTERS, _CHUNK_ROWS = 600_000, 4096
 DTYPE = click.Choice(["float32", "bfloat16", "float16", "int8"])
 
 
-def model_options(default: str, outputs: str = ".jsonl or .csv") -> Callable[[Command], Command]:
-    """Give a command the arguments `model`, `dtype` and `output`."""
+class ModelChoice(NamedTuple):
+    """The flags that say which runner to make."""
 
-    def decorate(command: Command) -> Command:
+    source: str
+    dtype: str | None
+    revision: str | None
+    max_length: int | None
+
+
+def model_options(default: str, outputs: str = ".jsonl or .csv") -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Give a command the arguments `model`, which is a `ModelChoice`, and `output`."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(command)
+        def with_choice(
+            model: str, dtype: str | None, revision: str | None, max_length: int | None, **rest: Any
+        ) -> Any:
+            return command(model=ModelChoice(model, dtype, revision, max_length), **rest)
+
         for option in (
             click.option("--output", "-o", help=f"A {outputs} file (default: standard output)."),
+            click.option("--max-length", type=int, help="The most tokens in a row or window (default: the model's)."),
+            click.option("--revision", help="A branch, tag or commit on the Hub."),
             click.option("--dtype", type=DTYPE, help="The weights' type (default: float32, or as saved)."),
             click.option("--model", default=default, show_default=True, help="A Hugging Face name or a folder."),
         ):
-            command = option(command)
-        return command
+            option(with_choice)
+        return with_choice
 
     return decorate
 

@@ -1,8 +1,10 @@
 """How a command gets its runner, with what earlier commands have left in the cache."""
 
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+
+from jaxformers.cli.model_options import ModelChoice
 
 if TYPE_CHECKING:
     from jaxformers.runners.runner import Runner
@@ -10,14 +12,15 @@ if TYPE_CHECKING:
 R = TypeVar("R", bound="Runner")
 
 
-def open_runner(kind: type[R], source: str, dtype: str | None) -> R:
+def open_runner(kind: type[R], model: ModelChoice, **options: Any) -> R:
     from jaxformers.cli.cache import user_cache
     from jaxformers.cli.cached_int8 import int8_runner
 
-    keep_programs(source, dtype)
-    if dtype == "int8" and (cache := user_cache()):
-        return int8_runner(kind, source, cache)
-    return kind(source, dtype=dtype)
+    keep_programs(model.source, model.dtype)
+    options |= {"max_length": model.max_length}
+    if model.dtype == "int8" and (cache := user_cache()):
+        return int8_runner(kind, model.source, cache, model.revision, **options)
+    return kind(model.source, dtype=model.dtype, revision=model.revision, **options)
 
 
 def keep_programs(*job: object) -> None:

@@ -9,7 +9,7 @@ import click
 
 import jaxformers as jf
 from jaxformers.cli.file_options import file_options, records
-from jaxformers.cli.model_options import check_files, each_result, model_options
+from jaxformers.cli.model_options import ModelChoice, check_files, each_result, model_options
 from jaxformers.cli.startup import open_runner
 from jaxformers.errors import InputError
 
@@ -19,12 +19,12 @@ from jaxformers.errors import InputError
 @model_options("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
 @click.option("--pairs", is_flag=True, help="Read pairs, such as text and text_pair. Two --column flags imply it.")
 @file_options
-def classify(file: str, model: str, dtype: str | None, output: str | None, pairs: bool, **reading: Any) -> None:
+def classify(file: str, model: ModelChoice, output: str | None, pairs: bool, **reading: Any) -> None:
     """Give each line or record of FILE a label. "-" is standard input."""
     check_files(file, output)
     pairs = pairs or len(reading["column"]) > 1
     rows = _pairs(file, reading) if pairs else records(file, **reading)
-    classifier = open_runner(jf.Classifier, model, dtype)
+    classifier = open_runner(jf.Classifier, model)
 
     def classify_some(rows: list[tuple[str, ...]]) -> Any:
         return classifier.classify([row[0] for row in rows], [row[1] for row in rows] if pairs else None)
@@ -41,13 +41,11 @@ def classify(file: str, model: str, dtype: str | None, output: str | None, pairs
 @model_options("cross-encoder/ms-marco-MiniLM-L6-v2")
 @click.option("--top-k", type=click.IntRange(1), help="Keep only the best so many.")
 @file_options
-def rerank(
-    query: str, file: str, model: str, dtype: str | None, output: str | None, top_k: int | None, **reading: Any
-) -> None:
+def rerank(query: str, file: str, model: ModelChoice, output: str | None, top_k: int | None, **reading: Any) -> None:
     """Sort the lines or records of FILE by their relevance to QUERY, best first."""
     check_files(file, output)
     documents = list(_texts(file, reading))
-    reranker = open_runner(jf.Reranker, model, dtype)
+    reranker = open_runner(jf.Reranker, model)
 
     def score_some(part: list[str]) -> list[float]:
         return [one.score for one in sorted(reranker.rerank(query, part), key=lambda one: one.index)]
@@ -64,10 +62,10 @@ def rerank(
 @click.argument("file")
 @model_options("dslim/bert-base-NER")
 @file_options
-def tag(file: str, model: str, dtype: str | None, output: str | None, **reading: Any) -> None:
+def tag(file: str, model: ModelChoice, output: str | None, **reading: Any) -> None:
     """Find the entities in each line or record of FILE, however long. "-" is standard input."""
     check_files(file, output)
-    results = each_result(open_runner(jf.Tagger, model, dtype).tag, _texts(file, reading), file)
+    results = each_result(open_runner(jf.Tagger, model).tag, _texts(file, reading), file)
     _write(output, ({"text": text, "entities": _dicts(entities)} for text, entities in results))
 
 
@@ -78,7 +76,7 @@ def tag(file: str, model: str, dtype: str | None, output: str | None, **reading:
 @click.option("--whole", is_flag=True, help="With --question, take all the lines or records as one context.")
 @file_options
 def answer(
-    file: str, model: str, dtype: str | None, output: str | None, question: str | None, whole: bool, **reading: Any
+    file: str, model: ModelChoice, output: str | None, question: str | None, whole: bool, **reading: Any
 ) -> None:
     """Answer the question in each record of FILE from its context, or ask --question of a text."""
     from jaxformers.records.records import format_of
@@ -91,7 +89,7 @@ def answer(
         raise InputError("Give --question, or a CSV, TSV or JSON Lines file with a question and a context a record.")
     else:
         pairs = _pairs(file, reading)
-    answerer = open_runner(jf.Answerer, model, dtype)
+    answerer = open_runner(jf.Answerer, model)
 
     def answer_some(pairs: list[tuple[str, ...]]) -> Any:
         return answerer.answer([pair[0] for pair in pairs], [pair[1] for pair in pairs])
@@ -110,14 +108,14 @@ def answer(
 @click.option("--top-k", type=int, default=5, show_default=True, help="Candidates for each mask.")
 @file_options
 def fill(
-    text: str | None, model: str, dtype: str | None, output: str | None, file: str | None, top_k: int, **reading: Any
+    text: str | None, model: ModelChoice, output: str | None, file: str | None, top_k: int, **reading: Any
 ) -> None:
     """Give the likeliest tokens for each mask in TEXT: [MASK] for BERT, <mask> for RoBERTa."""
     if (text is None) == (file is None):
         raise InputError("Give either a TEXT with a mask in it, or --file.")
     check_files(file or "-", output)
     texts = [text or ""] if file is None else _texts(file, reading)
-    fill_some = functools.partial(open_runner(jf.MaskFiller, model, dtype).fill, top_k=top_k)
+    fill_some = functools.partial(open_runner(jf.MaskFiller, model).fill, top_k=top_k)
     results = each_result(fill_some, texts, file or "-")
     _write(output, ({"text": text, "masks": list(map(_dicts, masks))} for text, masks in results))
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxformers.kernels.attention_xla import Keys, Queries, attend, keep_nan_in_its_row
+from jaxformers.kernels.attention_xla import Keys, Queries, RelativeBias, attend, keep_nan_in_its_row
 from jaxformers.kernels.backends import Implementation, dispatch
 from jaxformers.kernels.cpu import calls
 from jaxformers.kernels.gpu import cudnn
@@ -34,6 +34,7 @@ def attention(
     key: Keys | Joined,
     value: Keys | Joined,
     mask: Mask,
+    bias: RelativeBias | None = None,
     *,
     scale: float,
     implementation: Implementation | None = None,
@@ -50,11 +51,13 @@ def attention(
     if fusing_pays and cudnn.applies(dtype, depth):
         fused = functools.partial(cudnn.attention, scale=scale)
 
-    def from_parts(query: Array, key: Array, value: Array, mask: Mask) -> Array:
+    def from_parts(query: Array, key: Array, value: Array, mask: Mask, bias: Array | None) -> Array:
         query, key, value = (split_joined(x)[part] if x.ndim == 5 else x for part, x in enumerate((query, key, value)))
         key, value = keep_nan_in_its_row(key, value, mask)
         reference = functools.partial(attend, scale=scale)
+        if bias is not None:  # No fused kernel for a card takes one.
+            return reference(query, key, value, mask, bias)
         return dispatch(implementation, reference, query, key, value, mask, pallas=pallas, cudnn=fused)
 
     native = functools.partial(calls.attention, scale=scale) if query.dtype == jnp.float32 else None
-    return dispatch(implementation, from_parts, query, key, value, mask, native=native)
+    return dispatch(implementation, from_parts, query, key, value, mask, bias, native=native)

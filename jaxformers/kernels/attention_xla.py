@@ -5,13 +5,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxformers.kernels.mask import Mask
 
 Queries = Float[Array, "batch queries heads depth"]
 Keys = Float[Array, "batch keys kv_heads depth"]
 Weights = Float[Array, "batch heads queries keys"]
+RelativeBias = Float[Array, "heads distances"]
+"""Added to the scores, by a query's index less the key's. The middle entry is for 0, and the ends hold beyond."""
 
 _FULL = jax.lax.Precision.HIGHEST
 # Up to this length, all the scores of a head take 4 MB. Longer rows go a block of queries at a time.
@@ -24,24 +26,41 @@ def attend(
     key: Keys,
     value: Keys,
     mask: Mask,
+    bias: RelativeBias | None = None,
     *,
     scale: float,
     drop: Callable[[Weights, Array | None], Weights] | None = None,
 ) -> Queries:
     """`drop(weights, block)` applies dropout. `block` numbers the blocks of a long row, and is otherwise None."""
 
-    def attend_some(query: Queries, visible: Array, block: Array | None) -> Queries:
-        weights = attention_weights(query, key, visible, scale)
+    def attend_some(query: Queries, key: Keys, value: Keys, visible: Array, distances: Array, block: Any) -> Queries:
+        weights = attention_weights(query, key, visible, scale, bias_by_pair(bias, distances))
         return weighted_values(weights if drop is None else drop(weights, block), value)
 
-    batch, queries, heads, depth = query.shape
-    if _at_most(queries, _BLOCK) or (_at_most(queries, _LONGEST_AT_ONCE) and _at_most(key.shape[1], _LONGEST_AT_ONCE)):
-        return attend_some(query, mask.dense(), None)
+    (batch, queries, heads, depth), keys = query.shape, key.shape[1]
+    if _at_most(queries, _BLOCK) or (_at_most(queries, _LONGEST_AT_ONCE) and _at_most(keys, _LONGEST_AT_ONCE)):
+        return attend_some(query, key, value, mask.dense(), mask.distances(), None)
 
     @jax.checkpoint  # Or a backward pass would keep the scores of every block.
     def attend_block(block: Array) -> Queries:
         chosen = jnp.minimum(block * _BLOCK + jnp.arange(_BLOCK, dtype=jnp.int32), queries - 1)
-        return attend_some(query[:, chosen], mask.dense(chosen), block)
+        asking, visible, distances = query[:, chosen], mask.dense(chosen), mask.distances(chosen)
+
+        def over_all_keys() -> Queries:
+            return attend_some(asking, key, value, visible, distances, block)
+
+        if mask.window is None or _at_most(keys, span := _BLOCK + 2 * mask.window):
+            return over_all_keys()
+        # Unless a row has holes, the keys of a window lie next to each other.
+        seen = visible.any((0, 1))
+        near = seen.argmax().astype(jnp.int32) + jnp.arange(span, dtype=jnp.int32)
+
+        def over_near_keys() -> Queries:
+            places = jnp.minimum(near, keys - 1)
+            shown = visible[..., places] & (near < keys)[None, None]
+            return attend_some(asking, key[:, places], value[:, places], shown, distances[..., places], block)
+
+        return jax.lax.cond((seen & (jnp.arange(keys) > near[-1])).any(), over_all_keys, over_near_keys)
 
     count = (queries + _BLOCK - 1) // _BLOCK
     blocks = jax.lax.map(attend_block, jnp.arange(count, dtype=jnp.int32))
@@ -69,7 +88,16 @@ def keep_nan_in_its_row(key: Keys, value: Keys, mask: Mask) -> tuple[Keys, Keys]
     return jnp.where(finite, key, jnp.nan), jnp.where(finite, value, 0)
 
 
-def attention_weights(query: Queries, key: Keys, visible: Bool[Array, "batch queries keys"], scale: float) -> Weights:
+def bias_by_pair(bias: RelativeBias | None, distances: Int[Array, "batch queries keys"]) -> Weights | None:
+    if bias is None:
+        return None
+    reach = bias.shape[1] // 2
+    return bias[:, jnp.clip(distances, -reach, reach) + reach].swapaxes(0, 1)
+
+
+def attention_weights(
+    query: Queries, key: Keys, visible: Bool[Array, "batch queries keys"], scale: float, bias: Weights | None
+) -> Weights:
     """In float32, whatever the type of the operands."""
     batch, queries, heads, depth = query.shape
     kv_heads = key.shape[2]
@@ -78,6 +106,8 @@ def attention_weights(query: Queries, key: Keys, visible: Bool[Array, "batch que
     before, after = (scale, 1.0) if query.dtype == jnp.float32 else (1.0, scale)
     scores = _product("bqhgd,bkhd->bhgqk", grouped * before, key) * after
     scores = scores.reshape(batch, heads, queries, key.shape[1])
+    if bias is not None:
+        scores += bias
     # Masking by selection, with a finite floor, keeps a fully masked row and its gradient finite.
     scores = jnp.where(visible[:, None], scores, jnp.finfo(scores.dtype).min)
     return jnp.where(visible.any(-1)[:, None, :, None], jax.nn.softmax(scores), 0)

@@ -30,6 +30,10 @@ class Mask:
     cached: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether the keys are a cache's slots, where a line holds one row and an unused slot holds zeros."""
 
+    def distances(self, queries: Int[Array, " chosen"] | slice = slice(None)) -> Int[Array, "batch chosen keys"]:
+        """Each query's index less each key's."""
+        return self.query_indices[:, queries, None] - self.key_indices[:, None, :]
+
     def dense(self, queries: Int[Array, " chosen"] | slice = slice(None)) -> Bool[Array, "batch chosen keys"]:
         """The definition that every kernel follows, for all the queries or some."""
         # Padding keys get a number that no query has. With a second comparison instead, jaxlib 0.10's
@@ -37,7 +41,7 @@ class Mask:
         query_rows = jnp.maximum(self.query_rows[:, queries], -1)
         key_rows = jnp.where(self.key_rows >= 0, self.key_rows, -2)
         visible = query_rows[:, :, None] == key_rows[:, None, :]
-        distance = self.query_indices[:, queries, None] - self.key_indices[:, None, :]
+        distance = self.distances(queries)
         if self.causal:
             visible &= distance >= 0
         if self.window is not None:

@@ -7,7 +7,13 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxformers.kernels.attention import attention, split_joined
-from jaxformers.kernels.attention_xla import attend, attention_weights, keep_nan_in_its_row, weighted_values
+from jaxformers.kernels.attention_xla import (
+    attend,
+    attention_weights,
+    bias_by_pair,
+    keep_nan_in_its_row,
+    weighted_values,
+)
 from jaxformers.kernels.mask import Mask
 from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.context import Context
@@ -23,8 +29,8 @@ class Attention(nnx.Module):
     def __init__(self, width: int, spec: AttentionSpec) -> None:
         # One product gives all three, ordered [kv_head, (queries..., key, value), depth], so that cutting its
         # outputs into equal parts cuts between heads.
-        self.qkv = Linear(width, (spec.heads + 2 * spec.kv_heads) * spec.depth, sides=("outputs",))
-        self.out = Linear(spec.heads * spec.depth, width, sides=("inputs", "outputs"))
+        self.qkv = Linear(width, (spec.heads + 2 * spec.kv_heads) * spec.depth, bias=spec.bias, sides=("outputs",))
+        self.out = Linear(spec.heads * spec.depth, width, bias=spec.bias, sides=("inputs", "outputs"))
         self.spec = spec
 
     def __call__(
@@ -35,37 +41,45 @@ class Attention(nnx.Module):
         qkv = self.qkv(x, context.at("qkv")).astype(context.compute_type)
         qkv = qkv.reshape(batch, length, spec.kv_heads, spec.heads // spec.kv_heads + 2, spec.depth)
         query, key, value = split_joined(qkv)
+        if spec.rotary_base is not None:
+            rotation = places.rotations[spec.rotary_base]
+            query, key = rotation.apply(query), rotation.apply(key)
         query = context.tap("query", query)
         seen = LayerCache(context.tap("key", key), context.tap("value", value))
         if past is not None:
             seen = by_heads(_remember, context.mesh, batch)((past, seen), places.slots)
 
         mask = dataclasses.replace(places.mask, causal=spec.causal, window=spec.window)
-        heads = context.tap("heads", self._attend(qkv, query, seen, mask, context))
+        heads = context.tap("heads", self._attend(qkv, query, seen, mask, places.bias, context))
         return self.out(heads.reshape(batch, length, spec.heads * spec.depth), context.at("out")), seen
 
-    def _attend(self, qkv: Array, query: Array, seen: LayerCache, mask: Mask, context: Context) -> Array:
+    def _attend(
+        self, qkv: Array, query: Array, seen: LayerCache, mask: Mask, bias: Array | None, context: Context
+    ) -> Array:
         scale, drop = self.spec.scale, context.next_dropout(self.spec.dropout)
         # A fused kernel never holds the weights, so XLA spells them out when a hook or dropout needs them.
         if context.is_hooked("weights"):
             key, value = keep_nan_in_its_row(*seen, mask)
-            weights = attention_weights(query, key, mask.dense(), scale)
+            weights = attention_weights(query, key, mask.dense(), scale, bias_by_pair(bias, mask.distances()))
             weights = weights if drop is None else drop(weights, None)
             return weighted_values(context.tap("weights", weights), value)
         if drop is not None:
-            return attend(query, *keep_nan_in_its_row(*seen, mask), mask, scale=scale, drop=drop)
+            return attend(query, *keep_nan_in_its_row(*seen, mask), mask, bias, scale=scale, drop=drop)
 
         # Whatever is still as the product left it is read in place.
         key, value = seen
-        if not any(context.is_hooked(point) for point in ("query", "key", "value")):
+        turned = self.spec.rotary_base is not None
+        if not turned and not context.is_hooked("query"):
             query = qkv
-            if not mask.cached:
-                key = value = qkv
+        if not turned and not mask.cached and not context.is_hooked("key"):
+            key = qkv
+        if not mask.cached and not context.is_hooked("value"):
+            value = qkv
 
-        def fused(operands: tuple[Array, Array, Array], mask: Mask) -> Array:
-            return attention(*operands, mask, scale=scale, implementation=context.implementation)
+        def fused(operands: tuple[Array, Array, Array], mask: Mask, bias: Array | None) -> Array:
+            return attention(*operands, mask, bias, scale=scale, implementation=context.implementation)
 
-        return by_heads(fused, context.mesh, qkv.shape[0])((query, key, value), mask)
+        return by_heads(fused, context.mesh, qkv.shape[0], tables=1)((query, key, value), mask, bias)
 
 
 def _remember(caches: tuple[LayerCache, LayerCache], slots: Array) -> LayerCache:

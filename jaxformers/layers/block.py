@@ -1,8 +1,12 @@
 """A transformer block."""
 
+import math
+
+import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxformers.kernels.activations import ACTIVATIONS
 from jaxformers.layers.attention import Attention
 from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.context import Context
@@ -13,13 +17,25 @@ from jaxformers.layers.tokens import Places
 Hidden = Float[Array, "batch length width"]
 
 
+def gate_groups(inner: int) -> int:
+    """A gated product's outputs are ordered [group, (activated, plain), rest], so that a mesh cuts between groups."""
+    return math.gcd(inner, 8)
+
+
 class FeedForward(nnx.Module):
-    def __init__(self, width: int, inner: int, activation: str) -> None:
-        self.up = Linear(width, inner, activation, sides=("outputs",))
-        self.down = Linear(inner, width, sides=("inputs", "outputs"))
+    def __init__(self, width: int, spec: BlockSpec) -> None:
+        outputs, activation = (2 * spec.inner, "identity") if spec.gated else (spec.inner, spec.activation)
+        self.up = Linear(width, outputs, activation, bias=spec.feed_forward_bias, sides=("outputs",))
+        self.down = Linear(spec.inner, width, bias=spec.feed_forward_bias, sides=("inputs", "outputs"))
+        self.spec = spec
 
     def __call__(self, x: Hidden, context: Context) -> Hidden:
-        inner = self.up(x, context.at("up")).astype(context.compute_type)
+        spec, inner = self.spec, self.up(x, context.at("up"))
+        if spec.gated:
+            groups = gate_groups(spec.inner)
+            halves = inner.reshape(*x.shape[:2], groups, 2, spec.inner // groups)
+            inner = jax.lax.collapse(ACTIVATIONS[spec.activation](halves[..., 0, :]) * halves[..., 1, :], 2)
+        inner = context.dropout(inner, spec.inner_dropout).astype(context.compute_type)
         return self.down(inner, context.at("down"))
 
 
@@ -30,20 +46,20 @@ class Block(nnx.Module):
 
     def __init__(self, width: int, spec: BlockSpec) -> None:
         self.attention = Attention(width, spec.attention)
-        self.attention_norm = LayerNorm(width, spec.epsilon)
-        self.feed_forward = FeedForward(width, spec.inner, spec.activation)
-        self.feed_forward_norm = LayerNorm(width, spec.epsilon)
+        self.attention_norm = LayerNorm(width, spec.epsilon, bias=spec.norm_bias) if spec.norms_attention else None
+        self.feed_forward = FeedForward(width, spec)
+        self.feed_forward_norm = LayerNorm(width, spec.epsilon, bias=spec.norm_bias)
         self.spec = spec
 
     def __call__(
         self, x: Hidden, places: Places, past: LayerCache | None, context: Context
     ) -> tuple[Hidden, LayerCache]:
-        def before(norm: LayerNorm, x: Hidden) -> Hidden:
-            return norm(x, context) if self.spec.order == "pre" else x
+        def before(norm: LayerNorm | None, x: Hidden) -> Hidden:
+            return x if norm is None or self.spec.order == "post" else norm(x, context)
 
-        def after(norm: LayerNorm, x: Hidden, branch: Hidden, dropout: float) -> Hidden:
+        def after(norm: LayerNorm | None, x: Hidden, branch: Hidden, dropout: float) -> Hidden:
             branch = context.dropout(branch, dropout)
-            return x + branch if self.spec.order == "pre" else norm(branch, context, residual=x)
+            return x + branch if norm is None or self.spec.order == "pre" else norm(branch, context, residual=x)
 
         x = context.tap("input", x)
         attended, seen = self.attention(before(self.attention_norm, x), places, past, context.at("attention"))

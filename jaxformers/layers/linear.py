@@ -59,9 +59,9 @@ class Embedding(nnx.Module):
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, width: int, epsilon: float) -> None:
+    def __init__(self, width: int, epsilon: float, *, bias: bool = True) -> None:
         self.weight = placeholder(width)
-        self.bias = placeholder(width)
+        self.bias = placeholder(width) if bias else None
         self.epsilon = epsilon
 
     def __call__(
@@ -71,4 +71,5 @@ class LayerNorm(nnx.Module):
         residual: Float[Array, "*rows width"] | None = None,
     ) -> Float[Array, "*rows width"]:
         norm = functools.partial(layer_norm, epsilon=self.epsilon, implementation=context.implementation)
-        return by_lines(norm, context.mesh, x)(x, self.weight.get_value(), self.bias.get_value(), residual)
+        bias = jnp.zeros(x.shape[-1], jnp.float32) if self.bias is None else self.bias.get_value()
+        return by_lines(norm, context.mesh, x)(x, self.weight.get_value(), bias, residual)

@@ -1,10 +1,12 @@
 """One vector for each row, from its real tokens, however the rows are padded or packed."""
 
+from typing import Literal
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxformers.layers.tokens import Size
+from jaxformers.layers.tokens import Size, Tokens
 
 POOLINGS = ("first", "last", "mean", "max", "mean_sqrt_length", "weighted_mean")
 
@@ -34,3 +36,13 @@ def pool(
         divisor = jnp.sqrt(total) if pooling == "mean_sqrt_length" else total
         pooled = jax.ops.segment_sum(hidden * weights, rows, count) / divisor
     return jnp.where(lengths > 0, pooled, 0)
+
+
+def pool_at(
+    hidden: Float[Array, "batch length width"], tokens: Tokens, token: int | Literal["highest"]
+) -> Float[Array, "count width"]:
+    """Each row's state where an id, or the row's highest, first stands. Without that id, its first token's."""
+    fit = tokens.ids if token == "highest" else (tokens.ids == token).astype(jnp.int32)
+    best = jax.ops.segment_max(fit.ravel(), tokens.rows.ravel(), tokens.row_count)
+    fitting = jnp.where(fit == best.at[tokens.rows].get(mode="clip"), tokens.rows, -1)
+    return pool(hidden, fitting, tokens.row_count, "first")

@@ -100,7 +100,7 @@ def heads_spec(mesh: Mesh | None, lines: Size) -> P:
     return P(axis_if_even(mesh, "data", lines), None, "model" if axis_size(mesh, "model") > 1 else None)
 
 
-def by_heads(function: Callable[..., Any], mesh: Mesh | None, lines: Size) -> Callable[..., Any]:
-    """For `function(arrays by head, arrays by line)`, whose results are by head."""
+def by_heads(function: Callable[..., Any], mesh: Mesh | None, lines: Size, tables: int = 0) -> Callable[..., Any]:
+    """For `function(arrays by head, arrays by line, *tables)`, whose results are by head. A table has a row a head."""
     heads = heads_spec(mesh, lines)
-    return _on_shards(function, mesh, (heads, P(heads[0])), heads)
+    return _on_shards(function, mesh, (heads, P(heads[0]), *[P(heads[2])] * tables), heads)

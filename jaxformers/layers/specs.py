@@ -14,6 +14,8 @@ class AttentionSpec:
     causal: bool
     window: int | None = None
     """A token sees only those that are fewer than this many places away."""
+    rotary_base: float | None = None
+    bias: bool = True
     dropout: float = 0.0
 
 
@@ -25,9 +27,24 @@ class BlockSpec:
     activation: str
     order: Literal["pre", "post"]
     """With "pre", each branch reads a normalised copy. With "post", each sum is normalised."""
+    gated: bool = False
+    """Whether the activation is multiplied by a second, plain product."""
+    feed_forward_bias: bool = True
     epsilon: float
+    norm_bias: bool = True
+    norms_attention: bool = True
+    inner_dropout: float = 0.0
     attended_dropout: float = 0.0
     fed_dropout: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class RelativeBiasSpec:
+    """One learnt number for each head and bucket of distances, which all the blocks share."""
+
+    buckets: int
+    reach: int
+    """From this distance on, all share a bucket."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,9 +53,13 @@ class StackSpec:
 
     vocab_size: int
     width: int
+    narrow_width: int | None = None
+    """The width of the embeddings, if a product takes them to the blocks' own."""
     word_scale: float = 1.0
-    learned_positions: int | None
-    """The rows of the position table. Without one, positions are sinusoids."""
+    learned_positions: int
+    """The rows of the position table, if there is one."""
+    sinusoids: bool = False
+    relative_bias: RelativeBiasSpec | None = None
     segments: int = 0
     """The rows of the segment table, if there is one."""
     types_are_words: bool = False
@@ -46,10 +67,18 @@ class StackSpec:
     dropout: float = 0.0
     epsilon: float
     """Of the stack's own norm, which comes before "post" blocks or after "pre" ones."""
+    norm_bias: bool = True
+    embedding_norm: bool = False
+    """Whether "pre" blocks have a norm before them too."""
     blocks: tuple[BlockSpec, ...]
     schedule: tuple[int, ...]
     """The block that runs at each step. One that runs at several is stored once."""
     pooler: bool = False
+    """Whether a row's pooled output is a product of its first token."""
+    pooled_token: int | Literal["highest"] | None = None
+    """Or else the id, if any, at whose first place the pooled output is read."""
+    reports_normed_last: bool = True
+    """Whether the last of `hidden_states` is taken after the stack's norm."""
 
     @property
     def steps(self) -> tuple[BlockSpec, ...]:

@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
+from jaxformers.kernels.positions import Rotation, distance_buckets, sinusoids
 from jaxformers.layers.block import Block, Hidden
 from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.context import Context
 from jaxformers.layers.linear import Embedding, LayerNorm, Linear
 from jaxformers.layers.specs import StackSpec
-from jaxformers.layers.tokens import Tokens
+from jaxformers.layers.tokens import Places, Tokens
 
 
 class Stack(nnx.Module):
@@ -22,11 +22,14 @@ class Stack(nnx.Module):
     """Whether the backward pass recomputes each block's activations rather than keeping them."""
 
     def __init__(self, spec: StackSpec) -> None:
-        width = spec.width
-        self.words = Embedding(spec.vocab_size, width)
-        self.positions = Embedding(spec.learned_positions, width) if spec.learned_positions else None
-        self.segments = Embedding(spec.segments, width) if spec.segments else None
-        self.norm = LayerNorm(width, spec.epsilon)
+        width, narrow, heads = spec.width, spec.narrow_width or spec.width, spec.blocks[0].attention.heads
+        self.words = Embedding(spec.vocab_size, narrow)
+        self.positions = Embedding(spec.learned_positions, narrow) if spec.learned_positions else None
+        self.segments = Embedding(spec.segments, narrow) if spec.segments else None
+        self.embedding_norm = LayerNorm(narrow, spec.epsilon, bias=spec.norm_bias) if spec.embedding_norm else None
+        self.norm = LayerNorm(width if spec.norms_last else narrow, spec.epsilon, bias=spec.norm_bias)
+        self.widening = Linear(narrow, width) if spec.narrow_width else None
+        self.relative_bias = Embedding(spec.relative_bias.buckets, heads) if spec.relative_bias else None
         self.blocks = nnx.List([Block(width, block) for block in spec.blocks])
         self.pooler = Linear(width, width, "tanh") if spec.pooler else None
         self.spec = spec
@@ -35,8 +38,7 @@ class Stack(nnx.Module):
         self, tokens: Tokens, past: Sequence[LayerCache] | None, context: Context
     ) -> tuple[Hidden, tuple[LayerCache, ...]]:
         """The last hidden states, and the keys and values of each step."""
-        x = self._embed(tokens, context)
-        places = tokens.places(None if past is None else past[0].keys.shape[1])
+        x, places = self._embed(tokens, context), self._places(tokens, past, context)
         present = []
         for step, index in enumerate(self.spec.schedule):
             own_past = None if past is None else past[step]
@@ -60,23 +62,29 @@ class Stack(nnx.Module):
             x += self.words(tokens.types, context)
         if spec.word_scale != 1:
             x *= spec.word_scale
-        if self.positions is None:
+        if spec.sinusoids:
             x += sinusoids(tokens.positions, spec.width)
-        else:
+        if self.positions is not None:
             x += self.positions(tokens.positions, context)
         if self.segments is not None:
             x += self.segments(jnp.zeros_like(tokens.ids) if tokens.types is None else tokens.types, context)
         if not spec.norms_last:
             x = self.norm(x, context)
+        if self.embedding_norm is not None:
+            x = self.embedding_norm(x, context)
         x = context.dropout(x, spec.dropout)
+        if self.widening is not None:
+            x = self.widening(x, context.at("widening"))
         if tokens.invalid is not None:
             # JAX clamps a bad index and carries on. NaN from here reaches every output and the cache.
             x = jnp.where(tokens.invalid[:, None, None], jnp.nan, x)
         return x
 
-
-def sinusoids(positions: Int[Array, "batch length"], width: int) -> Float[Array, "batch length width"]:
-    """All sines, then all cosines. Computed, since weight decay would wear a stored table away."""
-    rates = (10000.0 ** (-np.arange(0, width, 2) / width)).astype(np.float32)
-    angles = positions[..., None].astype(jnp.float32) * rates[None, None]
-    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles[..., : width // 2])], -1)
+    def _places(self, tokens: Tokens, past: Sequence[LayerCache] | None, context: Context) -> Places:
+        places = tokens.places(None if past is None else past[0].keys.shape[1])
+        depths = {block.attention.rotary_base: block.attention.depth for block in self.spec.blocks}
+        rotations = {base: Rotation.at(tokens.positions, base, depth) for base, depth in depths.items() if base}
+        bias = None
+        if self.relative_bias is not None and (relative := self.spec.relative_bias) is not None:
+            bias = self.relative_bias(jnp.asarray(distance_buckets(relative.buckets, relative.reach)), context).T
+        return places._replace(rotations=rotations, bias=bias)

@@ -1,11 +1,14 @@
 """A batch of tokens as the layers see it, whether it came padded, packed or one step at a time."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxformers.kernels.attention_xla import RelativeBias
 from jaxformers.kernels.mask import Mask
+from jaxformers.kernels.positions import Rotation
 
 Size = Any
 """An array's size: an int, or a symbol while a program is exported."""
@@ -18,6 +21,9 @@ class Places(NamedTuple):
     """Without causality or a window, which each layer takes from its spec."""
     slots: Int[Array, "batch length"] | None
     """Where in the cache each token's key and value go; -1 for nowhere."""
+    rotations: Mapping[float, Rotation] = {}
+    """By rotary base."""
+    bias: RelativeBias | None = None
 
 
 class Tokens(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from flax import nnx
 
@@ -48,6 +48,20 @@ def usual_stack(config: Config, blocks: list[BlockSpec], **changes: Any) -> Stac
     return StackSpec(blocks=tuple(blocks), **usual | changes)
 
 
+class Draw(NamedTuple):
+    """How a new matrix is filled: from a normal distribution with this deviation."""
+
+    spread: float
+    cutoff: float | None = None
+    """In deviations, if the distribution is truncated."""
+    zero_row: int | None = None
+
+
+def usual_draw(config: Config, path: str) -> Draw:
+    """transformers' rule, in which a word table's row for padding starts at zero."""
+    return Draw(config.initializer_range, zero_row=config.pad_token_id if path == "backbone.words.weight" else None)
+
+
 @dataclass(frozen=True)
 class HeadSpec:
     torch_class: str
@@ -55,6 +69,8 @@ class HeadSpec:
     names: Names
     """Paths inside the head. One that ends in `weight` or `bias` names that single tensor."""
     needs_pooler: bool = False
+    pretrained: tuple[str, ...] = ()
+    """Modules that the family's heads have in common. A new head takes them from the checkpoint, if it has them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,8 +85,19 @@ class Architecture:
     derive: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda given: {}
     """`Config` fields that no single key holds."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    other_keys: tuple[str, ...] = ()
+    """Keys that only this family has, which `describe` reads and checks itself."""
+    tidy: Callable[[dict[str, Any]], dict[str, Any]] = lambda given: given
+    """Mends keys that an override of another has left behind."""
+    part_of: Mapping[str, Callable[[Mapping[str, Any]], dict[str, Any]]] = field(default_factory=dict)
+    """The `model_type` of each larger model that holds this one, and how to take this one's config from it."""
     describe: Callable[[Config], StackSpec]
     names: Names
+    layer_numbers: Callable[[Config, int], tuple[int, ...]] = lambda config, block: (block,)
+    """What fills the `{}` in PyTorch's names for a block."""
+    always_prefixed: bool = False
+    draw: Callable[[Config, str], Draw] = usual_draw
+    """How transformers starts the matrix at a path."""
     transposed: bool = False
     """Whether the blocks' matrices are stored [inputs, outputs]."""
     heads: Mapping[str, HeadSpec]
@@ -85,4 +112,6 @@ class Architecture:
         for key, value in self.fixed.items():
             if given.get(key, value) not in (value, None) and (value or given[key]):
                 raise InputError(f"{key}={given[key]!r} is not supported. Only {value!r} is implemented.")
-        return parse_config({**self.defaults, **given}, {**SHARED_KEYS, **self.keys}, **self.derive(given))
+        config = parse_config(self.tidy({**self.defaults, **given}), {**SHARED_KEYS, **self.keys}, **self.derive(given))
+        self.describe(config)  # Which refuses what it cannot follow.
+        return config

@@ -14,6 +14,7 @@ ACTIVATION_NAMES = {
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
     "relu": "relu",
     "silu": "silu",
     "swish": "silu",
@@ -24,6 +25,7 @@ ACTIVATION_NAMES = {
 _LARGEST = {
     "vocab_size": 2**24,
     "hidden_size": 2**16,
+    "embedding_size": 2**16,
     "num_hidden_layers": 512,
     "num_attention_heads": 2**12,
     "intermediate_size": 2**18,
@@ -67,6 +69,7 @@ class Config:
     num_attention_heads: int
     intermediate_size: int
     max_position_embeddings: int
+    embedding_size: int | None = None
     layer_norm_eps: float = 1e-12
     hidden_act: str = "relu"
     type_vocab_size: int = 0
@@ -114,7 +117,7 @@ def with_generation_file(config: Config, content: Mapping[str, Any]) -> Config:
 
 def parse_config(given: Mapping[str, Any], keys: Mapping[str, tuple[str, Any]], **derived: Any) -> Config:
     """Read each field from its key in `given`, naming that key if its value cannot be used."""
-    fields = {name: _checked(name, key, given.get(key, default)) for name, (key, default) in keys.items()}
+    fields = {name: checked_field(name, key, given.get(key, default)) for name, (key, default) in keys.items()}
     if fields["intermediate_size"] is None:
         fields["intermediate_size"] = 4 * fields["hidden_size"]
     if fields["hidden_size"] % fields["num_attention_heads"]:
@@ -136,7 +139,8 @@ def parse_config(given: Mapping[str, Any], keys: Mapping[str, tuple[str, Any]], 
     )
 
 
-def _checked(name: str, key: str, value: Any) -> Any:
+def checked_field(name: str, key: str, value: Any) -> Any:
+    """`value`, if it suits the field `name`. A name that no rule covers is a switch."""
     if value is None and name in ("intermediate_size", "classifier_dropout", "pad_token_id"):
         return None
     if name in _LARGEST:

@@ -11,7 +11,7 @@ from jaxformers.kernels.compute_type import compute_type
 from jaxformers.layers.block import Hidden
 from jaxformers.layers.cache import LayerCache, empty_layer
 from jaxformers.layers.context import Context, Hook, module_name
-from jaxformers.layers.pooling import pool
+from jaxformers.layers.pooling import pool, pool_at
 from jaxformers.layers.sharding import heads_spec
 from jaxformers.layers.tokens import Tokens
 from jaxformers.models.heads import Features
@@ -27,7 +27,7 @@ class Pass(NamedTuple):
     selected: Float[Array, "rows width"]
     """One vector for each row, by the pooling that `select` names, or else its first token's."""
     pooled: Float[Array, "rows width"] | None
-    """The pooler's output for `selected`."""
+    """The pooler's output for `selected`, or the state at the family's own token."""
     outputs: dict[str, Array]
     """The head's, under the names that `Output` has for them."""
     cache: tuple[LayerCache, ...]
@@ -57,6 +57,8 @@ def run(
     hidden, present = stack(tokens, cache, context.at("backbone"))
     selected = pool(hidden, tokens.rows, tokens.row_count, select or "first")
     pooled = None if stack.pooler is None else stack.pooler(selected, context.at("backbone.pooler"))
+    if stack.spec.pooled_token is not None and tokens.embeds is None:
+        pooled = pool_at(hidden, tokens, stack.spec.pooled_token)
     outputs = {}
     if model.head is not None and select is None:
         outputs = model.head(Features(hidden, pooled, tokens, stack.words), context.at("head"))

@@ -27,15 +27,41 @@ def zero_padding(x: Float[Array, "batch length width"], tokens: Tokens) -> Float
     return jnp.where(tokens.real[..., None], x, 0)
 
 
-class LanguageHead(nnx.Module):
+class Transform(NamedTuple):
+    """A product, and perhaps a norm, that some heads begin with."""
+
+    activation: str
+    norm: bool = False
+    bias: bool = True
+    norm_bias: bool = True
+
+
+class _Head(nnx.Module):
+    def __init__(self, config: Config, transform: Transform | None, outputs: int | None = None) -> None:
+        outputs = outputs or config.hidden_size
+        self.dense = (
+            Linear(config.hidden_size, outputs, transform.activation, bias=transform.bias) if transform else None
+        )
+        self.norm = (
+            LayerNorm(outputs, config.layer_norm_eps, bias=transform.norm_bias)
+            if transform and transform.norm
+            else None
+        )
+
+    def transformed(self, x: Float[Array, "*rows width"], context: Context) -> Float[Array, "*rows outputs"]:
+        if self.dense is not None:
+            x = self.dense(x, context.at("dense"))
+        return x if self.norm is None else self.norm(x, context)
+
+
+class LanguageHead(_Head):
     """Scores every word. A tied head holds no table: it reads the backbone's, which so stays one leaf."""
 
     points = ("features",)
 
-    def __init__(self, config: Config, *, bias: bool, transform: str | None = None) -> None:
-        width = config.hidden_size
-        self.dense = Linear(width, width, transform) if transform else None
-        self.norm = LayerNorm(width, config.layer_norm_eps) if transform else None
+    def __init__(self, config: Config, *, bias: bool, transform: Transform | None = None) -> None:
+        width = config.embedding_size or config.hidden_size
+        super().__init__(config, transform, width)
         self.decoder = None if config.tie_word_embeddings else Embedding(config.vocab_size, width)
         self.bias = placeholder(config.vocab_size) if bias else None
 
@@ -45,23 +71,24 @@ class LanguageHead(nnx.Module):
     def score(
         self, hidden: Float[Array, "*rows width"], words: Embedding, context: Context
     ) -> Float[Array, "*rows vocab"]:
-        if self.dense is not None and self.norm is not None:
-            hidden = self.norm(self.dense(hidden, context.at("dense")), context)
+        features = context.tap("features", self.transformed(hidden, context))
         bias = None if self.bias is None else self.bias.get_value()
-        return (self.decoder or words).project(context.tap("features", hidden), bias, context)
+        return (self.decoder or words).project(features, bias, context)
 
 
 def _classifier_dropout(config: Config) -> float:
     return config.hidden_dropout if config.classifier_dropout is None else config.classifier_dropout
 
 
-class SequenceHead(nnx.Module):
-    """Classifies a row from the pooler's output, or from its "first" or "last" real token."""
+class SequenceHead(_Head):
+    """Classifies a row from the pooler's output, its "first" or "last" real token, or its "mean"."""
 
-    def __init__(self, config: Config, reads: str, *, transform: str | None = None, drops_input: bool = False) -> None:
-        width, decoder = config.hidden_size, reads == "last"
-        self.dense = Linear(width, width, transform) if transform else None
-        self.classifier = Linear(width, len(config.labels), bias=not decoder)
+    def __init__(
+        self, config: Config, reads: str, *, transform: Transform | None = None, drops_input: bool = False
+    ) -> None:
+        super().__init__(config, transform)
+        decoder = reads == "last"
+        self.classifier = Linear(config.hidden_size, len(config.labels), bias=not decoder)
         self.reads, self.dropout = reads, 0.0 if decoder else _classifier_dropout(config)
         self.input_dropout = self.dropout if drops_input else 0.0
 
@@ -69,27 +96,45 @@ class SequenceHead(nnx.Module):
         x = features.pooled
         if x is None or self.reads != "pooler":
             x = pool(features.hidden, features.tokens.rows, features.tokens.row_count, self.reads)
-        if self.dense is not None:
-            x = self.dense(context.dropout(x, self.input_dropout), context.at("dense"))
+        x = self.transformed(context.dropout(x, self.input_dropout), context)
         return {"logits": self.classifier(context.dropout(x, self.dropout), context.at("classifier"))}
 
 
-class TokenHead(nnx.Module):
-    def __init__(self, config: Config, *, dropout: float | None = None) -> None:
-        self.classifier = Linear(config.hidden_size, len(config.labels))
+class TokenHead(_Head):
+    def __init__(
+        self,
+        config: Config,
+        *,
+        dropout: float | None = None,
+        transform: Transform | None = None,
+        classes: int | None = None,
+    ) -> None:
+        super().__init__(config, transform)
+        self.classifier = Linear(config.hidden_size, classes or len(config.labels))
         self.dropout = _classifier_dropout(config) if dropout is None else dropout
 
     def __call__(self, features: Features, context: Context) -> dict[str, Array]:
-        logits = self.classifier(context.dropout(features.hidden, self.dropout), context.at("classifier"))
-        return {"logits": zero_padding(logits, features.tokens)}
+        x = context.dropout(self.transformed(features.hidden, context), self.dropout)
+        return {"logits": zero_padding(self.classifier(x, context.at("classifier")), features.tokens)}
 
 
-class SpanHead(nnx.Module):
-    def __init__(self, config: Config) -> None:
-        self.classifier = Linear(config.hidden_size, 2)
-        self.dropout = config.span_dropout
+class SpanHead(TokenHead):
+    def __init__(self, config: Config, *, transform: Transform | None = None) -> None:
+        super().__init__(config, dropout=config.span_dropout, transform=transform, classes=2)
 
     def __call__(self, features: Features, context: Context) -> dict[str, Array]:
-        logits = self.classifier(context.dropout(features.hidden, self.dropout), context.at("classifier"))
-        logits = zero_padding(logits, features.tokens)
+        logits = super().__call__(features, context)["logits"]
         return {"start_logits": logits[..., 0], "end_logits": logits[..., 1]}
+
+
+class ProjectionHead(nnx.Module):
+    """An embedding that is a product of the pooled output, and needs no recipe."""
+
+    def __init__(self, config: Config, width: int) -> None:
+        self.projection = Linear(config.hidden_size, width, bias=False)
+        self.width = width
+
+    def __call__(self, features: Features, context: Context) -> dict[str, Array]:
+        if features.pooled is None:  # inputs_embeds do not say where a row ends.
+            return {}
+        return {"embedding": self.projection(features.pooled, context.at("projection"))}

@@ -46,8 +46,9 @@ def check_inputs(
         raise InputError("Pass either input_ids or inputs_embeds.")
     if embeds is not None:
         embeds = jnp.asarray(embeds, jnp.float32)
-        if embeds.ndim != 3 or embeds.shape[-1] != config.hidden_size:
-            raise InputError(f"inputs_embeds is {embeds.shape}. Give [batch, length, {config.hidden_size}].")
+        width = config.embedding_size or config.hidden_size
+        if embeds.ndim != 3 or embeds.shape[-1] != width:
+            raise InputError(f"inputs_embeds is {embeds.shape}. Give [batch, length, {width}].")
         input_ids = np.zeros(embeds.shape[:2], np.int32)
     given = {"input_ids": input_ids, "token_type_ids": types, "position_ids": positions}
     ids = {name: as_integers(name, values) for name, values in given.items() if values is not None}

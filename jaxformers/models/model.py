@@ -70,12 +70,13 @@ class Model(nnx.Module):
         head_name: str | None,
         head: Any,
         implementation: Implementation | None,
+        mesh: Mesh | None = None,
     ) -> None:
         self.config = config
         self.backbone = backbone
         self.head_name, self.head = head_name, head
         self.implementation = implementation
-        self.mesh: Mesh | None = None
+        self.mesh = mesh
 
     @property
     def dtype(self) -> str:
@@ -166,14 +167,17 @@ def run_padded(
         return kept
 
     states = keep("input") if output_hidden_states else None
+    last = None if states is None or model.backbone.spec.reports_normed_last else keep("output")
     weights = keep("attention.weights") if output_attentions else None
     tokens = to_tokens(model.config, inputs, cache)
     result = run(model, tokens, cache=cache.layers if cache else None, key=key, hooks=hooks, compute=compute)
     hidden = zero_padding(result.hidden, tokens)
+    if states is not None:
+        states.append(result.hidden if last is None else last[-1])
     return Output(
         last_hidden_state=hidden,
         pooler_output=result.pooled,
-        hidden_states=None if states is None else (*(zero_padding(x, tokens) for x in states), hidden),
+        hidden_states=None if states is None else tuple(zero_padding(x, tokens) for x in states),
         attentions=None if weights is None else tuple(weights),
         cache=Cache(result.cache, cache.lengths + inputs.real.sum(-1, dtype=jnp.int32)) if cache else None,
         **result.outputs,

@@ -1,11 +1,16 @@
 """The supported architectures, by the `model_type` of their config."""
 
 from jaxformers.models.architecture import Architecture
+from jaxformers.models.families.albert import ALBERT
 from jaxformers.models.families.bert import BERT
+from jaxformers.models.families.clip import CLIP_TEXT
 from jaxformers.models.families.ctrl import CTRL
 from jaxformers.models.families.distilbert import DISTILBERT
+from jaxformers.models.families.electra import ELECTRA
 from jaxformers.models.families.gpt2 import GPT_2
-from jaxformers.models.families.roberta import ROBERTA, XLM_ROBERTA
+from jaxformers.models.families.modernbert import MODERNBERT
+from jaxformers.models.families.mpnet import MPNET
+from jaxformers.models.families.roberta import CAMEMBERT, ROBERTA, XLM_ROBERTA
 
 ARCHITECTURES: dict[str, Architecture] = {
     "bert": BERT,
@@ -14,4 +19,10 @@ ARCHITECTURES: dict[str, Architecture] = {
     "distilbert": DISTILBERT,
     "gpt2": GPT_2,
     "ctrl": CTRL,
+    "camembert": CAMEMBERT,
+    "mpnet": MPNET,
+    "modernbert": MODERNBERT,
+    "albert": ALBERT,
+    "electra": ELECTRA,
+    "clip_text_model": CLIP_TEXT,
 }

@@ -15,6 +15,7 @@ from jaxformers.checkpoints.reading.torch_files import import_extra
 from jaxformers.checkpoints.writing.to_pytorch import torch_head
 from jaxformers.errors import CheckpointError, InputError
 from jaxformers.hub.sources import ModelFiles
+from jaxformers.models.architecture import Architecture
 from jaxformers.models.embedding import RecipeHead
 from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
@@ -56,10 +57,14 @@ class Reference:
         architecture = ARCHITECTURES[model.config.model_type]
         head = torch_head(model)
         has_pooler = model.backbone.pooler is not None and any(n.startswith("pooler.") for n in checkpoint.tensors)
-        self._model = _load(files, (head or architecture).torch_class)
-        self._pooler = getattr(self._model.base_model, "pooler", None) if has_pooler else None
-        if has_pooler and self._pooler is None:
-            self._pooler = _load(files, architecture.torch_class).pooler
+        # The part of a larger model has some of its settings from the whole.
+        config = checkpoint.config.to_dict() if _is_part(files, architecture) else None
+        self._model = _load(files, (head or architecture).torch_class, config)
+        self._pooling = None
+        if has_pooler and getattr(self._model.base_model, "pooler", None) is None:
+            self._pooling = _load(files, architecture.torch_class, config)
+        elif has_pooler or model.backbone.spec.pooled_token is not None:
+            self._pooling = self._model.base_model
         self._recipe = None
         self._embeds = model.head_name == "embedding"
         if isinstance(model.head, RecipeHead):
@@ -80,7 +85,8 @@ class Reference:
         with torch.no_grad():
             output = self._model(**inputs, output_hidden_states=True, return_dict=True)
             found = by_layer(output.hidden_states) | {name: output.get(name) for name in OUTPUTS}
-            found["pooler_output"] = None if self._pooler is None else self._pooler(output.hidden_states[-1])
+            found["pooler_output"] = None if self._pooling is None else self._pooling(**inputs).pooler_output
+            found["embedding"] = output.get("text_embeds")
             if self._recipe is not None and self._embeds:
                 found["embedding"] = self._recipe(inputs)["sentence_embedding"][:, : self._recipe.truncate_dim]
             elif self._recipe is not None:
@@ -88,7 +94,11 @@ class Reference:
         return {name: value[0].numpy() for name, value in found.items() if value is not None}
 
 
-def _load(files: ModelFiles, torch_class: str) -> Any:
+def _is_part(files: ModelFiles, architecture: Architecture) -> bool:
+    return files.json(f"{model_stage(files).prefix}config.json").get("model_type") in architecture.part_of
+
+
+def _load(files: ModelFiles, torch_class: str, config: dict[str, Any] | None) -> Any:
     import torch
     import transformers
 
@@ -98,7 +108,7 @@ def _load(files: ModelFiles, torch_class: str) -> Any:
     with _quietly(files):
         model, loading = kind.from_pretrained(
             folder,
-            config=kind.config_class.from_pretrained(folder, **changes),
+            config=kind.config_class(**config) if config else kind.config_class.from_pretrained(folder, **changes),
             dtype=torch.float32,
             attn_implementation="eager",
             weights_only=True,

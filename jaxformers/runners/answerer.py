@@ -66,17 +66,17 @@ class Answerer(WindowedRunner):
             contexts *= len(questions)
         if len(questions) != len(contexts):
             raise InputError(f"There are {len(questions)} questions but {len(contexts)} contexts. Give one for each.")
-        answers = list(self._answers(map(Pair, questions, contexts)))
+        answers = list(self._answers(list(map(Pair, questions, contexts))))
         return answers[0] if one_question and one_context else answers
 
-    def _answers(self, pairs: Iterable[Pair]) -> Iterator[Answer]:
+    def _answers(self, pairs: list[Pair]) -> Iterator[Answer]:
         for document, logits in self._run_documents(pairs, self._with_question, ("start_logits", "end_logits")):
             answer = self._best(document, logits) if document.words else Answer("", 0, 0, 0.0)
             object.__setattr__(answer, "_context", document.text)
             yield answer
 
     def _with_question(self, pair: Pair) -> Document:
-        window = min(_WINDOW, self._limit)
+        window = self._max_length or min(_WINDOW, self._limit)
         taken = len(self._require_tokenizer().encode(pair.first, ""))
         if taken > (most := window * 3 // 4):
             raise InputError(

@@ -2,23 +2,28 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jax.sharding import Mesh
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxformers.batching.packing import Packed
 from jaxformers.batching.running import FlatModel
 from jaxformers.errors import InputError, check_choice, check_integer
-from jaxformers.models.embedding import Normalize, Recipe, unit_length
+from jaxformers.hub.sources import Source
+from jaxformers.models.embedding import EmbeddingHead, Normalize, Recipe, recipe_of, unit_length
 from jaxformers.models.forward import (
     run,
 )
+from jaxformers.models.model import Model
 from jaxformers.models.weights import copy_model
 from jaxformers.runners.inputs import Batch, Input
 from jaxformers.runners.prompts import unpooled_tokens
 from jaxformers.runners.runner import Runner
+from jaxformers.runners.similarity import similarities
+from jaxformers.text.tokenizer import Tokenizer
 
 
 class Embedder(Runner):
@@ -32,6 +37,52 @@ class Embedder(Runner):
 
     _head = "embedding"
 
+    def __init__(
+        self,
+        source_or_model: Source | Model,
+        *,
+        tokenizer: Tokenizer | Source | None = None,
+        dtype: str | None = None,
+        mesh: Mesh | None = None,
+        revision: str | None = None,
+        max_length: int | None = None,
+        pooling: str | None = None,
+    ) -> None:
+        """`pooling` is "mean", "first", "last" or "max", for a checkpoint that has no recipe."""
+        check_choice("pooling", pooling, (None, "mean", "first", "last", "max"))
+        self._pooling = pooling
+        super().__init__(
+            source_or_model, tokenizer=tokenizer, dtype=dtype, mesh=mesh, revision=revision, max_length=max_length
+        )
+        self._recipe = recipe_of(self._model.head) or Recipe(max_length=None)
+
+    def _adapted(self, model: Model) -> Model:
+        if self._pooling is None:
+            return model
+        if model.head_name == "embedding":
+            raise InputError(
+                "pooling= is for a checkpoint with no recipe, and this one has its own. jf.Encoder pools any."
+            )
+        model, recipe = copy_model(model), Recipe(poolings=(self._pooling,), max_length=model.config.max_length)
+        return Model(
+            model.config,
+            model.backbone,
+            "embedding",
+            EmbeddingHead(recipe, model.config.hidden_size),
+            model.implementation,
+            model.mesh,
+        )
+
+    @property
+    def dimensions(self) -> int:
+        """The length of the vectors that `embed` gives by default."""
+        width = self._model.head.width
+        return min(width, self._recipe.truncate_dim or width)
+
+    def similarity(self, a: Float[ArrayLike, "a width"], b: Float[ArrayLike, "b width"]) -> Float[np.ndarray, "a b"]:
+        """Each vector of `a` against each of `b`, by the recipe's measure, or else by cosine. Higher is closer."""
+        return similarities(a, b, self._recipe.similarity or "cosine")
+
     def embed(
         self,
         texts: str | Iterable[Input] | Batch,
@@ -39,6 +90,7 @@ class Embedder(Runner):
         prompt: str | None = None,
         prompt_name: str | None = None,
         dimensions: int | None = None,
+        normalize: bool | None = None,
     ) -> Float[np.ndarray, "*texts width"]:
         """One vector a text, in input order. Texts past the recipe's length limit are cut, with a warning.
 
@@ -47,30 +99,25 @@ class Embedder(Runner):
             prompt_name: One of the checkpoint's own prompts. Without either, its default prompt applies.
             dimensions: Keep only the first so many, in place of the checkpoint's own `truncate_dim`. Vectors
                 that were of unit length are so again.
+            normalize: Whether the vectors are scaled to unit length at the end. None follows the recipe.
 
         >>> embedder = jf.Embedder("sentence-transformers/all-MiniLM-L6-v2")
         >>> embedder.embed(["A cat sleeps.", "Prices rose."]).shape
         (2, 384)
         """
         inputs, single = self._inputs(texts)
-        head = self._model.head
+        check_choice("normalize", normalize, (None, True, False))
         if dimensions is not None:
-            dimensions = check_integer("dimensions", dimensions, 1, head.width)
-        width = dimensions or min(head.width, head.recipe.truncate_dim or head.width)
-        vectors = np.empty((len(inputs), width), np.float32)
-        for index, vector in enumerate(self._vectors(inputs, prompt, prompt_name, dimensions)):
+            dimensions = check_integer("dimensions", dimensions, 1, self._model.head.width)
+        prompt = _choose_prompt(self._recipe, prompt, prompt_name)
+        skip = unpooled_tokens(self._recipe, prompt, self.tokenizer)
+        program = functools.partial(_embed, self._flat, skip=skip, dimensions=dimensions, normalize=normalize)
+        prompted = [prompt + item if isinstance(item, str) else item for item in inputs] if prompt else inputs
+        limit = self._max_length or self._recipe.max_length or self._limit
+        vectors = np.empty((len(inputs), dimensions or self.dimensions), np.float32)
+        for index, vector in enumerate(self._run_inputs(program, prompted, limit)):
             vectors[index] = vector
         return vectors[0] if single else vectors
-
-    def _vectors(
-        self, inputs: Iterable[Input], prompt: str | None, prompt_name: str | None, dimensions: int | None
-    ) -> Iterator[np.ndarray]:
-        recipe = self._model.head.recipe
-        prompt = _choose_prompt(recipe, prompt, prompt_name)
-        skip = unpooled_tokens(recipe, prompt, self.tokenizer)
-        program = functools.partial(_embed, self._flat, skip=skip, dimensions=dimensions)
-        prompted = (prompt + item if isinstance(item, str) else item for item in inputs)
-        return self._run_inputs(program, prompted, recipe.max_length)
 
 
 def _choose_prompt(recipe: Recipe, prompt: str | None, name: str | None) -> str:
@@ -85,12 +132,14 @@ def _choose_prompt(recipe: Recipe, prompt: str | None, name: str | None) -> str:
     return recipe.default_prompt if name is None else prompts[name]
 
 
-@functools.partial(jax.jit, static_argnames="dimensions")
-def _embed(flat: FlatModel, packed: Packed, skip: Array, dimensions: int | None) -> Array:
-    model = flat.model
-    if dimensions is not None:
-        model = copy_model(model)
-        model.head.recipe = dataclasses.replace(model.head.recipe, truncate_dim=dimensions)
-    vectors = run(model, packed.tokens()._replace(unpooled=skip)).outputs["embedding"]
-    shortened = dimensions is not None and dimensions < model.head.width
-    return unit_length(vectors) if shortened and model.head.recipe.stages[-1:] == (Normalize(),) else vectors
+@functools.partial(jax.jit, static_argnames=("dimensions", "normalize"))
+def _embed(flat: FlatModel, packed: Packed, skip: Array, dimensions: int | None, normalize: bool | None) -> Array:
+    model = flat.model  # Its modules are new, so they may be changed.
+    if (recipe := recipe_of(model.head)) is not None:
+        normalizes = recipe.stages[-1:] == (Normalize(),)
+        stages = recipe.stages[:-1] if normalizes and normalize is False else recipe.stages
+        model.head.recipe = dataclasses.replace(recipe, stages=stages, truncate_dim=dimensions or recipe.truncate_dim)
+        if normalize is None:
+            normalize = normalizes and dimensions is not None and dimensions < model.head.width
+    vectors = run(model, packed.tokens()._replace(unpooled=skip)).outputs["embedding"][:, :dimensions]
+    return unit_length(vectors) if normalize else vectors

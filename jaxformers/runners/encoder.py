@@ -1,6 +1,7 @@
 """Hidden states of ragged rows, pooled or whole."""
 
 import functools
+import warnings
 from collections.abc import Sequence
 
 import jax
@@ -10,11 +11,12 @@ from jaxtyping import Array, Float
 from jaxformers.batching.packing import Packed
 from jaxformers.batching.rows import make_rows
 from jaxformers.batching.running import FlatModel
-from jaxformers.errors import InputError, check_choice
+from jaxformers.errors import InputError, TextsCut, check_choice
 from jaxformers.models.forward import (
     run,
 )
 from jaxformers.runners.inputs import Batch, Input, types_of
+from jaxformers.runners.progress import progress
 from jaxformers.runners.runner import Runner
 
 
@@ -51,16 +53,21 @@ class Encoder(Runner):
         if use_pooler and pooling is None:
             raise InputError("use_pooler=True needs a pooling to apply it to, but pooling is None.")
         inputs, single = self._inputs(rows)
-        self._refuse_far_too_long(inputs)
+        if self._max_length is None:
+            self._refuse_far_too_long(inputs)
+        ids, cut = self._to_ids(inputs, self._max_length)
+        if cut:
+            warnings.warn(TextsCut(cut, self._limit), stacklevel=2)
         types, positions = (
             [given] if single and given is not None else given for given in (token_type_ids, position_ids)
         )
-        checked = make_rows(config, self._to_ids(inputs)[0], types_of(inputs) if types is None else types, positions)
+        checked = make_rows(config, ids, types_of(inputs) if types is None else types, positions)
         if not checked.lengths.all():
             raise InputError(f"Row {checked.lengths.argmin()} is empty. Each row needs at least 1 token.")
 
         program = functools.partial(_encode, self._flat, pooling=pooling, use_pooler=bool(use_pooler))
-        results = self._run_rows(program, checked, per_token=pooling is None)
+        with progress(len(ids)) as advance:
+            results = self._run_rows(program, checked, per_token=pooling is None, advance=advance)
         if single:
             return results[0]
         return results if pooling is None else np.array(results, np.float32).reshape(-1, config.hidden_size)

@@ -24,6 +24,7 @@ from jaxformers.models.placement import own_mesh
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.runners.control_codes import code_id, control_codes, warn_without_code
 from jaxformers.runners.inputs import Batch, Input, in_chunks, types_of
+from jaxformers.runners.progress import progress
 from jaxformers.runners.runner import Runner
 from jaxformers.text.tokenizer import codec_of
 
@@ -67,6 +68,7 @@ class Generator(Runner):
     """
 
     _head = "causal-lm"
+    _cuts_nothing = True
     _warned_of: frozenset[str] = frozenset()
 
     def generate(
@@ -182,9 +184,11 @@ class Generator(Runner):
 
     def _scores(self, inputs: Iterable[Input]) -> Iterator[Float[np.ndarray, " length-1"]]:
         config, program = self._model.config, functools.partial(next_token_scores, self._flat)
-        for chunk in in_chunks(inputs):
-            rows = make_rows(config, self._to_ids(chunk)[0])
-            yield from (row[:-1] for row in self._run_rows(program, rows, per_token=True))
+        inputs = list(inputs)
+        with progress(len(inputs)) as advance:
+            for chunk in in_chunks(inputs):
+                rows = make_rows(config, self._to_ids(chunk)[0])
+                yield from (row[:-1] for row in self._run_rows(program, rows, per_token=True, advance=advance))
 
     def _generate(self, prompts: list[list[int]], options: Options) -> list[list[Generation]]:
         config, rules, wanted = self._model.config, self._rules(options), options.num_return_sequences
@@ -195,12 +199,14 @@ class Generator(Runner):
             for sample in range(wanted if options.do_sample else 1)
         ]
         found: list[list[Continuation]] = [[] for _ in prompts]
-        for group in group_requests(requests, options, self._model):
-            decoding = Decoding(self._model, self._flat, group, options, rules)
-            while not decoding.done:
-                decoding.advance()
-            for request, continuations in zip(group, decoding.results(), strict=True):
-                found[request.number] += continuations[:wanted]
+        with progress(len(requests)) as advance:
+            for group in group_requests(requests, options, self._model):
+                decoding = Decoding(self._model, self._flat, group, options, rules)
+                while not decoding.done:
+                    decoding.advance()
+                for request, continuations in zip(group, decoding.results(), strict=True):
+                    found[request.number] += continuations[:wanted]
+                advance(len(group))
         no_room = [Continuation([], 0.0, stopped=False)] * wanted
         return [[self._describe(one, options) for one in several or no_room] for several in found]
 

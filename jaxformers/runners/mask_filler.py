@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from jaxformers.models.forward import (
 from jaxformers.models.inputs import too_long
 from jaxformers.models.placement import own_mesh
 from jaxformers.runners.inputs import one_or_many, require_texts
+from jaxformers.runners.progress import progress
 from jaxformers.runners.results import Result
 from jaxformers.runners.runner import Runner
 from jaxformers.text.tokenizer import codec_of
@@ -52,6 +53,7 @@ class MaskFiller(Runner):
     """
 
     _head = "masked-lm"
+    _cuts_nothing = True
 
     def fill(self, text: str | Iterable[str], top_k: int = 5) -> Any:
         """For each mask, its `top_k` candidates, best first. Each is predicted with the other masks in place.
@@ -67,10 +69,13 @@ class MaskFiller(Runner):
         if single and not texts[0].strip():
             raise self._no_mask(texts[0])
         self._refuse_far_too_long(texts)
-        results = list(self._fills(texts, top_k))
+        with progress(len(texts)) as advance:
+            results = list(self._fills(texts, top_k, advance))
         return results[0] if single else results
 
-    def _fills(self, texts: Iterable[str], top_k: int) -> Iterator[list[list[Candidate]]]:
+    def _fills(
+        self, texts: Iterable[str], top_k: int, advance: Callable[[int], object]
+    ) -> Iterator[list[list[Candidate]]]:
         config, tokenizer = self._model.config, self._require_tokenizer()
         # Some tables are padded with rows that no token has.
         known = min(config.vocab_size, tokenizer.vocab_size)
@@ -79,7 +84,7 @@ class MaskFiller(Runner):
         for chunk in chunks(texts, len, _CHUNK_CHARACTERS, _CHUNK_ROWS):
             rows = codec_of(tokenizer).encode_rows(chunk).ids
             places = [self._mask_places(text, ids) for text, ids in zip(chunk, rows, strict=True)]
-            states = self._run_rows(program, make_rows(config, rows), per_token=True)
+            states = self._run_rows(program, make_rows(config, rows), per_token=True, advance=advance)
             at_masks = np.concatenate([hidden[masks] for hidden, masks in zip(states, places, strict=True)])
             candidates = self._candidates(at_masks, top_k, known)
             yield from (list(itertools.islice(candidates, len(masks))) for masks in places)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxformers.errors import CheckpointError, InputError
+from jaxformers.errors import CheckpointError, InputError, check_integer
 from jaxformers.models.model import Model
 from jaxformers.runners.inputs import Pair, one_or_many, require_texts
 from jaxformers.runners.prompts import SequenceRunner
@@ -34,8 +34,8 @@ class Reranker(SequenceRunner):
     1
     """
 
-    def rerank(self, query: str, documents: Iterable[str]) -> list[Ranked]:
-        """Every document, best first. Pairs past the model's limit are cut, with a warning.
+    def rerank(self, query: str, documents: Iterable[str], *, top_k: int | None = None) -> list[Ranked]:
+        """The documents, or only `top_k` of them, best first. Pairs past the model's limit are cut, with a warning.
 
         The checkpoint's default prompt, if it has one, goes before the query.
 
@@ -43,14 +43,16 @@ class Reranker(SequenceRunner):
         >>> reranker.rerank("Where is Oslo?", ["Cats sleep a lot.", "Oslo is in Norway."])[0].index
         1
         """
+        if top_k is not None:
+            top_k = check_integer("top_k", top_k, 1)
         texts, _ = one_or_many(documents)
         require_texts("The query", [query])
         require_texts("Each document", texts)
-        pairs = (Pair(query, document) for document in texts)
+        pairs = [Pair(query, document) for document in texts]
         logits = np.array(list(self._logits(pairs, paired=True)), np.float64).reshape(-1)
         scores = self._activation(logits).tolist()
         # Logits set the order, since a sigmoid can round the best documents to one score.
-        return [Ranked(index, scores[index]) for index in np.argsort(-logits, kind="stable").tolist()]
+        return [Ranked(index, scores[index]) for index in np.argsort(-logits, kind="stable")[:top_k].tolist()]
 
     def _check_head(self, model: Model, name: str) -> None:
         super()._check_head(model, name)

@@ -1,8 +1,9 @@
 """What all runners share: a model flattened once, a tokenizer, and the way from inputs to rows."""
 
+import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -15,7 +16,7 @@ from jaxformers.batching.packing import Packed
 from jaxformers.batching.rows import Rows, make_rows, seems_padded
 from jaxformers.batching.running import FlatModel, prefetch, run_rows
 from jaxformers.checkpoints.reading.loading import dtype_name, load, with_dtype
-from jaxformers.errors import InputError, TextsCut
+from jaxformers.errors import InputError, TextsCut, check_integer
 from jaxformers.hub.sources import Source, open_source
 from jaxformers.layers.sharding import axis_size
 from jaxformers.models.forward import (
@@ -23,7 +24,9 @@ from jaxformers.models.forward import (
 )
 from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh, with_mesh
+from jaxformers.models.weights import copy_model
 from jaxformers.runners.inputs import Pair, in_chunks, texts_or_rows, types_of
+from jaxformers.runners.progress import progress
 from jaxformers.text.loading import has_tokenizer, load_tokenizer, tokenizer_from
 from jaxformers.text.tokenizer import Tokenizer, codec_of
 
@@ -44,6 +47,8 @@ class Runner:
     """Runners hold no state between calls, so any number of threads can share one."""
 
     _head: ClassVar[str | None] = None
+    _cuts_nothing: ClassVar[bool] = False
+    """Whether `max_length` stands in for the model's own limit, rather than saying where texts are cut."""
 
     def __init__(
         self,
@@ -52,21 +57,33 @@ class Runner:
         tokenizer: Tokenizer | Source | None = None,
         dtype: str | None = None,
         mesh: Mesh | None = None,
+        revision: str | None = None,
+        max_length: int | None = None,
     ) -> None:
         if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
             tokenizer = load_tokenizer(tokenizer)
-        self._given_tokenizer, self._source = tokenizer, None
+        self._given_tokenizer, self._source, self._revision = tokenizer, None, revision
         if isinstance(source_or_model, Model):
+            if revision is not None:
+                raise InputError(f"revision={revision!r} is for Hub names, but this model is loaded already.")
             model, name = source_or_model, "This model"
         else:
             self._source, name = source_or_model, str(source_or_model)
             # int8 is left for later, so that it calibrates with the runner's tokenizer.
             first_dtype = None if dtype_name(dtype) == "int8" else dtype
             head = None if self._head is None else "auto"
-            model = load(source_or_model, head=head, dtype=first_dtype, mesh=mesh)
+            model = load(source_or_model, head=head, dtype=first_dtype, mesh=mesh, revision=revision)
+        model = self._adapted(model)
         self._check_head(model, name)
+        if max_length is not None:
+            max_length = check_integer("max_length", max_length, 1, model.config.max_length)
+        self._max_length = max_length
         model = with_dtype(model, dtype, lambda: self.tokenizer)
-        self._model = with_mesh(model, mesh)
+        self._model = self._whole_model = with_mesh(model, mesh)
+        if max_length is not None and self._cuts_nothing:
+            self._model = copy_model(self._model)
+            positions = max_length + model.config.first_position
+            self._model.config = dataclasses.replace(model.config, max_position_embeddings=positions)
         if self._model.mesh and self._model.mesh.is_multi_process:
             raise InputError("A runner's mesh must hold this process's devices only: use jax.local_devices().")
         self._flat = FlatModel.of(self._model)
@@ -74,15 +91,19 @@ class Runner:
     @property
     def model(self) -> Model:
         """The model that runs, in the runner's dtype and on its mesh."""
-        return self._model
+        return self._whole_model
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
         """The tokenizer that was given, or else the one beside the weights, if any."""
         if self._given_tokenizer is not None or self._source is None:
             return self._given_tokenizer
-        files = open_source(self._source)
+        files = open_source(self._source, self._revision)
         return tokenizer_from(files) if has_tokenizer(files) else None
+
+    def _adapted(self, model: Model) -> Model:
+        """A runner's chance to change the model before its head is checked."""
+        return model
 
     def _check_head(self, model: Model, name: str) -> None:
         if self._head in (None, model.head_name):
@@ -94,6 +115,7 @@ class Runner:
         raise InputError(
             f"{name} has {has}, but jf.{type(self).__name__} needs the {self._head!r} head. "
             f"It fits {fits}jf.Encoder for pooled hidden states."
+            + (' Or give pooling=, such as "mean".' if self._head == "embedding" else "")
         )
 
     def _require_tokenizer(self) -> Tokenizer:
@@ -103,7 +125,9 @@ class Runner:
 
     @property
     def _limit(self) -> int:
-        """The most tokens in a row: the model's limit, or the tokenizer's if that is lower."""
+        """The most tokens in a row: the caller's choice, or else the lower of the model's and the tokenizer's."""
+        if self._max_length is not None:
+            return self._max_length
         limit = self._model.config.max_length
         return limit if self.tokenizer is None else min(limit, self.tokenizer.max_length or limit)
 
@@ -157,13 +181,22 @@ class Runner:
             rows[place] = ids
         return rows, encoded.truncated
 
-    def _run_rows(self, program: Callable[[Packed], Any], rows: Rows, *, per_token: bool) -> list[np.ndarray]:
+    def _run_rows(
+        self,
+        program: Callable[[Packed], Any],
+        rows: Rows,
+        *,
+        per_token: bool,
+        advance: Callable[[int], object] | None = None,
+    ) -> list[np.ndarray]:
         shards = axis_size(self._model.mesh, "data")
         with own_mesh(self._model):
-            return run_rows(program, rows, self._model.config.max_length, per_token=per_token, shards=shards)
+            return run_rows(
+                program, rows, self._model.config.max_length, per_token=per_token, shards=shards, advance=advance
+            )
 
     def _run_inputs(
-        self, program: Callable[[Packed], Any], inputs: Iterable[Any], limit: int, *, per_token: bool = False
+        self, program: Callable[[Packed], Any], inputs: Sequence[Any], limit: int, *, per_token: bool = False
     ) -> Iterator[np.ndarray]:
         """Each input's result, in order, cutting texts to `limit` tokens and saying how many were cut.
 
@@ -179,9 +212,10 @@ class Runner:
             return self._pair_rows(ids, types_of(ids)), cut
 
         truncated = 0
-        for rows, cut in prefetch(prepare, in_chunks(inputs)):
-            truncated += cut
-            yield from self._run_rows(program, rows, per_token=per_token)
+        with progress(len(inputs)) as advance:
+            for rows, cut in prefetch(prepare, in_chunks(inputs)):
+                truncated += cut
+                yield from self._run_rows(program, rows, per_token=per_token, advance=advance)
         if truncated:
             warnings.warn(TextsCut(truncated, limit), stacklevel=3)
 

@@ -69,7 +69,7 @@ class Tagger(WindowedRunner):
         results = _TaggedTexts(self._entities(inputs))
         return results[0] if single else results
 
-    def _entities(self, texts: Iterable[str]) -> Iterator[list[Entity]]:
+    def _entities(self, texts: list[str]) -> Iterator[list[Entity]]:
         def to_document(text: str) -> Document:
             return self._document(text, max_length=self._limit, stride=self._limit // 4)
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -11,6 +11,7 @@ from jaxtyping import Float
 from jaxformers.batching.rows import Rows
 from jaxformers.batching.running import prefetch
 from jaxformers.runners.inputs import in_chunks
+from jaxformers.runners.progress import progress
 from jaxformers.runners.runner import Runner, head_outputs
 from jaxformers.text.tokenizer import codec_of
 from jaxformers.text.windows import Cover
@@ -35,7 +36,7 @@ class WindowedRunner(Runner):
         return Document(text, cover, codec_of(tokenizer).words(text, cover.spans))
 
     def _run_documents(
-        self, inputs: Iterable[T], to_document: Callable[[T], Document], outputs: tuple[str, ...]
+        self, inputs: Sequence[T], to_document: Callable[[T], Document], outputs: tuple[str, ...]
     ) -> Iterator[tuple[Document, WindowLogits]]:
         """Each input's document, with the head's outputs for each of its windows."""
 
@@ -45,7 +46,9 @@ class WindowedRunner(Runner):
             return documents, self._pair_rows([w.ids for w in windows], [w.token_type_ids for w in windows])
 
         program = functools.partial(head_outputs, self._flat, names=outputs)
-        for documents, rows in prefetch(prepare, in_chunks(inputs)):
-            logits = iter(self._run_rows(program, rows, per_token=True))
-            for document in documents:
-                yield document, list(itertools.islice(logits, len(document.cover.windows)))
+        with progress(len(inputs)) as advance:
+            for documents, rows in prefetch(prepare, in_chunks(inputs)):
+                logits = iter(self._run_rows(program, rows, per_token=True))
+                advance(len(documents))
+                for document in documents:
+                    yield document, list(itertools.islice(logits, len(document.cover.windows)))

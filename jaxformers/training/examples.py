@@ -10,6 +10,7 @@ from jaxformers.batching.rows import Rows, make_rows, seems_padded
 from jaxformers.errors import InputError, check_integer, suggest
 from jaxformers.kernels.checks import check_range
 from jaxformers.models.config import Config
+from jaxformers.models.embedding import recipe_of
 from jaxformers.models.model import Model
 from jaxformers.text.tokenizer import Tokenizer, codec_of
 from jaxformers.training.losses import IGNORED
@@ -48,7 +49,8 @@ def read_examples(model: Model, data: Any, tokenizer: Tokenizer | None, max_leng
     size = len(columns["text"])
     if not isinstance(tokenizer, Tokenizer | None):
         raise InputError(f"tokenizer must come from jf.load_tokenizer, not be a {type(tokenizer).__name__}.")
-    limit = model.head.recipe.max_length if head == "embedding" else config.max_length
+    recipe = recipe_of(model.head) if head == "embedding" else None
+    limit = recipe.max_length if recipe and recipe.max_length else config.max_length
     if max_length is not None:
         limit = check_integer("max_length", max_length, 1, config.max_length)
 

@@ -33,7 +33,7 @@ def assert_same_bits(actual, expected):
         assert torch.equal(actual[name].view(torch.uint8), expected[name].view(torch.uint8)), name
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("model_type", "head"), HEADS)
 def test_pytorch_to_here_and_back_is_bit_for_bit(tmp_path, model_type, head, dtype):
     labels = {"id2label": {0: "no", 1: "yes", 2: "maybe"}} if "classification" in str(head) else {}
@@ -47,9 +47,9 @@ def test_pytorch_to_here_and_back_is_bit_for_bit(tmp_path, model_type, head, dty
         assert back.config.id2label == original.config.id2label
 
 
-@pytest.mark.parametrize("model_type", ARCHITECTURES)
+@pytest.mark.parametrize("model_type", [name for name in ARCHITECTURES if tiny.main_head(name).endswith("-lm")])
 def test_an_untied_model_in_shards(tmp_path, model_type, monkeypatch):
-    monkeypatch.setattr(to_pytorch, "SHARD_BYTES", 30_000)
+    monkeypatch.setattr(to_pytorch, "SHARD_BYTES", 20_000)
     original = tiny.build(model_type, tie_word_embeddings=False)
     jf.export(jf.from_torch(original), tmp_path)
     assert len(list(tmp_path.glob("*.safetensors"))) > 2

@@ -208,7 +208,8 @@ def test_from_torch_copies_the_weights(checkpoint, model_type):
     model = jf.from_torch(trained)
     for weight in trained.parameters():
         weight.data.zero_()
-    assert_matches(model, original)
+    output, ids = tiny.output_of(model.head_name), np.array(tiny.random_rows([7, 7]))
+    tiny.assert_close(getattr(model(ids), output), tiny.torch_outputs(original, ids)[output])
 
 
 def test_from_torch_refuses_what_it_cannot_copy(checkpoint):

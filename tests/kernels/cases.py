@@ -79,9 +79,13 @@ def visible_by_loops(mask):
     return visible
 
 
-def exact_weights(q, k, mask, scale):
+def exact_weights(q, k, mask, scale, bias=None):
     visible, k = visible_by_loops(mask), np.repeat(k, q.shape[2] // k.shape[2], 2)
     scores = np.where(visible[:, None], np.einsum("bqhd,bkhd->bhqk", q.astype(float), k.astype(float)) * scale, -1e300)
+    if bias is not None:
+        reach, distances = bias.shape[1] // 2, mask.query_indices[:, :, None] - mask.key_indices[:, None]
+        for head, table in enumerate(bias):  # np.interp holds the ends, as the bias does.
+            scores[:, head] += np.interp(distances, np.arange(-reach, reach + 1), table)
     return scipy.special.softmax(scores, -1) * visible.any(-1)[:, None, :, None]
 
 
@@ -89,7 +93,7 @@ def exact_average(weights, v):
     return np.einsum("bhqk,bkhd->bqhd", weights, np.repeat(v, weights.shape[1] // v.shape[2], 2).astype(float))
 
 
-def attention_case(rng, queries, keys, heads, depth, kv_heads=None, **options):
+def attention_case(rng, queries, keys, heads, depth, kv_heads=None, reach=None, **options):
     """A line of runs, one of interleaved rows, and one with holes that ends in padding."""
     q = normal(rng, 3, queries, heads, depth)
     k, v = normal(rng, 2, 3, keys, kv_heads or heads, depth)
@@ -100,7 +104,11 @@ def attention_case(rng, queries, keys, heads, depth, kv_heads=None, **options):
     query_rows[2, queries // 2 + 1 :] = -1
     query_indices, key_indices = (np.tile(np.arange(size, dtype=np.int32), (3, 1)) for size in (queries, keys))
     mask = Mask(query_rows, query_indices + np.int32(options.pop("start", 0)), key_rows, key_indices, **options)
-    return Case(attention, (q, k, v, mask), {"scale": depth**-0.5})
+    return Case(
+        attention,
+        (q, k, v, mask, None if reach is None else 3 * normal(rng, heads, 2 * reach + 1)),
+        {"scale": depth**-0.5},
+    )
 
 
 def beam_case(rng, beams, length, heads, kv_heads):
@@ -110,7 +118,7 @@ def beam_case(rng, beams, length, heads, kv_heads):
     indices = np.tile(np.arange(length * beams, dtype=np.int32) // beams, (2, 1))
     ancestry = rng.integers(0, beams, (2, beams, length), np.int32)
     mask = Mask(rows, newest, 0 * indices, indices, ancestry, causal=True, cached=True)
-    operands = (normal(rng, 2, beams, heads, 12), *normal(rng, 2, 2, length * beams, kv_heads, 12), mask)
+    operands = (normal(rng, 2, beams, heads, 12), *normal(rng, 2, 2, length * beams, kv_heads, 12), mask, None)
     return Case(attention, operands, {"scale": 0.3})
 
 
@@ -119,7 +127,9 @@ def joined_case(rng, lengths, depth, group, causal, cached):
     rows = np.concatenate([np.repeat(np.arange(len(lengths)), lengths), [-1] * 3])
     qkv = normal(rng, 2, len(rows), 3, group + 2, depth)
     key, value = (normal(rng, 2, len(rows), 3, depth) if cached else qkv for _ in "kv")
-    return Case(attention, (qkv, key, value, line_mask([rows, rows[::-1]], causal=causal)), {"scale": depth**-0.5})
+    return Case(
+        attention, (qkv, key, value, line_mask([rows, rows[::-1]], causal=causal), None), {"scale": depth**-0.5}
+    )
 
 
 def norm_case(rng, rows, width):
@@ -146,6 +156,12 @@ def all_cases():
     cases["attention-grouped-step"] = attention_case(rng, 1, 45, 6, 20, 1, causal=True, window=7, start=30)
     cases["attention-window"] = attention_case(rng, 70, 70, 2, 16, window=5)
     cases["attention-causal-window"] = attention_case(rng, 20, 70, 2, 16, causal=True, window=1, start=10)
+    cases["attention-bias"] = attention_case(rng, 70, 70, 4, 16, 2, reach=5, start=2)
+    cases["attention-bias-step"] = attention_case(rng, 2, 45, 3, 16, reach=9, start=20)
+    # Enough keys a query that they are gathered, with a hole in the row and a line that is all padding.
+    holed = line_mask([[0] * 400 + [-1] * 2 + [0] * 40 + [1] * 8, [-1] * 450])
+    operands = (normal(rng, 2, 450, 2, 12), *normal(rng, 2, 2, 450, 1, 12), holed, 3 * normal(rng, 2, 257))
+    cases["attention-gathered"] = Case(attention, operands, {"scale": 0.3})
     cases["attention-2-beams"] = beam_case(rng, 2, 9, 2, 2)
     cases["attention-11-beams"] = beam_case(rng, 11, 20, 4, 2)
     for index, lengths in enumerate([(1,), (3,), (43, 5, 1, 7, 16, 17, 33, 2), (65, 32, 9, 9, 48)]):

@@ -53,7 +53,7 @@ int main(int count, char** arguments) {
     auto ints = [&](int index) { return reinterpret_cast<const int32_t*>(files[index].data()); };
     const Mask mask{ints(3), ints(4), ints(5), ints(6), ints(7), n[7] != 0, int32_t(n[8])};
     kernels.attention({size(0), size(1), size(2), size(3), size(4), depth, heads(0, 0, group), heads(1, group, 1),
-                       heads(2, group + 1, 1), mask, float(n[6]), out.data()}, workers);
+                       heads(2, group + 1, 1), mask, floats(8), int64_t(files[8].size() / sizeof(float)) / size(3) / 2, float(n[6]), out.data()}, workers);
   } else if (kernel == "layer_norm") {
     kernels.layer_norm({size(0), size(1), floats(0), floats(3), floats(1), floats(2), float(n[2]), out.data()}, workers);
   } else {

@@ -29,9 +29,9 @@ def test_the_reference_follows_the_definition_in_every_shared_case():
     cases = {name: pair for name, pair in all_cases().items() if pair[0].kernel is attention}
     assert len(cases) > 10
     for case, result in cases.values():
-        *given, mask = case.operands
+        *given, mask, bias = case.operands
         q, k, v = (np.asarray(split_joined(x)[part]) if x.ndim == 5 else x for part, x in enumerate(given))
-        assert_close(result, exact_average(exact_weights(q, k, mask, case.options["scale"]), v), 1e-5)
+        assert_close(result, exact_average(exact_weights(q, k, mask, case.options["scale"], bias), v), 1e-5)
 
 
 @pytest.mark.parametrize(("causal", "expected"), [(True, [2, 3, 4]), (False, [2, 3, 4, 5, 6])])
@@ -44,7 +44,7 @@ def test_a_window_is_measured_within_the_row(causal, expected):
 @each_back_end
 @pytest.mark.parametrize("queries", [2, 40])
 def test_huge_scores_and_queries_that_see_nothing(implementation, queries, rng):
-    q, k, v, mask = attention_case(rng, queries, 40, 2, 16).operands
+    q, k, v, mask, _ = attention_case(rng, queries, 40, 2, 16).operands
     q, k = np.round(q * 300), np.round(k * 300)
     run = functools.partial(attention, scale=0.25, implementation=implementation)
     assert np.einsum("bqhd,bkhd->bhqk", q, k).max() / 4 > np.finfo(np.float16).max
@@ -65,8 +65,10 @@ def test_a_value_that_is_not_finite_spoils_its_own_row_alone(implementation, bad
 
 
 @each_back_end
-def test_long_rows_and_their_gradient(implementation, rng):
-    mask = line_mask([[0] * 1030 + [1] * 50 + [-1] * 3], causal=True)
+@pytest.mark.parametrize("options", [{"causal": True}, {"window": 9}])
+def test_long_rows_and_their_gradient(implementation, options, rng):
+    # The hole sets the keys of one window far apart.
+    mask = line_mask([[0] * 300 + [-1] * 200 + [0] * 530 + [1] * 53], **options)
     q, slope = normal(rng, 2, 1, 1083, 2, 4)
     k, v = normal(rng, 2, 1, 1083, 1, 4)
     weights = exact_weights(q, k, mask, 0.5)

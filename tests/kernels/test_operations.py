@@ -134,7 +134,7 @@ def _valid_calls():
     return [
         ("int8_product", (2, 4), [zeros(2, 8), zeros(4), *int8], product),
         ("float_product", (2, 4), [zeros(2, 8), zeros(4), zeros(4, 8)], product),
-        ("attention", (1, 2, 2, 4), [*heads, *mask], masking),
+        ("attention", (1, 2, 2, 4), [*heads, *mask, zeros(2, 5)], masking),
         ("layer_norm", (2, 8), [zeros(2, 8), zeros(2, 8), zeros(8), zeros(8)], {"epsilon": np.float32(1)}),
     ]
 

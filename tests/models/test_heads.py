@@ -21,9 +21,11 @@ def test_every_head_matches_pytorch(checkpoint, model_type, head):
     output = model(ids, mask)
     for index, row in enumerate(rows):
         expected = tiny.torch_outputs(torch_model, [row])
-        for name in ("start_logits", "end_logits") if head == "question-answering" else ("logits",):
+        for name in ("start_logits", "end_logits") if head == "question-answering" else (tiny.output_of(head),):
             actual = np.asarray(getattr(output, name))[index]
-            tiny.assert_close(actual if head == "sequence-classification" else actual[-len(row) :], expected[name][0])
+            tiny.assert_close(
+                actual if head in ("sequence-classification", "embedding") else actual[-len(row) :], expected[name][0]
+            )
 
 
 def test_robertas_positions_follow_its_pad_id(checkpoint):

@@ -13,14 +13,14 @@ from jaxformers.kernels.matrices.int8 import to_int8
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import DTYPES, cast, named_weights
 from jaxformers.quantization.quantize import quantized_weights
-from tests.tiny import CONFIGS, DECODERS, VOCAB
+from tests.tiny import CONFIGS, DECODERS, VOCAB, main_head
 
 IDS = jax.ShapeDtypeStruct((2, 20), np.int32)
 
 
 def shapes_of(model_type, dtype, implementation=None):
     config = read_config({"model_type": model_type, "vocab_size": VOCAB} | CONFIGS[model_type], None, "the test")
-    model = empty_model(config, "causal-lm" if model_type in DECODERS else "masked-lm", None, True, implementation)
+    model = empty_model(config, main_head(model_type), None, True, implementation)
     if dtype != "int8":
         return jax.eval_shape(lambda model: cast(model, dtype), model)
     for path in quantized_weights(model):
@@ -51,7 +51,9 @@ def check_products(text, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("model_type", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "model_type", [pytest.param(name, marks=[] if name == "gpt2" else pytest.mark.slow) for name in ARCHITECTURES]
+)
 def test_no_custom_call_and_full_precision(model_type, dtype):
     traced = trace(shapes_of(model_type, dtype))
     for platform in ("cuda", "tpu"):

@@ -1,7 +1,7 @@
 """From a config and a list of tensors to a model: choosing the head, building, then filling."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from jaxformers.checkpoints.names import Stored, is_leftover, saved_weights, stored_weights
 from jaxformers.checkpoints.reading.filling import by_plain_name, fill, resolve_tied
+from jaxformers.checkpoints.reading.new_weights import with_more_words, without_later_blocks
 from jaxformers.checkpoints.tensors import Tensor
 from jaxformers.errors import CheckpointError, InputError, check_choice, suggest
 from jaxformers.kernels.backends import Implementation
@@ -24,6 +25,7 @@ from jaxformers.models.weights import check_key
 
 # transformers accepts these names for any architecture, beside its own.
 _ALIASES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
+_ADDING = "A family is one short file: see docs/models.md#adding-a-family."
 
 RecipeReader = Callable[[], tuple[Recipe | None, list[Tensor]]]
 
@@ -61,14 +63,19 @@ def read_config(
         raise InputError(f"config must be a dict of keys to override, not {type(overrides).__name__}.")
     config_kwargs = config_kwargs or {}
     model_type = {**given, **config_kwargs, **overrides}.get("model_type")
-    if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
+    wholes = {whole: take for family in ARCHITECTURES.values() for whole, take in family.part_of.items()}
+    if not isinstance(model_type, str) or model_type not in (*ARCHITECTURES, *wholes):
         raise CheckpointError(
-            f"{source} has model_type {model_type!r}, which is not supported. Supported: {', '.join(ARCHITECTURES)}."
-            + (' If it is one of them, say so: config={"model_type": "bert"}.' if model_type is None else "")
+            f"{source} has model_type {model_type!r}, which is not supported. "
+            f"Supported: {', '.join([*ARCHITECTURES, *wholes])}. "
+            + ('If it is one of them, say so: config={"model_type": "bert"}.' if model_type is None else _ADDING)
         )
+    if model_type in wholes:
+        given = wholes[model_type](given)
+        overrides = {**overrides, "model_type": (model_type := given["model_type"])}
     architecture = ARCHITECTURES[model_type]
     own = {field: key for field, (key, _) in {**SHARED_KEYS, **architecture.keys}.items()}
-    known = {*given, *own.values(), *architecture.fixed, *OTHER_KEYS, *_ALIASES}
+    known = {*given, *own.values(), *architecture.fixed, *architecture.other_keys, *OTHER_KEYS, *_ALIASES}
     if unknown := overrides.keys() - known:
         key = unknown.pop()
         mend = f" Use {own[key]!r}." if key in own else suggest(key, known)
@@ -97,7 +104,7 @@ def empty_model(
     """The modules, with shapes where their weights will be."""
     architecture = ARCHITECTURES[config.model_type]
     module: Any = None
-    if head == "embedding":
+    if head == "embedding" and (recipe is not None or head not in architecture.heads):
         module = EmbeddingHead(recipe or Recipe(max_length=config.max_length), config.hidden_size)
     elif recipe is not None and recipe.poolings:
         module = ScoreHead(recipe, config.hidden_size)
@@ -118,10 +125,12 @@ def assemble(
     key: Array | None,
     implementation: Implementation | None,
     mesh: Mesh | None = None,
+    overridden: Collection[str] = (),
 ) -> Model:
+    """`overridden` names the keys of the config that the caller has set."""
     config, tensors = checkpoint.config, dict(checkpoint.tensors)
     architecture = ARCHITECTURES[config.model_type]
-    check_choice("head", head, ("auto", None, "embedding", *architecture.heads))
+    check_choice("head", head, dict.fromkeys(("auto", None, "embedding", *architecture.heads)))
     own_head = checkpoint.recipe_head or checkpoint.head
     head = own_head if head == "auto" else head
 
@@ -148,6 +157,9 @@ def assemble(
         new: tuple[str, ...] = ("head.classifier." if head == checkpoint.head else "head.",)
         new += () if has_pooler else ("backbone.pooler.",)
         fresh = {path: jax.random.fold_in(key, i) for i, path in enumerate(plan) if path.startswith(new)}
+        for path in _pretrained(checkpoint, head, plan):
+            if plan[path].names[0] in tensors:
+                fresh.pop(path, None)
 
     wanted = {name for path, stored in plan.items() if path not in fresh for name in stored.names}
     if checkpoint.saved_dtype:
@@ -155,6 +167,11 @@ def assemble(
     else:
         tensors = resolve_tied(model, tensors, plan, checkpoint.name)
         unused = {name for name in tensors if is_leftover(name, architecture)}
+    if key is not None and "vocab_size" in overridden:
+        check_key(key)
+        tensors = with_more_words(config, tensors, plan, key)
+    if key is not None and {"num_hidden_layers", architecture.keys["num_hidden_layers"][0]} & set(overridden):
+        tensors = without_later_blocks(model, tensors, saved=checkpoint.saved_dtype is not None)
     used = {name: tensor for name, tensor in tensors.items() if name in wanted or name not in unused}
     fill(model, plan, used, fresh, dtype, checkpoint.name)
     return model
@@ -177,12 +194,19 @@ def _recipe_for(checkpoint: Checkpoint, head: str | None, may_replace: bool) -> 
     return None, []
 
 
+def _pretrained(checkpoint: Checkpoint, head: str | None, plan: Mapping[str, Stored]) -> list[str]:
+    """The weights that `head` has in common with its family's other heads."""
+    spec = ARCHITECTURES[checkpoint.config.model_type].heads.get(head or "")
+    modules = tuple(f"head.{module}." for module in (spec.pretrained if spec else ()))
+    return [path for path in plan if path.startswith(modules)]
+
+
 def _lacks_head(checkpoint: Checkpoint, head: str | None, plan: Mapping[str, Stored], may_replace: bool) -> bool:
-    if head is None or head == "embedding":
+    if head is None or head not in ARCHITECTURES[checkpoint.config.model_type].heads:
         return head is not None
-    own = [
-        (stored, checkpoint.tensors.get(stored.names[0])) for path, stored in plan.items() if path.startswith("head.")
-    ]
+    shared = _pretrained(checkpoint, head, plan)
+    paths = [path for path in plan if path.startswith("head.") and path not in shared]
+    own = [(plan[path], checkpoint.tensors.get(plan[path].names[0])) for path in paths]
     if head == checkpoint.head:
         # With a key, a classifier for another number of labels is replaced. Without one, it is misshapen.
         resized = any(tensor and tensor.shape != stored.part_shape for stored, tensor in own)
@@ -201,7 +225,10 @@ def _stored_head(config: Config, architecture: Architecture, tensors: Mapping[st
             return name
     if architecture.torch_class in classes:
         return None
-    name, head = next((name, head) for name, head in architecture.heads.items() if name.endswith("-lm"))
+    language_heads = [name for name in architecture.heads if name.endswith("-lm")]
+    if not language_heads:
+        return None
+    name, head = language_heads[0], architecture.heads[language_heads[0]]
     modules = tuple(map(str, head.names.values()))
     no_weights_of_its_own = len(modules) == 1 and config.tie_word_embeddings
     return name if no_weights_of_its_own or any(tensor.startswith(modules) for tensor in tensors) else None

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxformers.checkpoints.names import Stored, plain_name
+from jaxformers.checkpoints.reading.new_weights import initial_value
 from jaxformers.checkpoints.tensors import Tensor
 from jaxformers.errors import CheckpointError
 from jaxformers.models.architecture import Architecture
@@ -56,7 +57,7 @@ def fill(
     for path, weight in sorted(named_weights(model).items(), key=lambda item: -item[1].get_value().size):
         stored = plan[path]
         if path in fresh:
-            value: Any = _initial_value(path, stored.shape, fresh[path], model.config.initializer_range)
+            value: Any = initial_value(model.config, path, stored.shape, fresh[path])
         else:
             value = stored.join([tensors[name].read() for name in stored.names])
         if isinstance(value, np.ndarray):
@@ -81,7 +82,9 @@ def resolve_tied(
 ) -> dict[str, Tensor]:
     """PyTorch may store a tied table under either name or both. Put it under the one that `plan` reads."""
     architecture, resolved = ARCHITECTURES[model.config.model_type], dict(tensors)
-    decoder = next(str(head.names["decoder"]) for head in architecture.heads.values() if "decoder" in head.names)
+    decoder = next((head.names["decoder"] for head in architecture.heads.values() if "decoder" in head.names), None)
+    if decoder is None:
+        return resolved
     (words,), copy = plan["backbone.words.weight"].names, tensors.get(f"{decoder}.weight")
     if model.config.tie_word_embeddings and copy is not None:
         table = resolved.setdefault(words, copy)
@@ -98,9 +101,3 @@ def resolve_tied(
 
 def _equal(a: Tensor, b: Tensor) -> bool:
     return {a.dtype, b.dtype} <= set(_WEIGHT_TYPES) and np.array_equal(a.read(), b.read())
-
-
-def _initial_value(path: str, shape: tuple[int, ...], key: Array, spread: float) -> np.ndarray:
-    if len(shape) == 2:
-        return np.asarray(jax.random.normal(key, shape, np.float32)) * np.float32(spread)
-    return np.full(shape, path.endswith("norm.weight"), np.float32)

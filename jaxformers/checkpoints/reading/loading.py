@@ -21,7 +21,7 @@ from jaxformers.kernels.backends import Implementation, check_model_implementati
 from jaxformers.models.model import Model
 from jaxformers.models.weights import DTYPES, cast
 from jaxformers.quantization.quantize import quantize, warn_if_slow
-from jaxformers.text.loading import has_tokenizer, tokenizer_from
+from jaxformers.text.loading import has_tokenizer, tokenizer_files, tokenizer_from
 from jaxformers.text.tokenizer import Tokenizer
 from jaxformers.text.transformer_stage import TransformerStage, transformer_stage
 
@@ -33,6 +33,7 @@ def load(
     dtype: str | None = None,
     config: Mapping[str, Any] | None = None,
     revision: str | None = None,
+    subfolder: str | None = None,
     key: Array | None = None,
     mesh: Mesh | None = None,
     implementation: Implementation | None = None,
@@ -45,7 +46,9 @@ def load(
             but a folder from `jf.save` loads as it was saved.
         config: Keys of the checkpoint's config to override.
         revision: A branch, tag or commit on the Hub.
-        key: Initialises a head that the checkpoint lacks.
+        subfolder: Where the model is in `source`, such as a diffusion pipeline's "text_encoder".
+        key: Initialises a head that the checkpoint lacks. With it, `config` may also give a larger `vocab_size`,
+            which adds new rows, or fewer layers, which keeps the first ones.
         mesh: Its axis "data" splits rows, and its axis "model" splits weights. Either may be absent.
         implementation: None for the fastest kernels that work; a named back end runs or raises.
 
@@ -54,19 +57,22 @@ def load(
     """
     dtype = dtype_name(dtype)
     check_model_implementation(implementation)
-    files = open_source(source, revision)
+    files = open_source(source, revision, subfolder)
     checkpoint = open_checkpoint(files, config)
     calibrates = dtype == "int8" and checkpoint.saved_dtype != "int8"
-    if calibrates and not has_tokenizer(files):
+    text_files = tokenizer_files(source, revision, subfolder) if calibrates and subfolder else files
+    if calibrates and not has_tokenizer(text_files):
         raise CheckpointError(
             f"{files.name} has no tokenizer to calibrate int8 with. Load it in float32, and give jf.quantize "
             "a tokenizer= or batches of token ids."
         )
     check_conversion(checkpoint.saved_dtype, dtype)
-    model = assemble(checkpoint, head, dtype or checkpoint.saved_dtype or "float32", key, implementation, mesh)
+    model = assemble(
+        checkpoint, head, dtype or checkpoint.saved_dtype or "float32", key, implementation, mesh, config or ()
+    )
     if model.dtype == "int8":
         warn_if_slow()
-    return quantize(model, tokenizer=tokenizer_from(files)) if calibrates else model
+    return quantize(model, tokenizer=tokenizer_from(text_files)) if calibrates else model
 
 
 def open_checkpoint(files: ModelFiles, overrides: Mapping[str, Any] | None = None) -> Checkpoint:

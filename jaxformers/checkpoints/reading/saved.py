@@ -44,8 +44,10 @@ def open_saved(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Checkp
         check_choice("block_size", manifest["block_size"], (BLOCK if manifest["dtype"] == "int8" else None,))
         config = read_config(dict(manifest["config"]), None, files.name)
         head, recipe = manifest["head"], None
-        check_choice("head", head, (None, "embedding", CROSS_ENCODER, *ARCHITECTURES[config.model_type].heads))
-        if head in ("embedding", CROSS_ENCODER) or (head == "sequence-classification" and manifest.get("recipe")):
+        own_heads = ARCHITECTURES[config.model_type].heads
+        check_choice("head", head, (None, "embedding", CROSS_ENCODER, *own_heads))
+        may_have_recipe = head in ("embedding", "sequence-classification", CROSS_ENCODER)
+        if may_have_recipe and (head not in own_heads or manifest.get("recipe")):
             recipe = _recipe_from_json(manifest["recipe"], config, embeds=head == "embedding")
     except CheckpointError:
         raise

@@ -25,12 +25,12 @@ from jaxformers.checkpoints.writing.export import FILE_WRITERS, FOLDER_WRITERS, 
 from jaxformers.checkpoints.writing.saved import write_saved
 from jaxformers.checkpoints.writing.stablehlo import run_exported
 from jaxformers.errors import CheckpointError, InputError
-from jaxformers.hub.sources import ModelFiles, open_source
+from jaxformers.hub.sources import ModelFiles
 from jaxformers.models.model import Model
 from jaxformers.models.weights import in_storage_dtype, named_weights
 from jaxformers.quantization.quantize import quantize
 from jaxformers.records.atomic import atomic_file, atomic_folder, check_file_target, check_folder_target
-from jaxformers.text.loading import has_tokenizer, tokenizer_from
+from jaxformers.text.loading import has_tokenizer, tokenizer_files, tokenizer_from
 
 _FOLDER_WRITERS = {"jaxformers": write_saved, **FOLDER_WRITERS}
 # Rounding that costs more than the tolerance gets a warning. Past this, the result is of no use.
@@ -47,6 +47,8 @@ def convert(
     calibration: Sequence[str] | None,
     overwrite: bool,
     progress: Callable[[str], None],
+    revision: str | None = None,
+    subfolder: str | None = None,
 ) -> tuple[Difference, ...]:
     """Write `source` to `output`, and say how far the outputs of what was written are from its own."""
     target = (check_file_target if format in FILE_WRITERS else check_folder_target)(output, overwrite=overwrite)
@@ -55,9 +57,9 @@ def convert(
     check_exportable(format, None, dtype)
 
     progress(f"[1/4] Reading {source}")
-    files = open_source(source)
+    files = tokenizer_files(source, revision, subfolder)
     tokenizer = tokenizer_from(files) if has_tokenizer(files) else None
-    model = load(source, head=head)
+    model = load(source, head=head, revision=revision, subfolder=subfolder)
     check_conversion(model.dtype, dtype)
     config, dtype = model.config, dtype or model.dtype
     check_exportable(format, config.model_type, dtype)

@@ -85,7 +85,8 @@ def _tensors(model: Model, plan: Mapping[str, Stored]) -> Iterator[tuple[str, np
     architecture, weights = ARCHITECTURES[model.config.model_type], named_weights(model)
     head = torch_head(model)
     for path, stored in plan.items():
-        prefix = architecture.prefix if head and path.startswith("backbone.") else ""
+        prefixed = path.startswith("backbone.") and (head is not None or architecture.always_prefixed)
+        prefix = architecture.prefix if prefixed else ""
         parts = stored.split(np.asarray(weights[path].get_value(), model.dtype))
         for name, part in zip(stored.names, parts, strict=True):
             yield prefix + name, np.ascontiguousarray(part)

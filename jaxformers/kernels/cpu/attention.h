@@ -15,11 +15,6 @@ struct Lanes {
   Floats part[kWidth];
 };
 
-// Consecutive queries of one row. `first` counts through the whole batch.
-struct QueryBlock {
-  int64_t first, count;
-};
-
 // Where a query head, and the key and value that it reads, start within their tokens.
 struct HeadOffsets {
   int64_t query, key, value;
@@ -62,14 +57,17 @@ INLINE void turn_out(int64_t rows, int64_t columns, const Lanes<kWidth>* turned,
 }
 
 // out[i] = sum over j < size of a[i * across + j * along] * b[j], for i < count. `out` has room to spare.
-template <int kWidth>
+// With kGoesOn, the sums go on from what `out` holds.
+template <int kWidth, bool kGoesOn = false>
 INLINE void spread_product(const float* a, int64_t across, int64_t along, int64_t count, const Lanes<kWidth>* b,
                            int64_t size, Lanes<kWidth>* out) {
   constexpr int kSpread = kRegisters / 4;
   for (int64_t first = 0; first < count; first += kSpread) {
     const float* lines[kSpread];
     UNROLL for (int i = 0; i < kSpread; ++i) lines[i] = a + min(first + i, count - 1) * across;
-    Floats sums[kSpread][kWidth] = {};
+    Floats sums[kSpread][kWidth];
+    UNROLL for (int i = 0; i < kSpread; ++i)
+      UNROLL for (int h = 0; h < kWidth; ++h) sums[i][h] = kGoesOn ? out[first + i].part[h] : Floats{};
     for (int64_t j = 0; j < size; ++j) {
       Floats column[kWidth];
       UNROLL for (int h = 0; h < kWidth; ++h) column[h] = b[j].part[h];
@@ -83,40 +81,68 @@ INLINE void spread_product(const float* a, int64_t across, int64_t along, int64_
   }
 }
 
-// With a query to a lane, keys and values are read where they lie, and the softmax needs no sums across lanes.
+// Adds a head's relative bias to scores that are not yet scaled. A block's indices are consecutive, so one key's
+// biases lie side by side in the table. `padded` repeats the table's ends, for the keys beyond its reach.
 template <int kWidth>
-void attend_block(const Attention& a, const QueryBlock& block, int64_t head, int64_t head_end, const Workers& workers) {
-  using Row = Lanes<kWidth>;
-  const int64_t query = block.first;
-  View views[kWidth * kLanes];
-  for (int64_t q = 0; q < kWidth * kLanes; ++q) views[q] = view_of(a.mask, query + min(q, block.count - 1));
-  View whole = views[0];
-  for (const View& view : views) whole = joined(whole, view);
-  int64_t key = query / a.queries * a.keys, key_end = key + a.keys;
-  while (key < key_end && !sees(a.mask, whole, key)) ++key;
-  while (key < key_end && !sees(a.mask, whole, key_end - 1)) --key_end;
-  const int64_t keys = key_end - key;
+INLINE void add_bias(const Attention& a, const QueryBlock& block, int64_t head, float* padded, Lanes<kWidth>* scores) {
+  constexpr int64_t kMargin = kWidth * kLanes;
+  const int64_t size = 2 * a.reach + 1;
+  const float* table = a.bias + head * size;
+  for (int64_t i = 0; i < kMargin; ++i) padded[i] = table[0], padded[kMargin + size + i] = table[size - 1];
+  __builtin_memcpy(padded + kMargin, table, size * sizeof(float));
+  const float unscale = 1 / a.scale;
+  for (int64_t key = block.key; key < block.key_end; ++key) {
+    const int64_t distance = int64_t(a.mask.query_indices[block.first]) - a.mask.key_indices[key];
+    const float* biases = padded + kMargin + a.reach + min(max(distance, -a.reach - kMargin), a.reach);
+    UNROLL for (int h = 0; h < kWidth; ++h) scores[key - block.key].part[h] += load(biases + h * kLanes) * unscale;
+  }
+}
 
-  Row* seen = static_cast<Row*>(workers.scratch((2 * keys + a.depth + 3 * kLanes) * sizeof(Row)));
+// One head's keys or values, copied end to end. `data` is null where they are read in place.
+struct Gathered {
+  const float* data;
+  int64_t first_key;
+};
+
+INLINE size_t block_bytes(const Attention& a, int64_t keys) {
+  return (2 * keys + a.depth + 3 * kLanes) * sizeof(Lanes<2>) + ceil_div(2 * a.reach + 1 + 4 * kLanes, 16) * 64;
+}
+
+// With a query to a lane, keys and values need no turning, and the softmax needs no sums across lanes.
+template <int kWidth>
+void attend_block(const Attention& a, const QueryBlock& block, int64_t head, int64_t head_end, Gathered own_keys,
+                  Gathered own_values, void* scratch) {
+  using Row = Lanes<kWidth>;
+  const int64_t query = block.first, key = block.key, keys = block.key_end - key;
+  Row* seen = static_cast<Row*>(scratch);
   Row *scores = seen + keys + kLanes, *turned = scores + keys + kLanes;
+  float* padded_bias = reinterpret_cast<float*>(turned + a.depth + kLanes);
   for (int h = 0; h < kWidth; ++h) {
     Ints lowest, highest;
-    for (int i = 0; i < kLanes; ++i) lowest[i] = views[h * kLanes + i].lowest, highest[i] = views[h * kLanes + i].highest;
+    for (int i = 0; i < kLanes; ++i) {
+      const View view = view_of(a.mask, query + min(h * kLanes + i, block.count - 1));
+      lowest[i] = view.lowest, highest[i] = view.highest;
+    }
     for (int64_t k = 0; k < keys; ++k) {
       const int32_t index = a.mask.key_indices[key + k];
-      const float in_row = a.mask.key_rows[key + k] == whole.row;
+      const float in_row = a.mask.key_rows[key + k] == a.mask.query_rows[query];
       seen[k].part[h] = (lowest <= index) & (index <= highest) ? splat(in_row) : Floats{};
     }
   }
 
   const float to_base_2 = a.scale * kLog2E;
-  const float *first_key = token_at(a, a.key, key), *first_value = token_at(a, a.value, key);
-  const int64_t key_stride = a.kv_heads * a.key.step, value_stride = a.kv_heads * a.value.step;
+  const bool in_place = !own_keys.data;
+  const int64_t key_stride = in_place ? a.kv_heads * a.key.step : a.depth;
+  const int64_t value_stride = in_place ? a.kv_heads * a.value.step : a.depth;
   for (; head < head_end; ++head) {
     const HeadOffsets at = offsets_of(a, head), next = offsets_of(a, min(head + 1, a.heads - 1));
+    const int64_t gathered_at = keys ? (key - own_keys.first_key) * a.depth : 0;
+    const float* first_key = in_place ? token_at(a, a.key, key) + at.key : own_keys.data + gathered_at;
+    const float* first_value = in_place ? token_at(a, a.value, key) + at.value : own_values.data + gathered_at;
     turn_in(block.count, a.depth, turned,
             [&](int64_t q, int64_t d, int64_t size) { return load(token_at(a, a.query, query + q) + at.query + d, size); });
-    spread_product(first_key + at.key, key_stride, 1, keys, turned, a.depth, scores);
+    spread_product(first_key, key_stride, 1, keys, turned, a.depth, scores);
+    if (a.bias) add_bias(a, block, head, padded_bias, scores);
 
     Row best, sum = {};
     UNROLL for (int h = 0; h < kWidth; ++h) best.part[h] = splat(kHidden);
@@ -125,9 +151,9 @@ void attend_block(const Attention& a, const QueryBlock& block, int64_t head, int
         best.part[h] = max(seen[k].part[h] != 0 ? scores[k].part[h] : splat(kHidden), best.part[h]);
     for (int64_t k = 0; k < keys; ++k) {
       // The softmax leaves memory idle, so it fetches these values and the next head's keys.
-      for (int64_t d = 0; d < a.depth; d += 16) {
-        __builtin_prefetch(first_value + k * value_stride + at.value + d);
-        __builtin_prefetch(first_key + k * key_stride + next.key + d, 0, 2);
+      for (int64_t d = 0; in_place && d < a.depth; d += 16) {
+        __builtin_prefetch(first_value + k * value_stride + d);
+        __builtin_prefetch(first_key + k * key_stride + next.key - at.key + d, 0, 2);
       }
       UNROLL for (int h = 0; h < kWidth; ++h) {
         const Floats weight = exp2((scores[k].part[h] - best.part[h]) * to_base_2);
@@ -136,23 +162,37 @@ void attend_block(const Attention& a, const QueryBlock& block, int64_t head, int
     }
     UNROLL for (int h = 0; h < kWidth; ++h) sum.part[h] = sum.part[h] == 0 ? Floats{} : 1 / sum.part[h];
 
-    spread_product(first_value + at.value, 1, value_stride, a.depth, scores, keys, turned);
+    // The product passes over its values many times, so it takes as many at once as stay in the first cache.
+    constexpr int64_t kAtOnce = 64;
+    spread_product(first_value, 1, value_stride, a.depth, scores, min(keys, kAtOnce), turned);
+    for (int64_t k = kAtOnce; k < keys; k += kAtOnce)
+      spread_product<kWidth, true>(first_value + k * value_stride, 1, value_stride, a.depth, scores + k, min(keys - k, kAtOnce), turned);
     turn_out(block.count, a.depth, turned, sum, a.out + (query * a.heads + head) * a.depth, a.heads * a.depth);
   }
 }
 
-// Cuts the queries into blocks, and returns how many. A block holds one row, so that it pays for no other
-// row's keys, and never multiplies another row's NaN by zero.
-int64_t plan_blocks(const Attention& a, QueryBlock* blocks) {
-  const int32_t* rows = a.mask.query_rows;
-  int64_t count = 0;
-  for (int64_t query = 0; query < a.batch * a.queries; query += blocks[count++].count) {
-    const int64_t most = min(2 * kLanes, a.queries - query % a.queries);
-    int64_t size = 1;
-    while (size < most && rows[query + size] == rows[query]) ++size;
-    blocks[count] = {query, size};
-  }
-  return count;
+INLINE void attend_block(const Attention& a, const QueryBlock& block, int64_t head, int64_t head_end, Gathered keys,
+                         Gathered values, void* scratch) {
+  (block.count > kLanes ? attend_block<2> : attend_block<1>)(a, block, head, head_end, keys, values, scratch);
+}
+
+// Several blocks, for one head. In place, a head's keys lie so far apart that few of them fit in a cache at once.
+// Copied end to end, they serve all these blocks from the second-level cache.
+void attend_run(const Attention& a, const QueryBlock* blocks, int64_t count, int64_t head, const Workers& workers) {
+  int64_t first = a.batch * a.keys, end = 0;
+  for (const QueryBlock* block = blocks; block < blocks + count; ++block)
+    if (block->key < block->key_end) first = min(first, block->key), end = max(end, block->key_end);
+  const int64_t keys = max(end - first, 0), room = ceil_div(keys * a.depth, 16) * 16;
+  float* own_keys = static_cast<float*>(workers.scratch(2 * room * sizeof(float) + block_bytes(a, keys)));
+  float* own_values = own_keys + room;
+  const HeadOffsets at = offsets_of(a, head);
+  for (int64_t k = 0; k < keys; ++k)
+    each_vector(a.depth, [&](int64_t d, int64_t size) INLINED {
+      store(own_keys + k * a.depth + d, load(token_at(a, a.key, first + k) + at.key + d, size), size);
+      store(own_values + k * a.depth + d, load(token_at(a, a.value, first + k) + at.value + d, size), size);
+    });
+  for (const QueryBlock* block = blocks; block < blocks + count; ++block)
+    attend_block(a, *block, head, head + 1, {own_keys, first}, {own_values, first}, own_values + room);
 }
 
 // One query, as in a decoding step: the cache is read once, front to back.
@@ -188,6 +228,12 @@ void attend_one(const Attention& a, int64_t query, int64_t head, int64_t head_en
     }
   }
 
+  for (int64_t h = 0; a.bias && h < heads; ++h)
+    for (int64_t key = 0; key < keys; ++key) {
+      const int64_t distance = int64_t(a.mask.query_indices[query]) - a.mask.key_indices[places[key]];
+      scores[h * room + key] += a.bias[(head + h) * (2 * a.reach + 1) + a.reach + min(max(distance, -a.reach), a.reach)] / a.scale;
+    }
+
   for (float* row = scores; row < scores + heads * room; row += room) {
     for (int64_t key = keys; key % kLanes; ++key) row[key] = kHidden;
     Floats best = splat(kHidden), sum = {};
@@ -221,16 +267,35 @@ void attend_one(const Attention& a, int64_t query, int64_t head, int64_t head_en
 }
 
 void attention(const Attention& a, const Workers& workers) {
+  const int64_t work = a.batch * a.queries * a.keys * a.heads * a.depth;
+  // Each part of the work is split among groups of heads, until every thread has `tasks_each`.
+  auto by_heads = [&](int64_t parts, int64_t tasks_each, auto body) {
+    const int64_t groups = min(a.heads, ceil_div(tasks_each * workers.count(), parts));
+    parallel(workers, parts * groups, work, [&](int64_t task) {
+      body(task / groups, task % groups * a.heads / groups, (task % groups + 1) * a.heads / groups);
+    });
+  };
   // Beams see different keys of each index, so a block of them would read mostly what is hidden.
-  const bool few = a.queries <= kLanes / 2 || a.mask.ancestry;
+  if (a.queries <= kLanes / 2 || a.mask.ancestry)
+    return by_heads(a.batch, 1, [&](int64_t line, int64_t head, int64_t head_end) {
+      for (int64_t query = 0; query < a.queries; ++query) attend_one(a, line * a.queries + query, head, head_end, workers);
+    });
+
   auto* blocks = static_cast<QueryBlock*>(workers.scratch(a.batch * a.queries * sizeof(QueryBlock), Workers::kForAllTasks));
-  const int64_t count = few ? a.batch : plan_blocks(a, blocks);
-  const int64_t groups = min(a.heads, ceil_div((few ? 1 : 8) * workers.count(), count));
-  parallel(workers, count * groups, a.batch * a.queries * a.keys * a.heads * a.depth, [&](int64_t task) {
-    const int64_t group = task % groups, index = task / groups;
-    const int64_t head = group * a.heads / groups, head_end = (group + 1) * a.heads / groups;
-    if (!few) return (blocks[index].count > kLanes ? attend_block<2> : attend_block<1>)(a, blocks[index], head, head_end, workers);
-    for (int64_t query = 0; query < a.queries; ++query) attend_one(a, index * a.queries + query, head, head_end, workers);
+  const int64_t count = plan_blocks(a, blocks);
+  int64_t keys_seen = 0;
+  for (int64_t index = 0; index < count; ++index) keys_seen += blocks[index].key_end - blocks[index].key;
+  constexpr int64_t kManyKeys = 128, kRun = 32;
+  if (a.queries > 8 * kLanes && keys_seen > kManyKeys * count) {
+    const int64_t runs = ceil_div(count, kRun);
+    return parallel(workers, a.heads * runs, work, [&](int64_t task) {
+      const int64_t first = task % runs * count / runs, end = (task % runs + 1) * count / runs;
+      attend_run(a, blocks + first, end - first, task / runs, workers);
+    });
+  }
+  by_heads(count, 8, [&](int64_t index, int64_t head, int64_t head_end) {
+    const QueryBlock& block = blocks[index];
+    attend_block(a, block, head, head_end, {}, {}, workers.scratch(block_bytes(a, block.key_end - block.key)));
   });
 }
 

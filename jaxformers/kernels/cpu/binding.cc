@@ -119,8 +119,8 @@ ffi::Error float_product(ffi::ThreadPool pool, F32<2> x, F32<1> bias, ffi::AnyBu
 // Each of query, key and value is [batch, tokens, kv_heads, parts * depth]. It stands alone, or is joined with
 // the other two: a key head's queries, then its key, then its value.
 ffi::Error attention(ffi::ThreadPool pool, F32<4> query, F32<4> key, F32<4> value, S32<2> query_rows,
-                     S32<2> query_indices, S32<2> key_rows, S32<2> key_indices, S32<3> ancestry, bool causal,
-                     int32_t window, float scale, ffi::Result<F32<4>> out) {
+                     S32<2> query_indices, S32<2> key_rows, S32<2> key_indices, S32<3> ancestry, F32<2> bias,
+                     bool causal, int32_t window, float scale, ffi::Result<F32<4>> out) {
   const auto sizes = out->dimensions();
   const int64_t batch = sizes[0], queries = sizes[1], heads = sizes[2], depth = sizes[3];
   const int64_t keys = key.dimensions()[1], kv_heads = key.dimensions()[2], group = kv_heads ? heads / kv_heads : 0;
@@ -141,9 +141,11 @@ ffi::Error attention(ffi::ThreadPool pool, F32<4> query, F32<4> key, F32<4> valu
   const Mask mask{query_rows.typed_data(), query_indices.typed_data(), key_rows.typed_data(), key_indices.typed_data(),
                   check.optional("ancestry", ancestry, {batch, queries, length}), causal, window};
   check.that(!mask.ancestry || keys == length * queries, "with an ancestry, each index needs a key for every query");
+  const int64_t reach = bias.dimensions()[1] / 2;
   const Attention a{batch, queries, keys, heads, kv_heads, depth,
                     part("query", query, queries, 0, group), part("key", key, keys, group, 1),
-                    part("value", value, keys, group + 1, 1), mask, scale, out->typed_data()};
+                    part("value", value, keys, group + 1, 1), mask,
+                    check.optional("bias", bias, {heads, 2 * reach + 1}), reach, scale, out->typed_data()};
   return check.then(out->element_count(), [&](const Kernels& k) { k.attention(a, PoolWorkers(pool)); });
 }
 
@@ -184,7 +186,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_float_product, float_product,
                                   .Attr<int32_t>("activation").Ret<F32<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_attention, attention,
                               on_pool().Arg<F32<4>>().Arg<F32<4>>().Arg<F32<4>>()
-                                  .Arg<S32<2>>().Arg<S32<2>>().Arg<S32<2>>().Arg<S32<2>>().Arg<S32<3>>()
+                                  .Arg<S32<2>>().Arg<S32<2>>().Arg<S32<2>>().Arg<S32<2>>().Arg<S32<3>>().Arg<F32<2>>()
                                   .Attr<bool>("causal").Attr<int32_t>("window").Attr<float>("scale").Ret<F32<4>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_layer_norm, layer_norm,
                               on_pool().Arg<F32<2>>().Arg<F32<2>>().Arg<F32<1>>().Arg<F32<1>>()

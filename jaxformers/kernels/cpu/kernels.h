@@ -47,6 +47,8 @@ struct Attention {
   int64_t batch, queries, keys, heads, kv_heads, depth;
   Heads query, key, value;
   Mask mask;
+  const float* bias;  // [heads, 2 * reach + 1], by a query's index less the key's, from -reach up. May be null.
+  int64_t reach;
   float scale;
   float* out;
 };

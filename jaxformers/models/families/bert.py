@@ -1,9 +1,15 @@
 """BERT (Devlin et al., 2018)."""
 
 from jaxformers.layers.specs import StackSpec
-from jaxformers.models.architecture import Architecture, HeadSpec, usual_attention, usual_block, usual_stack
+from jaxformers.models.architecture import (
+    Architecture,
+    HeadSpec,
+    usual_attention,
+    usual_block,
+    usual_stack,
+)
 from jaxformers.models.config import ACTIVATION_NAMES, Config
-from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenHead
+from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenHead, Transform
 
 
 def describe(config: Config) -> StackSpec:
@@ -58,7 +64,9 @@ BERT = Architecture(
     heads={
         "masked-lm": HeadSpec(
             "BertForMaskedLM",
-            lambda config: LanguageHead(config, bias=True, transform=ACTIVATION_NAMES[config.hidden_act]),
+            lambda config: LanguageHead(
+                config, bias=True, transform=Transform(ACTIVATION_NAMES[config.hidden_act], norm=True)
+            ),
             {
                 "dense": "cls.predictions.transform.dense",
                 "norm": "cls.predictions.transform.LayerNorm",

@@ -3,7 +3,13 @@
 import math
 
 from jaxformers.layers.specs import StackSpec
-from jaxformers.models.architecture import Architecture, HeadSpec, usual_attention, usual_block, usual_stack
+from jaxformers.models.architecture import (
+    Architecture,
+    HeadSpec,
+    usual_attention,
+    usual_block,
+    usual_stack,
+)
 from jaxformers.models.config import Config
 from jaxformers.models.heads import LanguageHead, SequenceHead
 
@@ -20,7 +26,7 @@ def describe(config: Config) -> StackSpec:
     # transformers applies the config's epsilon to the final norm only.
     block = usual_block(config, usual_attention(config, causal=True), "pre", epsilon=1e-6)
     blocks = [block] * config.num_hidden_layers
-    return usual_stack(config, blocks, word_scale=math.sqrt(config.hidden_size), learned_positions=None)
+    return usual_stack(config, blocks, word_scale=math.sqrt(config.hidden_size), learned_positions=0, sinusoids=True)
 
 
 CTRL = Architecture(

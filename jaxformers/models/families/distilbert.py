@@ -1,9 +1,15 @@
 """DistilBERT (Sanh et al., 2019): BERT without segments or a pooler, under other names."""
 
 from jaxformers.layers.specs import StackSpec
-from jaxformers.models.architecture import Architecture, HeadSpec, usual_attention, usual_block, usual_stack
+from jaxformers.models.architecture import (
+    Architecture,
+    HeadSpec,
+    usual_attention,
+    usual_block,
+    usual_stack,
+)
 from jaxformers.models.config import ACTIVATION_NAMES, Config
-from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenHead
+from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenHead, Transform
 
 
 def describe(config: Config) -> StackSpec:
@@ -51,7 +57,9 @@ DISTILBERT = Architecture(
     heads={
         "masked-lm": HeadSpec(
             "DistilBertForMaskedLM",
-            lambda config: LanguageHead(config, bias=True, transform=ACTIVATION_NAMES[config.hidden_act]),
+            lambda config: LanguageHead(
+                config, bias=True, transform=Transform(ACTIVATION_NAMES[config.hidden_act], norm=True)
+            ),
             {
                 "dense": "vocab_transform",
                 "norm": "vocab_layer_norm",
@@ -61,7 +69,7 @@ DISTILBERT = Architecture(
         ),
         "sequence-classification": HeadSpec(
             "DistilBertForSequenceClassification",
-            lambda config: SequenceHead(config, "first", transform="relu"),
+            lambda config: SequenceHead(config, "first", transform=Transform("relu")),
             {"dense": "pre_classifier", "classifier": "classifier"},
         ),
         "token-classification": HeadSpec(

@@ -1,7 +1,7 @@
 """GPT-2 (Radford et al., 2019)."""
 
 from jaxformers.layers.specs import StackSpec
-from jaxformers.models.architecture import Architecture, HeadSpec, usual_attention, usual_block, usual_stack
+from jaxformers.models.architecture import Architecture, Draw, HeadSpec, usual_attention, usual_block, usual_stack
 from jaxformers.models.config import Config
 from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenHead
 
@@ -13,6 +13,12 @@ def describe(config: Config) -> StackSpec:
         own_scale = scale / (layer + 1) if config.scale_attn_by_inverse_layer_idx else scale
         blocks.append(usual_block(config, usual_attention(config, causal=True, scale=own_scale), "pre"))
     return usual_stack(config, blocks)
+
+
+def _draw(config: Config, path: str) -> Draw:
+    # The products that add to the residual stream start smaller, the more of them there are.
+    adds = path.endswith(("attention.out.weight", "feed_forward.down.weight"))
+    return Draw(config.initializer_range * ((2 * config.num_hidden_layers) ** -0.5 if adds else 1))
 
 
 GPT_2 = Architecture(
@@ -49,6 +55,7 @@ GPT_2 = Architecture(
         "blocks.{}.feed_forward.down": "h.{}.mlp.c_proj",
         "norm": "ln_f",
     },
+    draw=_draw,
     transposed=True,
     heads={
         "causal-lm": HeadSpec(

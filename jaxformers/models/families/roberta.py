@@ -1,13 +1,14 @@
-"""RoBERTa (Liu et al., 2019) and XLM-RoBERTa (Conneau et al., 2019): BERT with shifted positions."""
+"""RoBERTa (Liu et al., 2019), XLM-RoBERTa and CamemBERT: BERT with shifted positions."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from jaxformers.errors import check_integer
-from jaxformers.models.architecture import Architecture, HeadSpec
+from jaxformers.models.architecture import Architecture, Draw, HeadSpec
+from jaxformers.models.config import Config
 from jaxformers.models.families.bert import BERT
-from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenHead
+from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenHead, Transform
 
 
 def _positions_after_padding(given: Mapping[str, Any]) -> dict[str, int]:
@@ -16,7 +17,12 @@ def _positions_after_padding(given: Mapping[str, Any]) -> dict[str, int]:
     return {"first_position": check_integer("pad_token_id", given.get("pad_token_id", 1), 0, table - 2) + 1}
 
 
-def _roberta(torch_name: str, vocab_size: int) -> Architecture:
+def _draw(config: Config, path: str) -> Draw:
+    padded = path in ("backbone.words.weight", "backbone.positions.weight")
+    return Draw(config.initializer_range, zero_row=config.first_position - 1 if padded else None)
+
+
+def like_roberta(torch_name: str, vocab_size: int) -> Architecture:
     return dataclasses.replace(
         BERT,
         torch_class=f"{torch_name}Model",
@@ -28,7 +34,7 @@ def _roberta(torch_name: str, vocab_size: int) -> Architecture:
             "masked-lm": HeadSpec(
                 f"{torch_name}ForMaskedLM",
                 # Unlike BERT's, this head does not follow hidden_act.
-                lambda config: LanguageHead(config, bias=True, transform="gelu"),
+                lambda config: LanguageHead(config, bias=True, transform=Transform("gelu", norm=True)),
                 {
                     "dense": "lm_head.dense",
                     "norm": "lm_head.layer_norm",
@@ -38,7 +44,7 @@ def _roberta(torch_name: str, vocab_size: int) -> Architecture:
             ),
             "sequence-classification": HeadSpec(
                 f"{torch_name}ForSequenceClassification",
-                lambda config: SequenceHead(config, "first", transform="tanh", drops_input=True),
+                lambda config: SequenceHead(config, "first", transform=Transform("tanh"), drops_input=True),
                 {"dense": "classifier.dense", "classifier": "classifier.out_proj"},
             ),
             "token-classification": HeadSpec(
@@ -47,9 +53,11 @@ def _roberta(torch_name: str, vocab_size: int) -> Architecture:
             "question-answering": HeadSpec(f"{torch_name}ForQuestionAnswering", SpanHead, {"classifier": "qa_outputs"}),
         },
         leftovers=r"embeddings\.(position|token_type)_ids",
+        draw=_draw,
         fits_turbo_npz=False,
     )
 
 
-ROBERTA = _roberta("Roberta", 50265)
-XLM_ROBERTA = _roberta("XLMRoberta", 30522)
+ROBERTA = like_roberta("Roberta", 50265)
+XLM_ROBERTA = like_roberta("XLMRoberta", 30522)
+CAMEMBERT = like_roberta("Camembert", 30522)

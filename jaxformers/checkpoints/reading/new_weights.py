@@ -1,0 +1,64 @@
+"""Weights that no checkpoint holds: drawing them, and fitting a checkpoint to a config that a user has resized."""
+
+import re
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from jaxformers.checkpoints.names import Stored
+from jaxformers.checkpoints.tensors import Tensor
+from jaxformers.models.config import Config
+from jaxformers.models.model import Model
+from jaxformers.models.registry import ARCHITECTURES
+
+_BY_WORD = ("backbone.words.weight", "head.decoder.weight", "head.bias")
+
+
+def initial_value(config: Config, path: str, shape: tuple[int, ...], key: Array) -> np.ndarray:
+    """As transformers starts that weight."""
+    if len(shape) != 2:
+        return np.full(shape, path.endswith("norm.weight"), np.float32)
+    spread, cutoff, zero_row = ARCHITECTURES[config.model_type].draw(config, path)
+    if cutoff is None:
+        drawn = jax.random.normal(key, shape, np.float32)
+    else:
+        drawn = jax.random.truncated_normal(key, -cutoff, cutoff, shape, np.float32)
+    value = np.asarray(drawn) * np.float32(spread)
+    if zero_row is not None and -1 <= zero_row < len(value):
+        value[zero_row] = 0
+    return value
+
+
+def with_more_words(
+    config: Config, tensors: Mapping[str, Tensor], plan: Mapping[str, Stored], key: Array
+) -> dict[str, Tensor]:
+    """Each tensor that has an entry for every word gains new ones, up to the config's vocabulary."""
+
+    def grown(tensor: Tensor, path: str, key: Array) -> Tensor:
+        def read() -> np.ndarray:
+            value = initial_value(config, path, plan[path].shape, key)
+            value[: tensor.shape[0]] = tensor.read()
+            return value
+
+        return Tensor(tensor.name, plan[path].shape, tensor.dtype, read)
+
+    result = dict(tensors)
+    for index, path in enumerate(_BY_WORD):
+        tensor = tensors.get(plan[path].names[0]) if path in plan else None
+        if tensor is None or "float" not in tensor.dtype or tensor.shape[1:] != plan[path].shape[1:]:
+            continue
+        if tensor.shape < plan[path].shape:
+            # Numbered past every weight of a model, since a new head's take their numbers from the same key.
+            result[plan[path].names[0]] = grown(tensor, path, jax.random.fold_in(key, len(plan) + index))
+    return result
+
+
+def without_later_blocks(model: Model, tensors: Mapping[str, Tensor], saved: bool) -> dict[str, Tensor]:
+    """Leave out the tensors of the blocks that come after the model's own."""
+    names = ARCHITECTURES[model.config.model_type].names
+    before_number = "backbone.blocks." if saved else str(names["blocks.{}.attention.out"]).partition("{}")[0]
+    numbered = re.compile(re.escape(before_number) + r"(\d+)\.")
+    kept = len(model.backbone.blocks)
+    return {name: one for name, one in tensors.items() if not (found := numbered.match(name)) or int(found[1]) < kept}

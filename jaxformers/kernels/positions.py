@@ -1,0 +1,47 @@
+"""Ways to tell a model where its tokens stand that need no table of positions."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+
+def sinusoids(positions: Int[Array, "batch length"], width: int) -> Float[Array, "batch length width"]:
+    """All sines, then all cosines. Computed, since weight decay would wear a stored table away."""
+    rates = (10000.0 ** (-np.arange(0, width, 2) / width)).astype(np.float32)
+    angles = positions[..., None].astype(jnp.float32) * rates[None, None]
+    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles[..., : width // 2])], -1)
+
+
+class Rotation(NamedTuple):
+    """Rotary positions (Su et al., 2021): channel `i` of a head turns together with channel `i + depth / 2`."""
+
+    cos: Float[Array, "batch length 1 half_depth"]
+    sin: Float[Array, "batch length 1 half_depth"]
+
+    @classmethod
+    def at(cls, positions: Int[Array, "batch length"], base: float, depth: int) -> "Rotation":
+        # Rounded at the steps where transformers rounds: thousands of tokens in, a rate's last bit shows.
+        exponents = np.arange(0, depth, 2, dtype=np.float32) / np.float32(depth)
+        rates = 1 / (base ** exponents.astype(np.float64)).astype(np.float32)
+        angles = positions[..., None, None].astype(jnp.float32) * rates[None, None, None]
+        return cls(jnp.cos(angles), jnp.sin(angles))
+
+    def apply(self, x: Float[Array, "batch length heads depth"]) -> Float[Array, "batch length heads depth"]:
+        """In float32, whatever the type of `x`."""
+        first, second = jnp.split(x.astype(jnp.float32), 2, -1)
+        turned = (first * self.cos - second * self.sin, second * self.cos + first * self.sin)
+        return jnp.concatenate(turned, -1).astype(x.dtype)
+
+
+def distance_buckets(count: int, reach: int) -> Int[np.ndarray, " distances"]:
+    """T5's bucket for each distance of a query after its key, from `-reach` to `reach`.
+
+    Each direction has half of the buckets. Half of those hold one distance each, and the rest widen geometrically.
+    """
+    distances = np.arange(-reach, reach + 1)
+    sizes, half, exact = np.abs(distances), count // 2, count // 4
+    widening = np.log2(np.maximum(sizes, 1) / exact) / np.log2(reach / exact) * (half - exact)
+    buckets = np.where(sizes < exact, sizes, np.minimum(exact + widening.astype(int), half - 1))
+    return (buckets + half * (distances < 0)).astype(np.int32)

@@ -1,0 +1,113 @@
+"""What every registered family can do, with no code of its own here.
+
+Each head's outputs are in test_heads.py, lowering in test_lowering.py, and export in checkpoints/test_export.py.
+"""
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+
+import jaxformers as jf
+from jaxformers.checkpoints.names import plain_name, stored_weights
+from jaxformers.models.registry import ARCHITECTURES
+from jaxformers.models.weights import named_weights, with_weights
+from tests import tiny
+from tests.resources import reference
+
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("family", ARCHITECTURES)]
+
+ROWS = tiny.random_rows([14, 2, 9, 5])
+IDS, MASK = tiny.pad(ROWS)
+REAL = MASK == 1
+
+
+def main_output(model, out):
+    return getattr(out, tiny.output_of(model.head_name))
+
+
+def hidden_in_pytorch(original):
+    return tiny.torch_outputs(original.base_model, IDS, MASK)["last_hidden_state"][REAL]
+
+
+def by_our_path(model, named):
+    theirs = {plain_name(name, ARCHITECTURES[model.config.model_type]): value for name, value in named}
+    return {path: one.join([theirs[name] for name in one.names]) for path, one in stored_weights(model).items()}
+
+
+def test_gradients_are_pytorchs(checkpoint, family):
+    torch, (original, folder) = reference("torch"), checkpoint(family)
+    model, ids = jf.load(folder), IDS[:1]
+    named = dict(original.named_parameters(remove_duplicate=False))
+    slopes = torch.autograd.grad(original(torch.tensor(ids))[0].square().mean(), list(named.values()))
+    expected = by_our_path(model, zip(named, (slope.numpy() for slope in slopes), strict=True))
+    actual = jax.jit(jax.grad(lambda model: (main_output(model, model(ids)) ** 2).mean()))(model)
+    for path, slope in named_weights(actual).items():
+        tiny.assert_close(slope.get_value(), expected[path], 1e-3 * np.abs(expected[path]).max())
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_a_row_is_the_same_alone_padded_and_packed(checkpoint, family, implementation):
+    original, folder = checkpoint(family)
+    model, expected = jf.load(folder, implementation=implementation), hidden_in_pytorch(original)
+    left_ids, left_mask = tiny.pad(ROWS, left=True)
+    tiny.assert_close(np.asarray(model(left_ids, left_mask).last_hidden_state)[left_mask == 1], expected, 1e-4)
+    encoder = jf.Encoder(model)
+    tiny.assert_close(np.concatenate(encoder.encode(ROWS, pooling=None)), expected, 1e-4)
+    tiny.assert_close(encoder.encode(ROWS[0], pooling=None), expected[:14], 1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8"])
+def test_each_type_is_close_and_loads_as_it_was_saved(checkpoint, family, dtype, tmp_path):
+    original, folder = checkpoint(family)
+    model = jf.quantize(jf.load(folder), ROWS) if dtype == "int8" else jf.load(folder, dtype=dtype)
+    jf.save(model, tmp_path / "saved")
+    again = jf.load(tmp_path / "saved")
+    assert jax.tree.structure(again) == jax.tree.structure(model)
+    assert all(map(np.array_equal, jax.tree.leaves(again), jax.tree.leaves(model)))
+    hidden = np.asarray(again(IDS, MASK).last_hidden_state)[REAL]
+    assert tiny.cosines(hidden, hidden_in_pytorch(original)).min() > 0.999
+
+
+def test_on_a_mesh(checkpoint, family):
+    original, folder = checkpoint(family)
+    model = jf.load(folder, mesh=Mesh(np.reshape(jax.devices(), (2, 2)), ("data", "model")))
+    tiny.assert_close(np.asarray(model(IDS, MASK).last_hidden_state)[REAL], hidden_in_pytorch(original), 1e-4)
+
+
+def test_every_activation_can_be_probed(checkpoint, family):
+    original, folder = checkpoint(family)
+    model, ids = jf.load(folder), IDS[:1]
+    seen = jax.jit(lambda model: jf.inspection.probe(model, ids, capture="*")[1])(model)
+    assert sorted(seen) == sorted(jf.inspection.activation_names(model))
+    expected = tiny.torch_outputs(original, ids, output_hidden_states=True, output_attentions=True)
+    for step in range(2):
+        tiny.assert_close(seen[f"blocks.{step}.input"], expected["hidden_states"][step])
+        tiny.assert_close(seen[f"blocks.{step}.attention.weights"], expected["attentions"][step])
+
+
+def test_an_adapter_acts_as_the_merged_model_does_in_pytorch(checkpoint, family, tmp_path):
+    original, folder = checkpoint(family)
+    model, rng = jf.training.add_lora(jf.load(folder), key=jax.random.key(0), rank=2), np.random.default_rng(0)
+    shapes = {name: weight.shape for name, weight in jf.training.trainable(model).items()}
+    model = with_weights(model, {name: jax.numpy.float32(rng.normal(0, 0.1, shape)) for name, shape in shapes.items()})
+    jf.export(jf.training.merge_lora(model), tmp_path / "merged")
+    expected = hidden_in_pytorch(type(original).from_pretrained(tmp_path / "merged"))
+    assert np.abs(expected - hidden_in_pytorch(original)).max() > 0.05
+    tiny.assert_close(np.asarray(model(IDS, MASK).last_hidden_state)[REAL], expected, 1e-4)
+
+
+def test_new_weights_are_drawn_as_transformers_draws_them(checkpoint, family):
+    torch, (original, folder) = reference("torch"), checkpoint(family)
+    model = jf.init(folder, key=jax.random.key(0), head=tiny.main_head(family))
+    torch.manual_seed(0)
+    fresh = type(original)(original.config).named_parameters(remove_duplicate=False)
+    expected = by_our_path(model, ((name, weight.detach().numpy()) for name, weight in fresh))
+    for path, weight in named_weights(model).items():
+        ours, theirs = np.asarray(weight.get_value()), expected[path]
+        if ours.ndim == 1:
+            np.testing.assert_array_equal(ours, theirs, path)
+        else:
+            # Four standard errors of the ratio of two estimated deviations.
+            assert ours.std() == pytest.approx(theirs.std(), rel=4 / ours.size**0.5), path
+            np.testing.assert_array_equal(ours.any(-1), theirs.any(-1), path)
