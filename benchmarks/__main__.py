@@ -23,7 +23,7 @@ def parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--peers", default=sys.executable, metavar="PYTHON", help="the Python that has the peers installed")
     add("--corpus", type=Path, metavar="FILE", help="plain text (default: Python's language reference)")
-    add("--sts", type=Path, metavar="FILE", help="CSV of text, text, score, for accuracy/minilm-sts")
+    add("--sts", type=Path, metavar="FILE", help="CSV of text, text, score, for accuracy/*-sts")
     add(
         "--only",
         nargs="+",

@@ -48,7 +48,8 @@ def spearman(c: Comparison) -> Verdict:
     """Embeddings of consecutive pairs, by how their cosines rank against the corpus' scores."""
     similarity = _cosine(c.answer[0::2], c.answer[1::2])
     correlation = np.corrcoef(_ranks(similarity), _ranks(np.array(c.corpus.pair_scores)))[0, 1]
-    return Verdict(vectors(c).passed, f"Spearman {correlation:.4f}")
+    closeness = vectors(c)
+    return Verdict(closeness.passed, f"Spearman {correlation:.4f}, {closeness.note}")
 
 
 def perplexity(c: Comparison) -> Verdict:

@@ -61,7 +61,7 @@ def measure(workloads: list[Workload], run: Run) -> list[Result]:
         Result(model, engine, dtype)
         for dtype in run.dtypes
         for engine in run.engines
-        if dtype in ENGINES[engine].dtypes and task in ENGINES[engine].tasks
+        if dtype in ENGINES[engine].dtypes and task in ENGINES[engine].tasks and engine in workloads[0].engines
     ]
     if not results:
         return []

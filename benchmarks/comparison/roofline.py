@@ -53,8 +53,13 @@ def floor(passes: list[Pass], dtype: str, ceilings: dict[str, float]) -> tuple[f
 
 def _encoding(config: dict[str, Any], lengths: list[int]) -> Pass:
     layers, width = config["num_hidden_layers"], config["hidden_size"]
-    weights = layers * width * (4 * width + 2 * config["intermediate_size"])
-    return Pass(sum(2 * weights * n + 4 * layers * width * n * n for n in lengths), weights)
+    products, reaches = 2, [max(lengths)] * layers
+    if config["model_type"] == "modernbert":
+        products, every = 3, config["global_attn_every_n_layers"]
+        reaches = [config["local_attention"] + 1 if layer % every else max(lengths) for layer in range(layers)]
+    weights = layers * width * (4 * width + products * config["intermediate_size"])
+    pairs = sum(n * min(n, reach) for n in lengths for reach in reaches)
+    return Pass(2 * weights * sum(lengths) + 4 * width * pairs, weights)
 
 
 def _generating(config: dict[str, Any], prompts: list[list[int]], new: int, beams: int = 1) -> list[Pass]:

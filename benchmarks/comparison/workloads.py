@@ -8,9 +8,12 @@ from typing import Any
 
 from benchmarks.comparison import checks
 from benchmarks.corpus import Corpus, tokenizer
+from benchmarks.engines import ENGINES, OURS, REFERENCE
 
 BERT = "google-bert/bert-base-uncased"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+MODERNBERT = "answerdotai/ModernBERT-base"
 GPT2 = "openai-community/gpt2"
 RAGGED = [21, 9, 64, 33, 128, 14, 47, 26, 12, 90, 18, 38, 7, 55, 29, 16]
 
@@ -29,14 +32,15 @@ class Workload:
     rate: tuple[int, str] | None = None  # how many of what a call makes; without it, time is shown
     share_of: str | None = None  # for jaxformers alone, as a share of that workload's speed
     prompt_alone: str | None = None  # the workload that stops at this one's first token
+    engines: tuple[str, ...] = tuple(ENGINES)  # those that are set up for its model
 
 
-def sentences(lengths: list[int], pad_to: int | None = None) -> Inputs:
-    """Rows for BERT. With `pad_to`, an engine that takes a mask gets one rectangle of that width."""
+def sentences(lengths: list[int], pad_to: int | None = None, model: str = BERT) -> Inputs:
+    """Rows for an encoder. With `pad_to`, an engine that takes a mask gets one rectangle of that width."""
 
     def inputs(corpus: Corpus) -> dict[str, Any]:
-        first, last = tokenizer(BERT).encode("").ids
-        rows = corpus.rows(BERT, [length - 2 for length in lengths])
+        first, last = tokenizer(model).encode("").ids
+        rows = corpus.rows(model, [length - 2 for length in lengths])
         return {"rows": [[first, *row, last] for row in rows], "pad_to": pad_to}
 
     return inputs
@@ -57,6 +61,8 @@ def windows(corpus: Corpus) -> dict[str, Any]:
 
 bert = partial(Workload, model=BERT, task="Encoder", method="encode", check=checks.vectors, rounds=4)
 minilm = partial(Workload, model=MINILM, task="Embedder", method="embed", check=checks.vectors)
+mpnet = partial(minilm, model=MPNET, engines=(OURS, REFERENCE))
+modernbert = partial(bert, model=MODERNBERT, engines=(OURS, REFERENCE))
 gpt2 = partial(Workload, model=GPT2, task="Generator", method="generate", check=checks.tokens)
 variant = partial(gpt2, rounds=3, rate=(64, "tokens"), share_of="gpt2/batch-1")
 
@@ -73,6 +79,9 @@ _ALL = [
     bert("accuracy/bert-cosine", paragraph_ids, rounds=0),
     minilm("minilm/1000-paragraphs", lambda c: {"texts": c.paragraphs(1000)}, rate=(1000, "texts")),
     minilm("accuracy/minilm-sts", lambda c: {"texts": c.pair_texts}, check=checks.spearman, rounds=0),
+    mpnet("mpnet/300-paragraphs", lambda c: {"texts": c.paragraphs(300)}, rate=(300, "texts")),
+    mpnet("accuracy/mpnet-sts", lambda c: {"texts": c.pair_texts}, check=checks.spearman, rounds=0),
+    modernbert("modernbert/1x2048", sentences([2048], model=MODERNBERT)),
     gpt2("gpt2/batch-1", prompts(), rounds=3, rate=(64, "tokens"), prompt_alone="gpt2/first-token"),
     gpt2("gpt2/batch-8", prompts(batch=8), rate=(8 * 64, "tokens")),
     gpt2("gpt2/4-beams", prompts(beams=4), rate=(64, "tokens")),
@@ -113,12 +122,13 @@ SETS = {
 def select(patterns: list[str], *, has_sts: bool) -> list[Workload]:
     """The workloads that match, with those their figures are relative to; by default, all timed ones."""
     names = set() if patterns else {workload.name for workload in _ALL if workload.rounds}
+    need_sts = {name for name in WORKLOADS if name.endswith("-sts")}
     if has_sts and not patterns:
-        names.add("accuracy/minilm-sts")
+        names |= need_sts
     for pattern in (member for name in patterns for member in SETS.get(name, [name])):
         matches = {name for name in WORKLOADS if fnmatch(name, pattern) or fnmatch(name, f"{pattern}/*")}
         if not has_sts:
-            matches.discard("accuracy/minilm-sts")
+            matches -= need_sts
         if not matches:
             raise ValueError(f"{pattern!r} matches no workload, or one that needs --sts: see --help")
         names |= matches

@@ -1,4 +1,4 @@
-"""transformers and sentence-transformers, with SDPA and in inference mode. In float32, the reference."""
+"""transformers and sentence-transformers, with SDPA where a model has it. In float32, the reference."""
 
 from pathlib import Path
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from transformers import AutoModelForSequenceClassification, BertModel, GPT2LMHeadModel, pipeline
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, pipeline
 
 from benchmarks.engines import THREADS
 from benchmarks.engines.base import BatchedEncoder, Rows, padded
@@ -15,12 +15,13 @@ torch.set_num_threads(THREADS)
 
 
 def options(dtype: str) -> dict[str, Any]:
-    return {"dtype": getattr(torch, dtype), "attn_implementation": "sdpa"}
+    return {"dtype": getattr(torch, dtype)}
 
 
 class Encoder(BatchedEncoder):
     def __init__(self, source: Path, folder: Path, dtype: str) -> None:
-        self.model = BertModel.from_pretrained(source, add_pooling_layer=False, **options(dtype))
+        self.model = AutoModel.from_pretrained(source, **options(dtype))
+        self.model.pooler = None
 
     @torch.inference_mode()
     def forward(self, rows: Rows, pad_to: int | None) -> np.ndarray:
@@ -39,7 +40,7 @@ class Embedder:
 
 class Generator:
     def __init__(self, source: Path, folder: Path, dtype: str) -> None:
-        self.model = GPT2LMHeadModel.from_pretrained(source, **options(dtype))
+        self.model = AutoModelForCausalLM.from_pretrained(source, **options(dtype))
 
     @torch.inference_mode()
     def generate(self, prompts: Rows, new: int, beams: int = 1) -> Rows:
