@@ -6,6 +6,7 @@ from .checkpoints.reading.initializing import init as init
 from .checkpoints.reading.loading import load as load
 from .checkpoints.writing.export import export as export
 from .checkpoints.writing.saved import save as save
+from .decoding.logprobs import TokenLogprob as TokenLogprob
 from .errors import CheckpointError as CheckpointError
 from .errors import InputError as InputError
 from .models.model import Model as Model

@@ -15,7 +15,7 @@ import numpy as np
 
 from tests.answers import recorded
 from tests.resources import reference
-from tests.tiny_tokenizers import NEW_TOKENIZERS
+from tests.tiny_tokenizers import NEW_TOKENIZERS, write_llama
 
 VOCAB, WINDOW, WIDTH = 300, 48, 32
 END = 256
@@ -33,6 +33,9 @@ _ENCODER = {
 # Two rows of the position table come before the first token's, and there is one segment.
 _ROBERTA = _ENCODER | {"max_position_embeddings": WINDOW + 2, "type_vocab_size": 1, "layer_norm_eps": 1e-5}
 _MODERNBERT_IDS = {"pad_token_id": 0, "bos_token_id": 2, "cls_token_id": 2, "eos_token_id": 3, "sep_token_id": 3}
+# Two key heads for four query heads.
+_LLAMA = _ENCODER | {"num_key_value_heads": 2, "bos_token_id": END, "eos_token_id": END}
+_SECOND_LAYER_LOCAL = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 CONFIGS = {
     "bert": _ENCODER,
     "roberta": _ROBERTA,
@@ -47,8 +50,14 @@ CONFIGS = {
     "albert": _ENCODER | {"embedding_size": 16},
     "electra": _ENCODER | {"embedding_size": 16},
     "clip_text_model": _ENCODER | {"projection_dim": 24, "bos_token_id": VOCAB - 2, "eos_token_id": VOCAB - 1},
+    "llama": _LLAMA | {"bos_token_id": 1, "eos_token_id": 2, "tie_word_embeddings": True},
+    "mistral": _LLAMA | {"bos_token_id": 1, "eos_token_id": 2, "sliding_window": 4},
+    "qwen2": _LLAMA | _SECOND_LAYER_LOCAL,
+    "qwen3": _LLAMA | _SECOND_LAYER_LOCAL | {"head_dim": 12},
+    "gpt_neox": _ENCODER | {"rotary_pct": 0.5, "bos_token_id": END, "eos_token_id": END},
 }
 DECODERS = ("gpt2", "ctrl")
+LANGUAGE_MODELS = (*DECODERS, "llama", "mistral", "qwen2", "qwen3", "gpt_neox")
 _AUTO_CLASSES = {
     None: "AutoModel",
     "masked-lm": "AutoModelForMaskedLM",
@@ -67,7 +76,7 @@ class Tiny(NamedTuple):
 
 def main_head(model_type):
     """The head that the family was trained with."""
-    return "causal-lm" if model_type in DECODERS else "embedding" if model_type == "clip_text_model" else "masked-lm"
+    return "causal-lm" if model_type in LANGUAGE_MODELS else "embedding" if model_type == "clip_text_model" else "masked-lm"
 
 
 def output_of(head):
@@ -134,11 +143,11 @@ def write_wordpiece_tokenizer(folder, name="BertTokenizer"):
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": name}))
 
 
-def write_byte_tokenizer(folder):
+def write_byte_tokenizer(folder, name="GPT2Tokenizer"):
     """Every byte, the end token, and a few tokens of two letters."""
     merges = [(a, b) for a in "\u0120tae" for b in "abcdefghijk"][: VOCAB - END - 1]
     tokens = [*_BYTES, "<|endoftext|>", *(a + b for a, b in merges)]
-    _write_bpe(folder, tokens, merges, "GPT2Tokenizer")
+    _write_bpe(folder, tokens, merges, name)
 
 
 def write_roberta_tokenizer(folder):
@@ -193,6 +202,11 @@ TOKENIZERS = {
     "distilbert": functools.partial(write_wordpiece_tokenizer, name="DistilBertTokenizer"),
     "gpt2": write_byte_tokenizer,
     "ctrl": write_ctrl_tokenizer,
+    "qwen2": functools.partial(write_byte_tokenizer, name="Qwen2Tokenizer"),
+    "qwen3": functools.partial(write_byte_tokenizer, name="Qwen2Tokenizer"),
+    "gpt_neox": functools.partial(write_byte_tokenizer, name="GPTNeoXTokenizer"),
+    "llama": write_llama,
+    "mistral": write_llama,
     **NEW_TOKENIZERS,
 }
 

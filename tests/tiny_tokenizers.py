@@ -62,6 +62,35 @@ def write_clip(folder):
     _write_config(folder, "CLIPTokenizer")
 
 
+def write_llama(folder):
+    """As in Llama 2's file: a normalizer marks the spaces, and whatever has no token is spelt in bytes."""
+    merges = [["\u2581", letter] for letter in "tcah"] + [["\u2581t", "h"], ["\u2581th", "e"], ["a", "t"]]
+    special = ["<unk>", "<s>", "</s>"]
+    tokens = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), "\u2581", *_LETTERS, *map("".join, merges)]
+    model = {"type": "BPE", "vocab": {token: id for id, token in enumerate(tokens)}, "merges": merges}
+    marked = [{"type": "Prepend", "prepend": "\u2581"}, _replace(" ", "\u2581")]
+    strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+    spelt = [_replace("\u2581", " "), {"type": "ByteFallback"}, {"type": "Fuse"}, strip]
+    _write_spec(
+        folder,
+        model | {"unk_token": "<unk>", "fuse_unk": True, "byte_fallback": True},
+        added_tokens=[_added(id, token) for id, token in enumerate(special)],
+        normalizer={"type": "Sequence", "normalizers": marked},
+        pre_tokenizer=None,
+        post_processor=_template("<s> A", "<s> A <s>:1 B:1", {"<s>": 1}),
+        decoder={"type": "Sequence", "decoders": spelt},
+    )
+    chat = (
+        "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %}{{ ' ' + m.content + eos_token }}"
+        "{% else %}{{ m.role[0] + m.content + 'z' }}{% endif %}{% endfor %}"
+    )
+    _write_config(folder, "LlamaTokenizer", bos_token="<s>", eos_token="</s>", unk_token="<unk>", chat_template=chat)
+
+
+def _replace(old, new):
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+
 def _write_words(folder, words, name):
     (folder / "vocab.txt").write_text("\n".join(words) + "\n")
     _write_config(folder, name)

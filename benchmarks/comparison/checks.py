@@ -30,7 +30,7 @@ class Verdict:
     value: float | None = None  # for the chart: one minus the mean cosine, or the perplexity
 
 
-def vectors(c: Comparison) -> Verdict:
+def vectors(c: Comparison, scale: float = 1) -> Verdict:
     """Hidden states or embeddings, vector by vector."""
     if _shapes(c.answer) != _shapes(c.reference):
         return Verdict(False, "wrong shapes")
@@ -39,9 +39,16 @@ def vectors(c: Comparison) -> Verdict:
     distance = float(1 - cosine.mean())
     if c.exact:
         error = float(np.abs(got - want).max())
-        return Verdict(error <= TOLERANCE, f"error {error:.0e}", distance)
+        return Verdict(
+            error <= TOLERANCE * scale, f"error {error:.0e}" + f" in values up to {scale:.0f}" * (scale > 1), distance
+        )
     note = f"cosine {cosine.mean():.4f}, worst {cosine.min():.2f}, {(cosine > 0.98).mean():.2%} above 0.98"
     return Verdict(bool(cosine.mean() > 0.5), note, distance)
+
+
+def scaled_vectors(c: Comparison) -> Verdict:
+    """For a model in which PyTorch's own float32 is further than the tolerance from float64."""
+    return vectors(c, float(np.abs(np.vstack(c.reference)).max()))
 
 
 def spearman(c: Comparison) -> Verdict:

@@ -63,8 +63,14 @@ def _encoding(config: dict[str, Any], lengths: list[int]) -> Pass:
 
 
 def _generating(config: dict[str, Any], prompts: list[list[int]], new: int, beams: int = 1) -> list[Pass]:
-    layers, width = config["n_layer"], config["n_embd"]
-    blocks, head = 12 * layers * width * width, config["vocab_size"] * width
+    if config["model_type"] == "gpt2":
+        layers, width = config["n_layer"], config["n_embd"]
+        blocks = 12 * layers * width * width
+    else:
+        layers, width = config["num_hidden_layers"], config["hidden_size"]
+        keys = width * config["num_key_value_heads"] // config["num_attention_heads"]
+        blocks = layers * width * (2 * width + 2 * keys + 3 * config["intermediate_size"])
+    head = config["vocab_size"] * width
 
     def token(position: int) -> int:
         return 2 * blocks + 4 * layers * width * (position + 1)

@@ -15,6 +15,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 MODERNBERT = "answerdotai/ModernBERT-base"
 GPT2 = "openai-community/gpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RAGGED = [21, 9, 64, 33, 128, 14, 47, 26, 12, 90, 18, 38, 7, 55, 29, 16]
 
 Inputs = Callable[[Corpus], dict[str, Any]]
@@ -50,20 +51,21 @@ def paragraph_ids(corpus: Corpus) -> dict[str, Any]:
     return {"rows": [tokenizer(BERT).encode(text).ids[:512] for text in corpus.paragraphs(100)]}
 
 
-def prompts(batch: int = 1, length: int = 32, new: int = 64, **options: Any) -> Inputs:
-    return lambda corpus: {"prompts": corpus.rows(GPT2, [length] * batch), "new": new, **options}
+def prompts(batch: int = 1, length: int = 32, new: int = 64, model: str = GPT2, **options: Any) -> Inputs:
+    return lambda corpus: {"prompts": corpus.rows(model, [length] * batch), "new": new, **options}
 
 
-def windows(corpus: Corpus) -> dict[str, Any]:
-    ids = corpus.tokens(GPT2, 20_000)
+def windows(corpus: Corpus, model: str = GPT2, count: int = 20_000) -> dict[str, Any]:
+    ids = corpus.tokens(model, count)
     return {"rows": [ids[start : start + 512] for start in range(0, len(ids), 512)]}
 
 
 bert = partial(Workload, model=BERT, task="Encoder", method="encode", check=checks.vectors, rounds=4)
 minilm = partial(Workload, model=MINILM, task="Embedder", method="embed", check=checks.vectors)
 mpnet = partial(minilm, model=MPNET, engines=(OURS, REFERENCE))
-modernbert = partial(bert, model=MODERNBERT, engines=(OURS, REFERENCE))
+modernbert = partial(bert, model=MODERNBERT, check=checks.scaled_vectors, engines=(OURS, REFERENCE))
 gpt2 = partial(Workload, model=GPT2, task="Generator", method="generate", check=checks.tokens)
+smollm2 = partial(gpt2, model=SMOLLM2, engines=(OURS, REFERENCE, "ctranslate2"))
 variant = partial(gpt2, rounds=3, rate=(64, "tokens"), share_of="gpt2/batch-1")
 
 # Neighbours with the same model and task share their workers.
@@ -92,6 +94,16 @@ _ALL = [
     variant("gpt2/window-end", prompts(length=950), prompt_alone="gpt2/first-token-950"),
     gpt2("gpt2/first-token-950", prompts(length=950, new=1), rounds=3),
     gpt2("accuracy/gpt2-perplexity", windows, method="score", check=checks.perplexity, rounds=0),
+    smollm2("smollm2/batch-1", prompts(model=SMOLLM2), rounds=3, rate=(64, "tokens")),
+    smollm2("smollm2/batch-8", prompts(batch=8, model=SMOLLM2), rate=(8 * 64, "tokens")),
+    smollm2("smollm2/first-token-512", prompts(length=512, new=1, model=SMOLLM2), rounds=3),
+    smollm2(
+        "accuracy/smollm2-perplexity",
+        partial(windows, model=SMOLLM2, count=10_240),
+        method="score",
+        check=checks.perplexity,
+        rounds=0,
+    ),
     Workload(
         "classify/300-sentences",
         lambda c: {"texts": c.sentences(300)},

@@ -34,14 +34,20 @@ class Generator:
         self.runner = jf.Generator(str(source), dtype=dtype)
 
     def generate(self, prompts: Rows, new: int, beams: int = 1, **options: Any) -> Rows:
-        results = self.runner.generate(prompts, max_new_tokens=new, min_new_tokens=new, num_beams=beams, **options)
+        results = self._fresh().generate(prompts, max_new_tokens=new, min_new_tokens=new, num_beams=beams, **options)
         return [np.asarray(result.token_ids).tolist() for result in results]
+
+    def _fresh(self) -> Any:
+        """Each turn repeats its prompts, which a `Generator` would then not read again, as its peers do."""
+        if hasattr(self.runner, "_prefixes"):  # An earlier checkout has none.
+            self.runner._prefixes = type(self.runner._prefixes)()
+        return self.runner
 
     def sample(self, prompts: Rows, new: int, top_p: float, top_k: int) -> Rows:
         return self.generate(prompts, new, do_sample=True, top_p=top_p, top_k=top_k, seed=0)
 
     def stream(self, prompts: Rows, new: int) -> str:
-        return "".join(self.runner.stream(prompts[0], max_new_tokens=new, min_new_tokens=new))
+        return "".join(self._fresh().stream(prompts[0], max_new_tokens=new, min_new_tokens=new))
 
     def score(self, rows: Rows) -> list[np.ndarray]:
         return [np.asarray(scores) for scores in self.runner.score(rows)]

@@ -25,35 +25,41 @@ class Stored:
     shape: tuple[int, ...]
     transposed: bool = False
     groups: int = 0
-    """Set for a product of several `kinds` of output. PyTorch orders them by kind, and we by head or group."""
-    kinds: int = 1
+    """Set for a product of several kinds of output. PyTorch orders them by kind, and we by head or group."""
+    kinds: tuple[int, ...] = ()
+    """How many outputs are of each kind."""
 
     @property
-    def part_shape(self) -> tuple[int, ...]:
-        shape = (self.shape[0] // len(self.names), *self.shape[1:])
-        return shape[::-1] if self.transposed else shape
+    def part_shapes(self) -> dict[str, tuple[int, ...]]:
+        sizes = self.kinds if len(self.names) > 1 else self.shape[:1]
+        shapes = [(size, *self.shape[1:]) for size in sizes]
+        return {name: shape[::-1] if self.transposed else shape for name, shape in zip(self.names, shapes, strict=True)}
 
     def join(self, parts: list[np.ndarray]) -> np.ndarray:
         """PyTorch's tensors to our weight."""
         parts = [part.T if self.transposed else part for part in parts]
-        weight = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return self._regroup(weight, self.kinds, self.groups)
+        if not self.groups:
+            return parts[0]
+        if len(parts) == 1:
+            parts = np.split(parts[0], np.cumsum(self.kinds)[:-1])
+        by_group = [part.reshape(self.groups, -1, *self.shape[1:]) for part in parts]
+        return np.concatenate(by_group, 1).reshape(self.shape)
 
     def split(self, weight: np.ndarray) -> list[np.ndarray]:
         """Our weight to PyTorch's tensors."""
-        parts = np.split(self._regroup(weight, self.groups, self.kinds), len(self.names))
+        parts = [weight]
+        if self.groups:
+            by_group = weight.reshape(self.groups, -1, *self.shape[1:])
+            kinds = np.split(by_group, np.cumsum(self.kinds)[:-1] // self.groups, 1)
+            parts = [kind.reshape(-1, *self.shape[1:]) for kind in kinds]
+            parts = parts if len(self.names) > 1 else [np.concatenate(parts)]
         return [part.T if self.transposed else part for part in parts]
-
-    def _regroup(self, weight: np.ndarray, outer: int, inner: int) -> np.ndarray:
-        if not self.groups:
-            return weight
-        return weight.reshape(outer, inner, -1, *self.shape[1:]).swapaxes(0, 1).reshape(self.shape)
 
 
 def plain_name(name: str, architecture: Architecture) -> str:
     """A stored name without the backbone's prefix, and with TensorFlow's names for a norm's parts updated."""
     module, dot, part = name.removeprefix(architecture.prefix).rpartition(".")
-    return module + dot + {"gamma": "weight", "beta": "bias"}.get(part, part)
+    return architecture.aliases.get(module, module) + dot + {"gamma": "weight", "beta": "bias"}.get(part, part)
 
 
 def stage_prefixes(stages: Sequence[Stage]) -> list[str]:
@@ -82,14 +88,16 @@ def stored_weights(model: Model) -> dict[str, Stored]:
         numbers, pattern = _LAYER_NUMBER.findall(inner), _LAYER_NUMBER.sub("{}", inner)
         module, _, part = pattern.rpartition(".")
         entry = tables[owner][module or part]
-        groups, kinds = 0, 1
+        groups = 0
+        kinds: tuple[int, ...] = ()
         if inner.startswith("blocks."):
             block = model.backbone.spec.blocks[int(numbers[0])]
             numbers = list(architecture.layer_numbers(model.config, int(numbers[0])))
-            if module.endswith(".qkv"):
-                groups, kinds = block.attention.heads, 3
+            if module.endswith(".qkv") and not architecture.qkv_by_head:
+                groups, depth = block.attention.kv_heads, block.attention.depth
+                kinds = (block.attention.heads * depth, groups * depth, groups * depth)
             elif module.endswith(".up") and block.gated:
-                groups, kinds = gate_groups(block.inner), 2
+                groups, kinds = gate_groups(block.inner), (block.inner, block.inner)
         names = (entry,) if isinstance(entry, str) else entry
         shape = tuple(weight.get_value().shape)
         stored[path] = Stored(

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from jaxformers import __version__
+from jaxformers.cli.chat import chat
 from jaxformers.cli.convert import convert
 from jaxformers.cli.embed import embed
 from jaxformers.cli.file_options import note
@@ -20,14 +21,16 @@ from jaxformers.cli.tasks import answer, classify, fill, rerank, tag
 from jaxformers.cli.tokenize import detokenize, tokenize
 from jaxformers.errors import TextsCut
 
+_TASKS = [embed, generate, chat, score, classify, rerank, tag, answer, fill]
+
 
 @click.group(
-    commands=[embed, generate, score, classify, rerank, tag, answer, fill, tokenize, detokenize, convert, parity, info],
+    commands=[*_TASKS, tokenize, detokenize, convert, parity, info],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="jaxformers")
 def cli() -> None:
-    """Run BERT, GPT-2 and CTRL checkpoints with JAX."""
+    """Run transformer checkpoints with JAX."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

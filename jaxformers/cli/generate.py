@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import jaxformers as jf
-from jaxformers.cli.file_options import Command, file_options, records
+from jaxformers.cli.file_options import file_options, records
+from jaxformers.cli.generation_options import generation_options, given_options
 from jaxformers.cli.model_options import ModelChoice, check_files, each_result, model_options
 from jaxformers.cli.startup import open_runner
 from jaxformers.errors import InputError
@@ -22,71 +23,26 @@ _DEFAULT_MODEL = "openai-community/gpt2"
 _PROMPTS_AT_ONCE = 128
 
 
-def token_ids(text: str) -> list[int]:
-    try:
-        return [int(part) for part in text.split(",")]
-    except ValueError:
-        raise click.BadParameter(f"{text!r} is not a list of ids such as 13,198.") from None
-
-
-def _generation_options(command: Command) -> Command:
-    flags: list[tuple[str, dict[str, Any], str]] = [
-        ("--max-new-tokens", {"type": int}, "The most tokens to add (default: 64)."),
-        ("--min-new-tokens", {"type": int}, "Ban the end token until so many are added."),
-        ("--do-sample", {"is_flag": True, "default": None}, "Sample instead of taking the likeliest token."),
-        ("--temperature", {"type": float}, "Sampling: above 1 is more random."),
-        ("--top-k", {"type": int}, "Sampling: keep so many tokens (default: 50; 0 keeps all)."),
-        ("--top-p", {"type": float}, "Sampling: keep the likeliest tokens up to this probability."),
-        ("--seed", {"type": int}, "Sampling: make it repeatable."),
-        ("--num-beams", {"type": int}, "Search with so many beams."),
-        ("--num-return-sequences", {"type": int}, "Results for each prompt."),
-        ("--length-penalty", {"type": float}, "Beams: the power of the length that divides a score."),
-        (
-            "--early-stopping",
-            {"type": click.Choice([True, False, "never"], case_sensitive=False)},
-            "Beams: when to stop.",
-        ),
-        ("--repetition-penalty", {"type": float}, "Above 1 discourages earlier tokens; CTRL wants 1.2."),
-        ("--no-repeat-ngram-size", {"type": int}, "Never repeat a run of so many tokens."),
-        (
-            "--suppress-tokens",
-            {"type": token_ids, "metavar": "IDS"},
-            "Tokens never to produce, such as 13,198.",
-        ),
-        (
-            "--bad-words-ids",
-            {"type": token_ids, "metavar": "IDS", "multiple": True},
-            "A run to ban. Repeatable.",
-        ),
-        ("--eos-token-id", {"type": token_ids, "metavar": "IDS"}, "Tokens that end the text."),
-        ("--stop-strings", {"metavar": "TEXT", "multiple": True}, "A text to stop before. Repeatable."),
-        ("--control-code", {"metavar": "CODE"}, "CTRL: the code to put before each prompt."),
-    ]
-    for flag, settings, description in reversed(flags):
-        command = click.option(flag, help=description, **settings)(command)
-    return command
-
-
 @click.command()
 @click.argument("prompt", required=False)
 @click.option("--file", metavar="FILE", help='Continue each line or record of a file instead ("-": standard input).')
 @model_options(_DEFAULT_MODEL)
-@_generation_options
+@generation_options(longest=64)
 @file_options
 def generate(prompt: str | None, file: str | None, model: ModelChoice, output: str | None, **flags: Any) -> None:
     """Continue PROMPT, printing the text as it grows.
 
-    With --file or --output, each result is a record instead.
+    With --file, --output or --logprobs, each result is a record instead.
     """
     from jaxformers.records.outputs import open_writer
 
     if (prompt is None) == (file is None):
         raise click.UsageError("Give either a prompt or --file.")
     reading = {name: flags.pop(name) for name in ("column", "encoding", "skip_empty", "format")}
-    options = {name: value for name, value in flags.items() if value not in (None, ())}
+    options = given_options(flags)
     check_files(file or "-", output)
     generator = open_runner(jf.Generator, model)
-    if prompt is not None and output is None:
+    if prompt is not None and output is None and "logprobs" not in options:
         _print_continuations(generator, prompt, options)
         return
     prompts = [prompt or ""] if file is None else (text for (text,) in records(file, **reading))
@@ -126,7 +82,10 @@ def _generation_records(
         results = each_result(generate_some, prompts, source, _PROMPTS_AT_ONCE)
     for prompt, result in results:
         for one in result if isinstance(result, list) else [result]:
-            yield {"prompt": prompt, **dataclasses.asdict(one)}
+            record = {"prompt": prompt, **dataclasses.asdict(one)}
+            if one.logprobs is None:
+                del record["logprobs"]
+            yield record
 
 
 @click.command()

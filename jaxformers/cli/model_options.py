@@ -27,8 +27,10 @@ class ModelChoice(NamedTuple):
     max_length: int | None
 
 
-def model_options(default: str, outputs: str = ".jsonl or .csv") -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Give a command the arguments `model`, which is a `ModelChoice`, and `output`."""
+def model_options(
+    default: str, outputs: str | None = ".jsonl or .csv"
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Give a command the arguments `model`, which is a `ModelChoice`, and `output` if it has `outputs`."""
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(command)
@@ -37,8 +39,9 @@ def model_options(default: str, outputs: str = ".jsonl or .csv") -> Callable[[Ca
         ) -> Any:
             return command(model=ModelChoice(model, dtype, revision, max_length), **rest)
 
+        if outputs is not None:
+            click.option("--output", "-o", help=f"A {outputs} file (default: standard output).")(with_choice)
         for option in (
-            click.option("--output", "-o", help=f"A {outputs} file (default: standard output)."),
             click.option("--max-length", type=int, help="The most tokens in a row or window (default: the model's)."),
             click.option("--revision", help="A branch, tag or commit on the Hub."),
             click.option("--dtype", type=DTYPE, help="The weights' type (default: float32, or as saved)."),

@@ -1,28 +1,33 @@
 """One step of beam search, with transformers' rules for finishing and stopping."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxformers.decoding.rules import Rules
-from jaxformers.decoding.search import Results, Search, appended, check_stops, ruled
+from jaxformers.decoding.sampling import may_be_drawn
+from jaxformers.decoding.search import Results, Search, appended, check_stops, ruled, step_keys
 from jaxformers.kernels import logsumexp
 
 # A banned continuation still outranks an empty place among the results, which scores minus infinity.
 _BANNED = -1e30
 
+Candidates = tuple[Array, Array, Array]
+"""[prompts, count] each, best first: the score, the beam that is continued, and the token."""
 
-def extend_beams(search: Search, logits: Float[Array, "prompts beams vocab"], rules: Rules) -> Search:
-    prompts, beams, vocab = logits.shape
-    log_probabilities = ruled(search, logits - logsumexp(logits)[..., None], rules)
 
+def extend_beams(search: Search, logits: Float[Array, "prompts beams vocab"], rules: Rules, draw: bool) -> Search:
+    _, beams, vocab = logits.shape
+    own_scores = logits - logsumexp(logits)[..., None]
     # Enough candidates that `beams` of them go on even if every end token is among the best.
     count = min((1 + len(rules.end_tokens)) * beams, vocab)
-    own_best, own_ids = jax.lax.top_k(log_probabilities.reshape(-1, vocab), count)
-    totals = search.scores[..., None] + own_best.reshape(prompts, beams, count)
-    scores, picks = jax.lax.top_k(totals.reshape(prompts, -1), count)
-    parents, chosen = picks // count, _take(own_ids.reshape(prompts, -1), picks)
-    tokens = appended(search, _take(search.tokens, parents), chosen)
+    scores, parents, chosen = (_drawn if draw else _best)(search, ruled(search, own_scores, rules), count, rules)
+
+    tokens, logprobs = appended(search, _take(search.tokens, parents), chosen), search.logprobs
+    if logprobs is not None:
+        logprobs = appended(search, _take(logprobs, parents), logprobs.of_step(own_scores, parents, chosen))
     stop_states, stopped = check_stops(_take(search.stop_states, parents), chosen, rules)
     lengths = search.lengths + (~search.done).astype(jnp.int32)
     ends = stopped | (lengths >= search.limits)[:, None]
@@ -30,9 +35,8 @@ def extend_beams(search: Search, logits: Float[Array, "prompts beams vocab"], ru
     # A candidate that ends becomes a result only if it would have been one of the beams.
     admitted = ends & (jnp.arange(count) < beams)[None] & ~search.done[:, None]
     final = jnp.maximum(_per_length(scores, lengths - search.prompt_lengths, rules), _BANNED)
-    finished = Results(
-        tokens, jnp.broadcast_to(lengths[:, None], ends.shape), jnp.where(admitted, final, -jnp.inf), stopped
-    )
+    final = jnp.where(admitted, final, -jnp.inf)
+    finished = Results(tokens, jnp.broadcast_to(lengths[:, None], ends.shape), final, stopped, logprobs)
     merged = jax.tree.map(lambda old, new: jnp.concatenate([old, new], 1), search.results, finished)
     best = jax.lax.top_k(merged.scores, beams)[1]
 
@@ -43,9 +47,39 @@ def extend_beams(search: Search, logits: Float[Array, "prompts beams vocab"], ru
         scores=scores,
         stop_states=_take(stop_states, kept),
         lengths=lengths,
-        results=jax.tree.map(lambda x: _take(x, best), merged),
+        logprobs=_take(logprobs, kept),
+        results=_take(merged, best),
     )
     return search._replace(done=search.done | ends.all(-1) | _settled(search, rules))
+
+
+def _best(search: Search, scores: Float[Array, "prompts beams vocab"], count: int, rules: Rules) -> Candidates:
+    prompts, beams, vocab = scores.shape
+    own_best, own_ids = jax.lax.top_k(scores.reshape(-1, vocab), count)
+    totals = _starts(search, scores, rules)[..., None] + own_best.reshape(prompts, beams, count)
+    totals, picks = jax.lax.top_k(totals.reshape(prompts, -1), count)
+    return totals, picks // count, _take(own_ids.reshape(prompts, -1), picks)
+
+
+def _drawn(search: Search, scores: Float[Array, "prompts beams vocab"], count: int, rules: Rules) -> Candidates:
+    """Drawn without replacement from all the beams' continuations, by the Gumbel trick."""
+    prompts, beams, vocab = scores.shape
+    allowed = may_be_drawn(scores.reshape(-1, vocab), count // beams, rules).reshape(scores.shape)
+    scores = jnp.where(allowed, scores / rules.temperature, -jnp.inf)
+    totals = (_starts(search, scores, rules)[..., None] + scores).reshape(prompts, -1)
+    noise = jax.vmap(lambda key: jax.random.gumbel(key, (beams * vocab,), jnp.float32))(step_keys(search))
+    picks = jax.lax.top_k(totals + noise, count)[1]
+    totals, order = jax.lax.top_k(_take(totals, picks), count)
+    return totals, _take(picks, order) // vocab, _take(picks, order) % vocab
+
+
+def _starts(search: Search, scores: Float[Array, "prompts beams vocab"], rules: Rules) -> Float[Array, "prompts beams"]:
+    """What each beam's scores are added to."""
+
+    def renormalized() -> Array:
+        return search.scores - jnp.maximum(logsumexp(scores), _BANNED)
+
+    return jax.lax.cond(rules.renormalizes, renormalized, lambda: search.scores)
 
 
 def _settled(search: Search, rules: Rules) -> Bool[Array, " prompts"]:
@@ -60,6 +94,6 @@ def _per_length(scores: Array, new_tokens: Array, rules: Rules) -> Array:
     return scores / new_tokens.astype(jnp.float32)[:, None] ** rules.length_penalty
 
 
-def _take(x: Array, picks: Array) -> Array:
-    """For each prompt, the entries `picks` of its own part of `x`."""
-    return x[jnp.arange(len(x))[:, None], picks]
+def _take(arrays: Any, picks: Array) -> Any:
+    """For each prompt, the entries `picks` of its own part of each array."""
+    return jax.tree.map(lambda x: x[jnp.arange(len(x))[:, None], picks], arrays)

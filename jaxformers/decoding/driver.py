@@ -1,25 +1,25 @@
 """The host's side of generation: grouping prompts, and keeping the state no larger than it must be."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxformers.batching.packing import pack, tokens_per_batch
-from jaxformers.batching.rows import make_rows
+from jaxformers.batching.packing import tokens_per_batch
 from jaxformers.batching.running import FlatModel
 from jaxformers.decoding import loop
+from jaxformers.decoding.edits import Editor, Edits
+from jaxformers.decoding.logprobs import Logprobs, TokenLogprob, listed
 from jaxformers.decoding.options import Options
+from jaxformers.decoding.prefixes import BUDGET_BYTES, SHORTEST, Prefix, Prefixes
+from jaxformers.decoding.prompts import Shape, read_prompts
 from jaxformers.decoding.rules import Rules
 from jaxformers.decoding.search import Results, Search
 from jaxformers.errors import InputError
 from jaxformers.layers.sharding import axis_size
 from jaxformers.models.config import Config
-from jaxformers.models.forward import (
-    cache_bytes_per_token,
-    empty_cache,
-)
+from jaxformers.models.forward import cache_bytes_per_token
 from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh
 
@@ -42,7 +42,8 @@ class Request(NamedTuple):
 class Continuation(NamedTuple):
     token_ids: list[int]
     score: float
-    stopped: bool
+    finish_reason: Literal["stop", "length", "window"]
+    logprobs: list[TokenLogprob] | None
 
 
 def capacity_for(length: int, config: Config) -> int:
@@ -59,7 +60,7 @@ def group_requests(requests: Sequence[Request], options: Options, model: Model) 
     waiting = sorted(requests, key=lambda request: -len(request.prompt))
     start = 0
     while start < len(waiting):
-        capacity = capacity_for(len(waiting[start].prompt) + options.max_new_tokens, model.config)
+        capacity = capacity_for(options.limit(len(waiting[start].prompt)), model.config)
         beam_bytes = capacity * cache_bytes_per_token(model)
         needed = beam_bytes * options.num_beams
         if options.num_beams > 1 and needed > _MOST_BEAM_BYTES:
@@ -74,60 +75,81 @@ def group_requests(requests: Sequence[Request], options: Options, model: Model) 
         start += count
 
 
+class Job(NamedTuple):
+    """What all the batches of one call share."""
+
+    model: Model
+    flat: FlatModel
+    options: Options
+    rules: Rules
+    prefixes: Prefixes
+    editor: Editor | None
+
+
 class Decoding:
     """One batch of prompts on its way to the end. It has its first token once it is built."""
 
-    def __init__(
-        self, model: Model, flat: FlatModel, requests: Sequence[Request], options: Options, rules: Rules
-    ) -> None:
-        self._model, self._flat, self._rules, self._options = model, flat, rules, options
+    def __init__(self, job: Job, requests: Sequence[Request]) -> None:
+        self._job, self._model = job, job.model
         self._live = np.arange(len(requests))  # The request on each line of the state.
         self._results: dict[int, list[Continuation]] = {}
-        self._shards = axis_size(model.mesh, "data")
-        with own_mesh(model):
-            self._cache, self._search = self._read_prompts(requests)
-
-    def _read_prompts(self, requests: Sequence[Request]) -> tuple[loop.Layers, Search]:
-        model, flat, options = self._model, self._flat, self._options
-        search = _start(requests, self._lines_for(len(requests)), options, model.config)
-        lines, beams, capacity = search.tokens.shape
-
-        cache = empty_cache(model, lines, capacity * beams)
-        last_hidden = np.zeros((lines, model.config.hidden_size), np.float32)
-        rows = make_rows(model.config, [request.prompt for request in requests])
-        for packed, members, _ in pack(rows, model.config.max_length, shards=self._shards):
-            hidden, present = loop.read_prompts(flat, packed)
-            line = np.where(packed.rows >= 0, members[packed.rows], -1).astype(np.int32)
-            places = jax.device_put((line, packed.indices * beams))
-            cache = tuple(loop.store(layer, *places, new) for layer, new in zip(cache, present, strict=True))
-            last_hidden[members] = np.asarray(hidden)[: len(members)]
-        return cache, loop.first_token(flat, search, last_hidden, self._rules, options.mode)
+        self._shards = axis_size(job.model.mesh, "data")
+        search = _start(requests, self._lines_for(len(requests)), job.options, job.model.config)
+        prompts, shape = [request.prompt for request in requests], Shape(*search.tokens.shape)
+        with own_mesh(job.model):
+            self._cache, hidden = read_prompts(job.model, job.flat, prompts, shape, job.prefixes, job.editor)
+            edits = {name: edit for name, edit in self._edits(shape.lines, 1).items() if name.startswith("head.")}
+            self._search = loop.first_token(job.flat, search, hidden, job.rules, edits, job.options.mode)
 
     @property
     def done(self) -> bool:
         return bool(np.asarray(self._search.done).all())
 
     def advance(self, steps: int = _STEPS_PER_CALL) -> None:
+        job = self._job
         with own_mesh(self._model):
             steps = min(steps, self._fit())
+            lines, beams, capacity = self._search.tokens.shape
+            edits = self._edits(lines * beams, capacity * beams)
             self._cache, self._search = loop.advance(
-                self._flat, self._cache, self._search, self._rules, np.int32(steps), self._options.mode
+                job.flat, self._cache, self._search, job.rules, edits, np.int32(steps), job.options.mode
             )
 
     def results(self) -> list[list[Continuation]]:
         """For each request, its best continuations so far."""
-        tokens, lengths, scores, stopped = map(np.asarray, self._search.results)
-        starts = np.asarray(self._search.prompt_lengths)
+        found, starts = jax.tree.map(np.asarray, (self._search.results, self._search.prompt_lengths))
+
+        def continuation(line: int, beam: int) -> Continuation:
+            new = (line, beam, slice(starts[line], found.lengths[line, beam]))
+            ids, logprobs = found.tokens[new].tolist(), None
+            if (wanted := self._job.options.logprobs) is not None:
+                logprobs = listed(jax.tree.map(lambda x: x[new], found.logprobs), ids, wanted)
+            is_full = found.lengths[line, beam] == self._job.options.limit(int(starts[line]))
+            reason: Any = "stop" if found.stopped[line, beam] else "length" if is_full else "window"
+            return Continuation(ids, float(found.scores[line, beam]), reason, logprobs)
+
         for line, request in enumerate(self._live.tolist()):
-            self._results[request] = [
-                Continuation(
-                    tokens[line, beam, starts[line] : lengths[line, beam]].tolist(),
-                    float(scores[line, beam]),
-                    bool(stopped[line, beam]),
-                )
-                for beam in range(scores.shape[1])
-            ]
+            self._results[request] = [continuation(line, beam) for beam in range(found.scores.shape[1])]
         return [self._results[request] for request in sorted(self._results)]
+
+    def finish(self) -> None:
+        """Leave the first line's cache to later calls. There can be no further step."""
+        lines, beams, capacity = self._search.tokens.shape
+        length = int(np.asarray(self._search.prompt_lengths)[0])
+        # A step sums in another order than a prompt's pass, and int8's rounding would magnify that last bit.
+        if beams == 1 and self._model.dtype != "int8":
+            length = int(np.asarray(self._search.lengths)[0]) - 1  # The newest token has not been read.
+        fits = capacity * cache_bytes_per_token(self._model) <= BUDGET_BYTES
+        # A call that Ctrl-C cut short may have given its cache away.
+        is_whole = not any(array.is_deleted() for array in jax.tree.leaves(self._cache))
+        if self._job.editor is None and length >= SHORTEST and fits and is_whole:
+            with own_mesh(self._model):
+                layers = [layer if lines == beams == 1 else loop.first_line(layer, beams) for layer in self._cache]
+            self._job.prefixes.keep(Prefix(np.asarray(self._search.tokens)[0, 0, :length], tuple(layers)))
+        self._cache = ()
+
+    def _edits(self, rows: int, keys: int) -> Edits:
+        return {} if self._job.editor is None else self._job.editor.edits(rows, 1, keys)
 
     def _lines_for(self, requests: int) -> int:
         return self._shards * _power_of_two(-(-requests // self._shards))
@@ -144,7 +166,7 @@ class Decoding:
 
             def resize(x: Any) -> np.ndarray:
                 x = np.asarray(x)[kept]
-                return np.pad(x, ((0, 0), (0, 0), (0, wanted - capacity))) if x.ndim == 3 else x
+                return np.pad(x, [(0, (wanted - capacity) * (axis == 2)) for axis in range(x.ndim)])
 
             search = jax.tree.map(resize, self._search)
             self._search = jax.device_put(search._replace(done=np.arange(len(kept)) >= len(active)))
@@ -164,6 +186,7 @@ def _start(requests: Sequence[Request], lines: int, options: Options, config: Co
         streams[line] = (*divmod(int(options.seed), 2**32), index, sample)
     nothing = np.full((lines, beams), -np.inf, np.float32)
     zeros = np.zeros((lines, beams), np.int32)
+    logprobs = None if options.logprobs is None else Logprobs.blank(tokens.shape, options.logprobs, config.vocab_size)
     state: dict[str, Any] = {
         "tokens": tokens,
         "ancestry": np.zeros_like(tokens),
@@ -172,9 +195,10 @@ def _start(requests: Sequence[Request], lines: int, options: Options, config: Co
         "stop_states": zeros,
         "lengths": lengths,
         "prompt_lengths": lengths,
-        "limits": np.minimum(lengths + options.max_new_tokens, config.max_length).astype(np.int32),
+        "limits": np.minimum(list(map(options.limit, lengths.tolist())), config.max_length).astype(np.int32),
         "done": np.arange(lines) >= len(requests),
         "streams": streams,
-        "results": Results._make((tokens, zeros, nothing, zeros.astype(bool))),
+        "logprobs": logprobs,
+        "results": Results._make((tokens, zeros, nothing, zeros.astype(bool), logprobs)),
     }
     return Search(**state)

@@ -1,4 +1,4 @@
-"""The compiled programs of generation: the prompt in one pass, then some steps over a state.
+"""The compiled programs of generation: the first token after a prompt, then some steps over a state.
 
 A prompt has one line of the cache whatever its beams. Token `t` of beam `b` is stored at slot
 `t * beams + b`, the prompt's tokens as beam 0's, and each beam's mask picks out its own ancestors.
@@ -10,46 +10,31 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxformers.batching.packing import Packed
 from jaxformers.batching.running import FlatModel
 from jaxformers.decoding.beams import extend_beams
+from jaxformers.decoding.edits import Edits, over_beams
 from jaxformers.decoding.options import Mode
 from jaxformers.decoding.rules import Rules
 from jaxformers.decoding.search import Search, extend_single
 from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.tokens import Tokens
-from jaxformers.models.forward import (
-    run,
-    word_logits,
-)
+from jaxformers.models.forward import run, word_logits
 from jaxformers.models.model import Model
 
 Layers = tuple[LayerCache, ...]
 
 
-@jax.jit
-def read_prompts(flat: FlatModel, packed: Packed) -> tuple[Float[Array, "rows width"], Layers]:
-    """The last hidden state of each packed prompt, and the keys and values of all its tokens."""
-    result = run(flat.model, packed.tokens(), select="last")
-    return result.selected, result.cache
-
-
-@functools.partial(jax.jit, donate_argnames="layer")
-def store(layer: LayerCache, lines: Array, slots: Array, new: LayerCache) -> LayerCache:
-    return layer.write(lines, slots, new)
-
-
 @functools.partial(jax.jit, static_argnames="mode")
 def first_token(
-    flat: FlatModel, search: Search, hidden: Float[Array, "prompts width"], rules: Rules, mode: Mode
+    flat: FlatModel, search: Search, hidden: Float[Array, "prompts width"], rules: Rules, edits: Edits, mode: Mode
 ) -> Search:
-    logits = word_logits(flat.model, hidden)[:, None]
+    logits = word_logits(flat.model, hidden[:, None], hooks=edits)
     return _extend(search, jnp.broadcast_to(logits, (*search.scores.shape, logits.shape[-1])), rules, mode)
 
 
 @functools.partial(jax.jit, static_argnames="mode", donate_argnames="cache")
 def advance(
-    flat: FlatModel, cache: Layers, search: Search, rules: Rules, steps: Int[Array, ""], mode: Mode
+    flat: FlatModel, cache: Layers, search: Search, rules: Rules, edits: Edits, steps: Int[Array, ""], mode: Mode
 ) -> tuple[Layers, Search]:
     """Add up to `steps` tokens to each unfinished prompt."""
     model = flat.model
@@ -59,13 +44,13 @@ def advance(
 
     def step(state: tuple[Array, Layers, Search]) -> tuple[Array, Layers, Search]:
         taken, cache, search = state
-        logits, cache, search = _next_logits(model, cache, search)
+        logits, cache, search = _next_logits(model, cache, search, edits)
         return taken + 1, cache, _extend(search, logits, rules, mode)
 
     return jax.lax.while_loop(unfinished, step, (jnp.int32(0), cache, search))[1:]
 
 
-def _next_logits(model: Model, cache: Layers, search: Search) -> tuple[Array, Layers, Search]:
+def _next_logits(model: Model, cache: Layers, search: Search, edits: Edits) -> tuple[Array, Layers, Search]:
     """Feed each beam's newest token. The beams of one prompt go in side by side, as one short line."""
     prompts, beams, capacity = search.tokens.shape
     newest = jnp.broadcast_to(search.lengths[:, None] - 1, (prompts, beams))
@@ -80,14 +65,20 @@ def _next_logits(model: Model, cache: Layers, search: Search) -> tuple[Array, La
         row_count=prompts,
         ancestry=ancestry if beams > 1 else None,
     )
-    result = run(model, tokens, cache=cache, select="last")
-    return word_logits(model, result.hidden), result.cache, search._replace(ancestry=ancestry)
+    hooks = over_beams(edits)
+    result = run(model, tokens, cache=cache, select="last", hooks=hooks)
+    return word_logits(model, result.hidden, hooks=hooks), result.cache, search._replace(ancestry=ancestry)
 
 
 def _extend(search: Search, logits: Array, rules: Rules, mode: Mode) -> Search:
-    if mode == "beam":
-        return extend_beams(search, logits, rules)
-    return extend_single(search, logits, rules, draw=mode == "sample")
+    extend = extend_beams if mode.startswith("beam") else extend_single
+    return extend(search, logits, rules, draw=mode.endswith("sample"))
+
+
+@functools.partial(jax.jit, static_argnames="beams")
+def first_line(layer: LayerCache, beams: int) -> LayerCache:
+    """The slots of its first beam, which holds the prompt."""
+    return jax.tree.map(lambda x: x[:1, ::beams], layer)
 
 
 @functools.partial(jax.jit, static_argnames="slots")

@@ -1,14 +1,16 @@
 """Generation options, under transformers' names, and their checks."""
 
 import dataclasses
+import math
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from jaxformers.decoding.logprobs import MOST_ALTERNATIVES
 from jaxformers.errors import InputError, check_choice, check_integer, check_number, suggest
 from jaxformers.models.config import Config
 
-Mode = Literal["greedy", "sample", "beam"]
+Mode = Literal["greedy", "sample", "beam", "beam-sample"]
 
 _MOST_BEAMS = 256
 _MOST_SEQUENCES = 100_000
@@ -22,8 +24,11 @@ _OTHER_NAMES = {
     "stop_sequences": "stop_strings",
     "n": "num_return_sequences",
     "beam_size": "num_beams",
+    "logit_bias": "sequence_bias",
+    "top_logprobs": "logprobs",
 }
-_SAMPLING_ONLY = ("temperature", "top_k", "top_p", "seed")
+_CHECKPOINT_ONLY = ("max_length", "min_length", "renormalize_logits")
+_SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p", "seed")
 _BEAMS_ONLY = ("length_penalty", "early_stopping")
 
 
@@ -35,68 +40,117 @@ class Options:
     temperature: float = 1.0
     top_k: int = 50
     top_p: float = 1.0
+    min_p: float = 0.0
     seed: int = 0
     num_beams: int = 1
     num_return_sequences: int = 1
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
     no_repeat_ngram_size: int = 0
     suppress_tokens: tuple[int, ...] = ()
     bad_words_ids: tuple[tuple[int, ...], ...] = ()
+    sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = ()
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: tuple[int, ...] = ()
     eos_token_id: tuple[int, ...] = ()
     stop_strings: tuple[str, ...] = ()
+    logprobs: int | None = None
+    max_length: int = 2**30
+    """Unlike `max_new_tokens`, it counts the prompt. So does `min_length`."""
+    min_length: int = 0
+    renormalize_logits: bool = False
 
     @property
     def mode(self) -> Mode:
-        return "sample" if self.do_sample else "beam" if self.num_beams > 1 else "greedy"
+        if self.num_beams > 1:
+            return "beam-sample" if self.do_sample else "beam"
+        return "sample" if self.do_sample else "greedy"
+
+    def limit(self, prompt_length: int) -> int:
+        """The length at which a text ends, if the model's window lasts."""
+        return min(prompt_length + self.max_new_tokens, self.max_length)
 
 
-def parse_options(given: Mapping[str, Any], config: Config) -> Options:
-    """Check what a user asked for. None leaves an option at its default, but turns `top_k` and the end token off."""
+def parse_options(given: Mapping[str, Any], config: Config, saved: Mapping[str, Any]) -> Options:
+    """Check what a user asked for, over the checkpoint's `saved` settings.
+
+    None leaves an option at our default, but turns `top_k` and the end token off.
+    """
     defaults = dataclasses.asdict(Options())
-    if unknown := given.keys() - defaults.keys():
+    offered = [name for name in defaults if name not in _CHECKPOINT_ONLY]
+    if unknown := given.keys() - offered:
         name = min(unknown)
-        mend = f" Use {_OTHER_NAMES[name]}." if name in _OTHER_NAMES else suggest(name, [*defaults, "control_code"])
+        others = [*offered, "control_code", "replace"]
+        mend = f" Use {_OTHER_NAMES[name]}." if name in _OTHER_NAMES else suggest(name, others)
         raise InputError(f"There is no generation option {name!r}.{mend}")
     defaults |= {"eos_token_id": config.eos_token_ids, "seed": secrets.randbits(63)}
     off = {name: value for name, value in (("top_k", 0), ("eos_token_id", ())) if name in given}
-    values: dict[str, Any] = defaults | off | {name: value for name, value in given.items() if value is not None}
+    stated = {name: value for name, value in given.items() if value is not None}
+    values: dict[str, Any] = {**defaults, **saved, **off, **stated}
+    if "max_length" in saved:
+        values["max_new_tokens"] = check_integer("max_length", saved["max_length"], 2, 2**30) - 1
 
-    for name, least in (
-        ("max_new_tokens", 1),
-        ("top_k", 0),
-        ("no_repeat_ngram_size", 0),
-    ):
-        values[name] = check_integer(name, values[name], least, 2**30)
-    values["num_return_sequences"] = check_integer(
-        "num_return_sequences", values["num_return_sequences"], 1, _MOST_SEQUENCES
-    )
-    check_integer("min_new_tokens", values["min_new_tokens"], 0, values["max_new_tokens"])
+    _check_numbers(values, config, min_is_saved="min_new_tokens" in saved)
+    options = Options(**values | _with_ids_checked(values, config))
+    changed = {name for name in stated if getattr(options, name) != defaults[name]}
+    _check_together(options, changed, config)
+    return options
+
+
+def _check_numbers(values: dict[str, Any], config: Config, min_is_saved: bool) -> None:
+    for name, least in (("max_new_tokens", 1), ("min_length", 0), ("top_k", 0), ("no_repeat_ngram_size", 0)):
+        check_integer(name, values[name], least, 2**30)
+    check_integer("num_return_sequences", values["num_return_sequences"], 1, _MOST_SEQUENCES)
+    check_integer("min_new_tokens", values["min_new_tokens"], 0, 2**30 if min_is_saved else values["max_new_tokens"])
     check_integer("num_beams", values["num_beams"], 1, min(_MOST_BEAMS, config.vocab_size // 2))
     check_integer("seed", values["seed"], 0, 2**64 - 1)
+    if values["logprobs"] is not None:
+        check_integer("logprobs", values["logprobs"], 0, MOST_ALTERNATIVES)
     if check_number("temperature", values["temperature"]) == 0:
         raise InputError(
-            "temperature=0 would be greedy search, which is the default. Leave out temperature and do_sample."
+            "temperature=0 would be greedy search, which is the default. Leave out temperature and do_sample, "
+            "or give do_sample=False if the checkpoint's own settings sample."
         )
     check_number("temperature", values["temperature"], above=0)
     check_number("repetition_penalty", values["repetition_penalty"], above=0)
     check_number("top_p", values["top_p"], above=0, most=1)
+    if check_number("min_p", values["min_p"], most=1) < 0:
+        raise InputError(f"min_p={values['min_p']} is out of range. Give a number from 0 to 1.")
+    for name in ("presence_penalty", "frequency_penalty"):
+        check_number(name, values[name], above=-1e6, most=1e6)
     check_number("length_penalty", values["length_penalty"], above=-10, most=10)
     check_choice("do_sample", values["do_sample"], (True, False))
+    check_choice("renormalize_logits", values["renormalize_logits"], (True, False))
     check_choice("early_stopping", values["early_stopping"], (True, False, "never"))
 
-    eos = values["eos_token_id"]
-    values["eos_token_id"] = _ids("eos_token_id", eos if hasattr(eos, "__len__") else [eos], config)
-    values["suppress_tokens"] = _ids("suppress_tokens", values["suppress_tokens"], config)
+
+def _with_ids_checked(values: dict[str, Any], config: Config) -> dict[str, Any]:
+    """The options that hold ids or texts, as tuples."""
+    found: dict[str, Any] = {name: int(values[name]) for name in ("max_new_tokens", "num_return_sequences")}
+    for name in ("eos_token_id", "forced_eos_token_id"):
+        found[name] = _ids(name, values[name] if hasattr(values[name], "__len__") else [values[name]], config)
+    if values["forced_bos_token_id"] is not None:
+        check_integer("forced_bos_token_id", values["forced_bos_token_id"], 0, config.vocab_size - 1)
+    found["suppress_tokens"] = _ids("suppress_tokens", values["suppress_tokens"], config)
     words = _listed("bad_words_ids", values["bad_words_ids"])
-    values["bad_words_ids"] = tuple(_ids("Each word of bad_words_ids", word, config) for word in words)
+    found["bad_words_ids"] = tuple(_ids("Each word of bad_words_ids", word, config) for word in words)
+    found["sequence_bias"] = _biases(values["sequence_bias"], config)
     stops = values["stop_strings"]
-    values["stop_strings"] = tuple([stops] if isinstance(stops, str) else _listed("stop_strings", stops))
-    options = Options(**values)
-    changed = {name for name in given if given[name] is not None and values[name] != defaults[name]}
-    _check_together(options, changed, config)
-    return options
+    found["stop_strings"] = tuple([stops] if isinstance(stops, str) else _listed("stop_strings", stops))
+    return found
+
+
+def _biases(given: Any, config: Config) -> tuple[tuple[tuple[int, ...], float], ...]:
+    biases = {}
+    for pair in given.items() if isinstance(given, Mapping) else _listed("sequence_bias", given):
+        if not (isinstance(pair, list | tuple) and len(pair) == 2 and hasattr(pair[0], "__len__") and len(pair[0])):
+            raise InputError(f"sequence_bias holds {pair!r:.60}. Give runs of ids with a bias: [[[13, 198], -2.5]].")
+        bias = pair[1] if pair[1] == -math.inf else check_number("A bias", pair[1], above=-1e30, most=1e30)
+        biases[_ids("Each run of sequence_bias", pair[0], config)] = bias
+    return tuple(biases.items())
 
 
 def _listed(name: str, values: Any) -> Sequence[Any]:
@@ -111,16 +165,14 @@ def _ids(name: str, values: Any, config: Config) -> tuple[int, ...]:
 
 
 def _check_together(options: Options, changed: set[str], config: Config) -> None:
-    if options.do_sample and options.num_beams > 1:
-        raise InputError("do_sample=True does not work with num_beams above 1. Choose sampling or beams.")
     if not options.do_sample and (idle := changed.intersection(_SAMPLING_ONLY)):
         raise InputError(f"{min(idle)} applies to sampling only. Add do_sample=True, or leave it out.")
     if options.num_beams == 1 and (idle := changed.intersection(_BEAMS_ONLY)):
         raise InputError(f"{min(idle)} applies to beam search only. Add num_beams=4, or leave it out.")
-    if not options.do_sample and options.num_return_sequences > options.num_beams:
+    if options.mode != "sample" and options.num_return_sequences > options.num_beams:
         raise InputError(
             f"num_return_sequences={options.num_return_sequences} is above num_beams={options.num_beams}. "
-            "Use more beams, or do_sample=True."
+            "Use more beams, or do_sample=True and no beams."
         )
     if not all(options.bad_words_ids):
         raise InputError("bad_words_ids holds an empty word. Give each at least one id.")

@@ -1,7 +1,7 @@
 """Rules that change the scores of the next token.
 
-Every option is an array here, so a new value never compiles a new program, and a rule that is off
-costs next to nothing.
+Every option is an array here, so a new value never compiles a new program. A usual rule that is off costs next to
+nothing, and the others are left out of a program until they are used.
 """
 
 from collections.abc import Sequence
@@ -19,13 +19,32 @@ from jaxformers.kernels import indexed_fill, penalize_previous_tokens
 NO_TOKEN = -1
 
 
+class Biases(NamedTuple):
+    words: Int[Array, "words longest"]
+    """Backwards, as in `Rules.banned_words`."""
+    amounts: Float[Array, " words"]
+
+
+class Penalties(NamedTuple):
+    presence: Float[Array, ""]
+    frequency: Float[Array, ""]
+
+
+class Forced(NamedTuple):
+    second: Int[Array, ""]
+    last: Int[Array, " ends"]
+
+
 class Rules(NamedTuple):
     temperature: Float[Array, ""]
     top_k: Int[Array, ""]
     top_p: Float[Array, ""]
+    min_p: Float[Array, ""]
     repetition_penalty: Float[Array, ""]
     ngram_size: Int[Array, ""]
     min_new_tokens: Int[Array, ""]
+    min_length: Int[Array, ""]
+    renormalizes: Bool[Array, ""]
     length_penalty: Float[Array, ""]
     stop_when_full: Bool[Array, ""]
     never_stop_early: Bool[Array, ""]
@@ -33,32 +52,49 @@ class Rules(NamedTuple):
     banned_tokens: Int[Array, " banned"]
     banned_words: Int[Array, "words longest"]
     """Each word backwards: its last token, then the tokens that must come before it."""
+    biases: Biases | None
+    penalties: Penalties | None
+    forced: Forced | None
     stops: Stops | None
 
 
 def make_rules(options: Options, stops: Stops | None) -> Rules:
     # As in transformers, bad_words_ids cannot ban an end token.
     words = [word for word in options.bad_words_ids if len(word) > 1 or word[0] not in options.eos_token_id]
-    phrases = [word[::-1] for word in words if len(word) > 1]
-    longest = _room_for(max(map(len, phrases), default=0))
     banned = [*options.suppress_tokens, *(word[0] for word in words if len(word) == 1)]
-    filled_phrases = [[*phrase, *[NO_TOKEN] * (longest - len(phrase))] for phrase in _padded(phrases, ())]
     rules: dict[str, Any] = {
         "temperature": np.float32(options.temperature),
         "top_k": np.int32(options.top_k or 2**30),
         "top_p": np.float32(options.top_p),
+        "min_p": np.float32(options.min_p),
         "repetition_penalty": np.float32(options.repetition_penalty),
         "ngram_size": np.int32(options.no_repeat_ngram_size),
         "min_new_tokens": np.int32(options.min_new_tokens),
+        "min_length": np.int32(options.min_length),
+        "renormalizes": np.bool_(options.renormalize_logits),
         "length_penalty": np.float32(options.length_penalty),
         "stop_when_full": np.bool_(options.early_stopping not in (False, "never")),
         "never_stop_early": np.bool_(options.early_stopping == "never"),
         "end_tokens": np.array(options.eos_token_id or [NO_TOKEN], np.int32),
         "banned_tokens": np.array(_padded(banned), np.int32),
-        "banned_words": np.array(filled_phrases, np.int32),
+        "banned_words": _backwards([word for word in words if len(word) > 1]),
+        **dict.fromkeys(("biases", "penalties", "forced")),
         "stops": stops,
     }
+    if options.sequence_bias:
+        runs, amounts = zip(*options.sequence_bias, strict=True)
+        rules["biases"] = Biases._make((_backwards(runs), np.array(_padded(amounts, 0), np.float32)))
+    if options.presence_penalty or options.frequency_penalty:
+        rules["penalties"] = Penalties._make(map(np.float32, (options.presence_penalty, options.frequency_penalty)))
+    if options.forced_bos_token_id is not None or options.forced_eos_token_id:
+        second = NO_TOKEN if options.forced_bos_token_id is None else options.forced_bos_token_id
+        rules["forced"] = Forced._make((np.int32(second), np.array(_padded(options.forced_eos_token_id), np.int32)))
     return jax.device_put(Rules(**rules))
+
+
+def _backwards(words: Sequence[Sequence[int]]) -> np.ndarray:
+    longest = _room_for(max(map(len, words), default=0))
+    return np.array([[*word[::-1], *[NO_TOKEN] * (longest - len(word))] for word in _padded(words, ())], np.int32)
 
 
 def _room_for(count: int) -> int:
@@ -78,18 +114,42 @@ def apply_rules(
     tokens: Int[Array, " capacity"],
     length: Int[Array, ""],
     new_tokens: Int[Array, ""],
+    limit: Int[Array, ""],
     rules: Rules,
 ) -> Float[Array, " vocab"]:
-    """The scores for what follows `tokens[:length]`, of which the last `new_tokens` were generated."""
-    real = jnp.arange(len(tokens)) < length
-    scores = penalize_previous_tokens(scores, tokens, rules.repetition_penalty, real)
+    """The scores for what follows `tokens[:length]`, of which the last `new_tokens` were generated.
+
+    The rules apply in transformers' order. `limit` is the length at which the text will end.
+    """
+    places = jnp.arange(len(tokens))
+    if rules.biases is not None:
+        completed = completing_word(tokens, length, rules.biases.words)
+        scores = scores.at[completed].add(rules.biases.amounts, mode="drop", wrap_negative_indices=False)
+    scores = penalize_previous_tokens(scores, tokens, rules.repetition_penalty, places < length)
+    if rules.penalties is not None:
+        generated = jnp.where((places >= length - new_tokens) & (places < length), tokens, NO_TOKEN)
+        scores = _penalized(scores, generated, rules.penalties)
+    too_short = (new_tokens < rules.min_new_tokens) | (length < rules.min_length)
     banned = [
         rules.banned_tokens,
-        jnp.where(new_tokens < rules.min_new_tokens, rules.end_tokens, NO_TOKEN),
+        jnp.where(too_short, rules.end_tokens, NO_TOKEN),
         repeating_ngram(tokens, length, rules.ngram_size),
         completing_word(tokens, length, rules.banned_words),
     ]
-    return indexed_fill(scores, -jnp.inf, jnp.concatenate(banned))
+    scores = indexed_fill(scores, -jnp.inf, jnp.concatenate(banned))
+    return scores if rules.forced is None else _forced(scores, length, limit, rules.forced)
+
+
+def _penalized(scores: Array, generated: Int[Array, " capacity"], penalties: Penalties) -> Array:
+    counts = jnp.zeros_like(scores).at[generated].add(1, mode="drop", wrap_negative_indices=False)
+    return scores - penalties.frequency * counts - penalties.presence * jnp.minimum(counts, 1)
+
+
+def _forced(scores: Array, length: Array, limit: Array, forced: Forced) -> Array:
+    is_last = (length == limit - 1) & (forced.last[0] != NO_TOKEN)
+    is_second = (length == 1) & (forced.second != NO_TOKEN)
+    only = indexed_fill(jnp.full_like(scores, -jnp.inf), 0, jnp.where(is_last, forced.last, forced.second))
+    return jnp.where(is_last | is_second, only, scores)
 
 
 def repeating_ngram(

@@ -1,8 +1,8 @@
-"""Drawing a token with temperature, top-k and top-p, without ever sorting the vocabulary."""
+"""Drawing a token with temperature, top-k, top-p and min-p, without ever sorting the vocabulary."""
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxformers.decoding.rules import Rules
 
@@ -25,13 +25,19 @@ def sample(scores: Float[Array, "rows vocab"], uniform: Float[Array, " rows"], r
     return jax.lax.cond(rules.top_k <= _SHORTLIST, from_shortlist, from_all)
 
 
+def may_be_drawn(scores: Float[Array, "rows vocab"], least: int, rules: Rules) -> Bool[Array, "rows vocab"]:
+    """What the filters leave, but never fewer than the `least` best."""
+    return (_filtered_weights(scores, rules) > 0) | (scores >= jax.lax.top_k(scores, least)[0][:, -1:])
+
+
 def _filtered_weights(scores: Float[Array, "rows count"], rules: Rules) -> Float[Array, "rows count"]:
-    """Unnormalised probabilities, zero outside the top k and then outside the nucleus."""
+    """Unnormalised probabilities, zero outside the top k, then outside the nucleus, then below `min_p`."""
     below_best = scores - scores.max(-1, keepdims=True)
     weights = jnp.exp(below_best / jnp.maximum(rules.temperature, jnp.finfo(jnp.float32).tiny))
     top_k = jnp.full(len(scores), rules.top_k, jnp.float32)
     weights = _keep_largest(weights, jnp.ones_like(weights), top_k, rules.top_k < scores.shape[-1])
-    return _keep_largest(weights, weights, rules.top_p * weights.sum(-1), rules.top_p < 1)
+    weights = _keep_largest(weights, weights, rules.top_p * weights.sum(-1), rules.top_p < 1)
+    return jnp.where(weights >= rules.min_p, weights, 0)  # The best has a weight of 1.
 
 
 def _keep_largest(weights: Array, amounts: Array, needed: Array, enabled: Array) -> Array:

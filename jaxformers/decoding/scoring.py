@@ -9,10 +9,7 @@ from jaxtyping import Array, Float
 from jaxformers.batching.packing import Packed
 from jaxformers.batching.running import FlatModel
 from jaxformers.kernels import logsumexp
-from jaxformers.models.forward import (
-    run,
-    word_logits,
-)
+from jaxformers.models.forward import run, word_logits
 
 # Logits exist for this many tokens at a time: all of CTRL's for one line would take half a gigabyte.
 _TOKENS_AT_ONCE = 128

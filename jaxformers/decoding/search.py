@@ -1,11 +1,13 @@
 """The state of a batch of prompts, and how greedy search and sampling add one token to it."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jaxformers.decoding.logprobs import Logprobs
 from jaxformers.decoding.rules import Rules, apply_rules
 from jaxformers.decoding.sampling import sample
 from jaxformers.decoding.stopping import STOPPED
@@ -20,6 +22,7 @@ class Results(NamedTuple):
     scores: Float[Array, "prompts beams"]
     stopped: Bool[Array, "prompts beams"]
     """Ended by an end token or a stop string, rather than by length."""
+    logprobs: Logprobs | None
 
 
 class Search(NamedTuple):
@@ -36,6 +39,7 @@ class Search(NamedTuple):
     done: Bool[Array, " prompts"]
     streams: UInt32[Array, "prompts 4"]
     """What a row's random numbers depend on: the seed's two halves, the prompt's index and the sample's."""
+    logprobs: Logprobs | None
     results: Results
 
     @property
@@ -44,15 +48,19 @@ class Search(NamedTuple):
 
 
 def ruled(search: Search, scores: Float[Array, "prompts beams vocab"], rules: Rules) -> Array:
-    over_beams = jax.vmap(apply_rules, (0, 0, None, None, None))
-    return jax.vmap(over_beams, (0, 0, 0, 0, None))(scores, search.tokens, search.lengths, search.new_tokens, rules)
+    over_beams = jax.vmap(apply_rules, (0, 0, None, None, None, None))
+    over_prompts = jax.vmap(over_beams, (0, 0, 0, 0, 0, None))
+    return over_prompts(scores, search.tokens, search.lengths, search.new_tokens, search.limits, rules)
 
 
-def appended(
-    search: Search, tokens: Int[Array, "prompts beams capacity"], chosen: Int[Array, "prompts beams"]
-) -> Array:
-    at_end = (jnp.arange(tokens.shape[-1])[None] == search.lengths[:, None]) & ~search.done[:, None]
-    return jnp.where(at_end[:, None], chosen[..., None], tokens)
+def appended(search: Search, held: Any, added: Any) -> Any:
+    """Arrays of [prompts, beams, capacity, ...], with [prompts, beams, ...] put at each unfinished prompt's end."""
+    at_end = (jnp.arange(search.tokens.shape[-1])[None] == search.lengths[:, None]) & ~search.done[:, None]
+
+    def append(old: Array, new: Array) -> Array:
+        return jnp.where(jnp.expand_dims(at_end, (1, *range(3, old.ndim))), new[:, :, None], old)
+
+    return jax.tree.map(append, held, added)
 
 
 def check_stops(states: Array, chosen: Array, rules: Rules) -> tuple[Array, Array]:
@@ -65,11 +73,18 @@ def check_stops(states: Array, chosen: Array, rules: Rules) -> tuple[Array, Arra
 def extend_single(search: Search, logits: Float[Array, "prompts 1 vocab"], rules: Rules, draw: bool) -> Search:
     scores = ruled(search, logits, rules)[:, 0]
     if draw:
-        chosen = sample(scores, jax.vmap(_uniform)(search.streams, search.new_tokens), rules)[:, None]
+        chosen = sample(
+            scores, jax.vmap(functools.partial(jax.random.uniform, dtype=jnp.float32))(step_keys(search)), rules
+        )[:, None]
     else:
         chosen = _best(scores)
     log_probability = jnp.take_along_axis(logits[:, 0], chosen, -1) - logsumexp(logits)
     stop_states, stopped = check_stops(search.stop_states, chosen, rules)
+
+    logprobs = search.logprobs
+    if logprobs is not None:
+        added = logprobs.of_step(logits - logsumexp(logits)[..., None], jnp.zeros_like(chosen), chosen)
+        logprobs = appended(search, logprobs, added)
 
     active = ~search.done
     lengths = search.lengths + active.astype(jnp.int32)
@@ -78,6 +93,7 @@ def extend_single(search: Search, logits: Float[Array, "prompts 1 vocab"], rules
         lengths=lengths[:, None],
         scores=search.scores + jnp.where(active[:, None], log_probability, 0),
         stopped=search.results.stopped | (stopped & active[:, None]),
+        logprobs=logprobs,
     )
     return search._replace(
         tokens=results.tokens,
@@ -85,6 +101,7 @@ def extend_single(search: Search, logits: Float[Array, "prompts 1 vocab"], rules
         stop_states=stop_states,
         lengths=lengths,
         done=search.done | stopped[:, 0] | (lengths >= search.limits),
+        logprobs=logprobs,
         results=results,
     )
 
@@ -95,8 +112,13 @@ def _best(scores: Float[Array, "rows vocab"]) -> Int[Array, "rows 1"]:
     return jnp.where(scores < scores.max(-1, keepdims=True), jnp.inf, ids).min(-1, keepdims=True).astype(jnp.int32)
 
 
-def _uniform(stream: UInt32[Array, "4"], step: Int[Array, ""]) -> Float[Array, ""]:
-    key = jax.random.wrap_key_data(stream[:2], impl="threefry2x32")
-    for part in (stream[2], stream[3], step):
-        key = jax.random.fold_in(key, part)
-    return jax.random.uniform(key, dtype=jnp.float32)
+def step_keys(search: Search) -> Array:
+    """Each prompt's random key for its next token."""
+
+    def key_for(stream: UInt32[Array, "4"], step: Int[Array, ""]) -> Array:
+        key = jax.random.wrap_key_data(stream[:2], impl="threefry2x32")
+        for part in (stream[2], stream[3], step):
+            key = jax.random.fold_in(key, part)
+        return key
+
+    return jax.vmap(key_for)(search.streams, search.new_tokens)

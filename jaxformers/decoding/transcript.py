@@ -1,7 +1,7 @@
 """Turning generated tokens into text, piece by piece, so that a stream joins to the one-shot text."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from jaxformers.text.tokenizer import Tokenizer, codec_of
 
@@ -9,8 +9,12 @@ from jaxformers.text.tokenizer import Tokenizer, codec_of
 class Transcript:
     """Holds back whatever later tokens could still change: half a character, or the start of a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, end_tokens: Sequence[int], stop_strings: Sequence[str]) -> None:
-        self._codec, self._end_tokens, self._stops = codec_of(tokenizer), end_tokens, stop_strings
+    def __init__(
+        self, tokenizer: Tokenizer, unspelt: Collection[int], stop_strings: Sequence[str], begins_text: bool = False
+    ) -> None:
+        """`begins_text` is for a reply, which continues no text and so needs no space before it."""
+        self._codec, self._unspelt, self._stops = codec_of(tokenizer), unspelt, stop_strings
+        self._drops_space = begins_text and self._codec.pipeline.drops_first_space
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held, self._stopped = "", False
 
@@ -18,7 +22,9 @@ class Transcript:
         """The text that is settled by these further tokens."""
         if self._stopped:
             return ""
-        spelt = b"".join(self._codec.spelling(token) for token in token_ids if token not in self._end_tokens)
+        spelt = b"".join(self._codec.spelling(token) for token in token_ids if token not in self._unspelt)
+        if self._drops_space and spelt:
+            spelt, self._drops_space = spelt.removeprefix(b" "), False
         text = self._held + self._decoder.decode(spelt, final)
         found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
         self._stopped = bool(found)

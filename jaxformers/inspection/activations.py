@@ -1,7 +1,7 @@
 """Reading and changing named activations, through the hooks that every forward pass offers."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -15,9 +15,8 @@ from jaxformers.models.heads import LanguageHead
 from jaxformers.models.inputs import check_inputs
 from jaxformers.models.model import Model, Output, run_padded, with_automatic_axes
 from jaxformers.models.patterns import matching
+from jaxformers.models.replacements import Replacement, replaced, replacements_by_name
 from jaxformers.models.weights import check_model
-
-Replacement = ArrayLike | Callable[[Array], Array]
 
 
 def activation_names(model: Model, pattern: str = "*") -> list[str]:
@@ -58,13 +57,8 @@ def probe(
     (1, 12, 2, 2)
     """
     names = activation_names(model)
-    if not isinstance(replace, Mapping | None):
-        raise InputError(f"replace is a {type(replace).__name__}. Give a dict from names to values or functions.")
     captured = matching(capture, names, "activation")
-    changes: dict[str, list[Replacement]] = {name: [] for name in captured}
-    for pattern, replacement in (replace or {}).items():
-        for name in matching(pattern, names, "activation"):
-            changes.setdefault(name, []).append(replacement)
+    changes: dict[str, list[Replacement]] = {name: [] for name in captured} | replacements_by_name(replace, names)
     inputs = check_inputs(model.config, input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, None)
     batched = input_ids is None or jnp.asarray(input_ids).ndim > 1
 
@@ -72,10 +66,7 @@ def probe(
         seen = {}
 
         def hook(name: str, x: Array) -> Array:
-            x = x if batched else x[0]
-            for replacement in changes[name]:
-                x = _replaced(name, x, replacement)
-            seen[name] = x
+            x = seen[name] = replaced(name, x if batched else x[0], changes[name])
             return x if batched else x[None]
 
         output = run_padded(model, inputs, key=key, hooks={name: functools.partial(hook, name) for name in changes})
@@ -85,18 +76,6 @@ def probe(
     if not batched:
         output = jax.tree.map(lambda x: x[0], output)
     return output, Captured(zip(captured, activations, strict=True))
-
-
-def _replaced(name: str, x: Array, replacement: Replacement) -> Array:
-    new = replacement(x) if callable(replacement) else replacement
-    if new is None:
-        raise InputError(f"The replacement for {name} is None. Give an array, or a function that returns one.")
-    new = jnp.asarray(new, x.dtype)
-    if new.ndim > x.ndim or any(
-        size not in (1, full) for size, full in zip(new.shape[::-1], x.shape[::-1], strict=False)
-    ):
-        raise InputError(f"The replacement for {name} has shape {new.shape}. Give one that broadcasts to {x.shape}.")
-    return jnp.broadcast_to(new, x.shape)
 
 
 def logit_lens(model: Model, hidden: Float[ArrayLike, "*rows width"]) -> Float[Array, "*rows vocab"]:

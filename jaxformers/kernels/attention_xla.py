@@ -18,7 +18,7 @@ RelativeBias = Float[Array, "heads distances"]
 _FULL = jax.lax.Precision.HIGHEST
 # Up to this length, all the scores of a head take 4 MB. Longer rows go a block of queries at a time.
 _LONGEST_AT_ONCE = 1024
-_BLOCK = 128
+_BLOCK = 64
 
 
 def attend(
@@ -96,9 +96,14 @@ def bias_by_pair(bias: RelativeBias | None, distances: Int[Array, "batch queries
 
 
 def attention_weights(
-    query: Queries, key: Keys, visible: Bool[Array, "batch queries keys"], scale: float, bias: Weights | None
+    query: Queries,
+    key: Keys,
+    visible: Bool[Array, "batch queries keys"],
+    scale: float,
+    bias: Weights | None,
+    edit: Callable[[Weights], Weights] | None = None,
 ) -> Weights:
-    """In float32, whatever the type of the operands."""
+    """In float32, whatever the type of the operands. `edit` may change the scores, but cannot show a hidden key."""
     batch, queries, heads, depth = query.shape
     kv_heads = key.shape[2]
     grouped = query.reshape(batch, queries, kv_heads, heads // kv_heads, depth)
@@ -109,7 +114,10 @@ def attention_weights(
     if bias is not None:
         scores += bias
     # Masking by selection, with a finite floor, keeps a fully masked row and its gradient finite.
-    scores = jnp.where(visible[:, None], scores, jnp.finfo(scores.dtype).min)
+    floor = jnp.finfo(scores.dtype).min
+    scores = jnp.where(visible[:, None], scores, floor)
+    if edit is not None:
+        scores = jnp.where(visible[:, None], jnp.maximum(edit(scores), floor / 2), floor)
     return jnp.where(visible.any(-1)[:, None, :, None], jax.nn.softmax(scores), 0)
 
 

@@ -14,6 +14,7 @@ from jaxformers.kernels.matrices import Weight, as_matrix
 
 # With more rows than this, XLA's own CPU product is as fast or faster: see benchmarks/measures/kernels.py.
 _NATIVE_ROWS = {"float32": 512, "bfloat16": 32}
+_MANY_ROWS = 2048
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "implementation"))
@@ -39,6 +40,12 @@ def linear(
 
 
 def _reference(x: Array, weight: Weight, bias: Array | None, *, activation: str) -> Array:
-    y = as_matrix(weight).multiply(x.reshape(-1, x.shape[-1]))
-    y = ACTIVATIONS[activation](y if bias is None else y + bias[None])
+    rows = x.reshape(-1, x.shape[-1])
+    y = as_matrix(weight).multiply(rows)
+    if bias is not None and isinstance(rows.shape[0], int) and rows.shape[0] > _MANY_ROWS:
+        # On a CPU, XLA spells the bias out for every row. Unless that waits for `x`, it does so for all layers at once.
+        y += bias[None] + 0 * jax.lax.stop_gradient(rows[:, :1]).astype(jnp.float32)
+    elif bias is not None:
+        y += bias[None]
+    y = ACTIVATIONS[activation](y)
     return y.reshape(*x.shape[:-1], weight.shape[0])

@@ -1,4 +1,4 @@
-"""Layer normalisation, with the residual sum that precedes it."""
+"""Layer and RMS normalisation, with the residual sum that precedes them."""
 
 import functools
 
@@ -11,7 +11,7 @@ from jaxformers.kernels.cpu import calls
 from jaxformers.kernels.gpu.cards import PallasKernel
 
 
-@functools.partial(jax.jit, static_argnames=("epsilon", "implementation"))
+@functools.partial(jax.jit, static_argnames=("epsilon", "centres", "implementation"))
 def layer_norm(
     x: Float[Array, "*rows width"],
     scale: Float[Array, " width"],
@@ -19,19 +19,22 @@ def layer_norm(
     residual: Float[Array, "*rows width"] | None = None,
     *,
     epsilon: float,
+    centres: bool = True,
     implementation: Implementation | None = None,
 ) -> Float[Array, "*rows width"]:
-    """Normalise `x + residual` along the last axis."""
-    reference, native = (functools.partial(run, epsilon=epsilon) for run in (_reference, calls.layer_norm))
-    pallas = PallasKernel("layer_norm", {"epsilon": epsilon})
+    """Normalise `x + residual` along the last axis. An RMS norm is one that does not centre."""
+    reference, native = (
+        functools.partial(run, epsilon=epsilon, centres=centres) for run in (_reference, calls.layer_norm)
+    )
+    pallas = PallasKernel("layer_norm", {"epsilon": epsilon}) if centres else None
     operands = (x, scale.astype(x.dtype), bias.astype(x.dtype), residual)
     return dispatch(implementation, reference, *operands, native=native, pallas=pallas)
 
 
-def _reference(x: Array, scale: Array, bias: Array, residual: Array | None, *, epsilon: float) -> Array:
+def _reference(x: Array, scale: Array, bias: Array, residual: Array | None, *, epsilon: float, centres: bool) -> Array:
     if residual is not None:
         x = x + residual
     # The mean goes first: E[x²] - E[x]² loses every digit of a row whose mean dwarfs its spread.
-    centred = x - x.mean(-1, keepdims=True)
+    centred = x - x.mean(-1, keepdims=True) if centres else x
     normed = centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + epsilon)
     return normed * jnp.broadcast_to(scale, x.shape) + jnp.broadcast_to(bias, x.shape)

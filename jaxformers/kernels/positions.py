@@ -1,7 +1,5 @@
 """Ways to tell a model where its tokens stand that need no table of positions."""
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -12,27 +10,6 @@ def sinusoids(positions: Int[Array, "batch length"], width: int) -> Float[Array,
     rates = (10000.0 ** (-np.arange(0, width, 2) / width)).astype(np.float32)
     angles = positions[..., None].astype(jnp.float32) * rates[None, None]
     return jnp.concatenate([jnp.sin(angles), jnp.cos(angles[..., : width // 2])], -1)
-
-
-class Rotation(NamedTuple):
-    """Rotary positions (Su et al., 2021): channel `i` of a head turns together with channel `i + depth / 2`."""
-
-    cos: Float[Array, "batch length 1 half_depth"]
-    sin: Float[Array, "batch length 1 half_depth"]
-
-    @classmethod
-    def at(cls, positions: Int[Array, "batch length"], base: float, depth: int) -> "Rotation":
-        # Rounded at the steps where transformers rounds: thousands of tokens in, a rate's last bit shows.
-        exponents = np.arange(0, depth, 2, dtype=np.float32) / np.float32(depth)
-        rates = 1 / (base ** exponents.astype(np.float64)).astype(np.float32)
-        angles = positions[..., None, None].astype(jnp.float32) * rates[None, None, None]
-        return cls(jnp.cos(angles), jnp.sin(angles))
-
-    def apply(self, x: Float[Array, "batch length heads depth"]) -> Float[Array, "batch length heads depth"]:
-        """In float32, whatever the type of `x`."""
-        first, second = jnp.split(x.astype(jnp.float32), 2, -1)
-        turned = (first * self.cos - second * self.sin, second * self.cos + first * self.sin)
-        return jnp.concatenate(turned, -1).astype(x.dtype)
 
 
 def distance_buckets(count: int, reach: int) -> Int[np.ndarray, " distances"]:

@@ -17,20 +17,24 @@ from jaxformers.kernels.attention_xla import (
 from jaxformers.kernels.mask import Mask
 from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.context import Context
-from jaxformers.layers.linear import Linear
+from jaxformers.layers.linear import LayerNorm, Linear
 from jaxformers.layers.sharding import by_heads
 from jaxformers.layers.specs import AttentionSpec
 from jaxformers.layers.tokens import Places
 
 
 class Attention(nnx.Module):
-    points = ("query", "key", "value", "weights", "heads")
+    points = ("query", "key", "value", "scores", "weights", "heads")
 
     def __init__(self, width: int, spec: AttentionSpec) -> None:
         # One product gives all three, ordered [kv_head, (queries..., key, value), depth], so that cutting its
         # outputs into equal parts cuts between heads.
         self.qkv = Linear(width, (spec.heads + 2 * spec.kv_heads) * spec.depth, bias=spec.bias, sides=("outputs",))
-        self.out = Linear(spec.heads * spec.depth, width, bias=spec.bias, sides=("inputs", "outputs"))
+        self.out = Linear(spec.heads * spec.depth, width, bias=spec.out_bias, sides=("inputs", "outputs"))
+        self.query_norm, self.key_norm = (
+            LayerNorm(spec.depth, spec.head_norm_epsilon, bias=False, rms=True) if spec.head_norm_epsilon else None
+            for _ in range(2)
+        )
         self.spec = spec
 
     def __call__(
@@ -41,8 +45,11 @@ class Attention(nnx.Module):
         qkv = self.qkv(x, context.at("qkv")).astype(context.compute_type)
         qkv = qkv.reshape(batch, length, spec.kv_heads, spec.heads // spec.kv_heads + 2, spec.depth)
         query, key, value = split_joined(qkv)
-        if spec.rotary_base is not None:
-            rotation = places.rotations[spec.rotary_base]
+        if self.query_norm is not None and self.key_norm is not None:
+            query = self.query_norm.by_head(query, context)
+            key = self.key_norm.by_head(key, context)
+        if spec.rotary is not None:
+            rotation = places.rotations[spec.rotary]
             query, key = rotation.apply(query), rotation.apply(key)
         query = context.tap("query", query)
         seen = LayerCache(context.tap("key", key), context.tap("value", value))
@@ -58,9 +65,10 @@ class Attention(nnx.Module):
     ) -> Array:
         scale, drop = self.spec.scale, context.next_dropout(self.spec.dropout)
         # A fused kernel never holds the weights, so XLA spells them out when a hook or dropout needs them.
-        if context.is_hooked("weights"):
+        if context.is_hooked("scores") or context.is_hooked("weights"):
             key, value = keep_nan_in_its_row(*seen, mask)
-            weights = attention_weights(query, key, mask.dense(), scale, bias_by_pair(bias, mask.distances()))
+            biases = bias_by_pair(bias, mask.distances())
+            weights = attention_weights(query, key, mask.dense(), scale, biases, context.hook("scores"))
             weights = weights if drop is None else drop(weights, None)
             return weighted_values(context.tap("weights", weights), value)
         if drop is not None:
@@ -68,10 +76,10 @@ class Attention(nnx.Module):
 
         # Whatever is still as the product left it is read in place.
         key, value = seen
-        turned = self.spec.rotary_base is not None
-        if not turned and not context.is_hooked("query"):
+        changed = self.spec.rotary is not None or self.query_norm is not None
+        if not changed and not context.is_hooked("query"):
             query = qkv
-        if not turned and not mask.cached and not context.is_hooked("key"):
+        if not changed and not mask.cached and not context.is_hooked("key"):
             key = qkv
         if not mask.cached and not context.is_hooked("value"):
             value = qkv

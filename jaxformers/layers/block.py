@@ -1,5 +1,6 @@
 """A transformer block."""
 
+import functools
 import math
 
 import jax
@@ -23,6 +24,8 @@ def gate_groups(inner: int) -> int:
 
 
 class FeedForward(nnx.Module):
+    points = ("before_activation",)
+
     def __init__(self, width: int, spec: BlockSpec) -> None:
         outputs, activation = (2 * spec.inner, "identity") if spec.gated else (spec.inner, spec.activation)
         self.up = Linear(width, outputs, activation, bias=spec.feed_forward_bias, sides=("outputs",))
@@ -30,11 +33,14 @@ class FeedForward(nnx.Module):
         self.spec = spec
 
     def __call__(self, x: Hidden, context: Context) -> Hidden:
-        spec, inner = self.spec, self.up(x, context.at("up"))
+        spec = self.spec
         if spec.gated:
             groups = gate_groups(spec.inner)
-            halves = inner.reshape(*x.shape[:2], groups, 2, spec.inner // groups)
-            inner = jax.lax.collapse(ACTIVATIONS[spec.activation](halves[..., 0, :]) * halves[..., 1, :], 2)
+            halves = self.up(x, context.at("up")).reshape(*x.shape[:2], groups, 2, spec.inner // groups)
+            gate, plain = (jax.lax.collapse(halves[..., half, :], 2) for half in (0, 1))
+            inner = ACTIVATIONS[spec.activation](context.tap("before_activation", gate)) * plain
+        else:
+            inner = self.up(x, context.at("up"), context.hook("before_activation"))
         inner = context.dropout(inner, spec.inner_dropout).astype(context.compute_type)
         return self.down(inner, context.at("down"))
 
@@ -42,13 +48,14 @@ class FeedForward(nnx.Module):
 class Block(nnx.Module):
     """Attention, then a feed-forward layer, each with a norm and a residual connection."""
 
-    points = ("input", "output")
+    points = ("input", "after_attention", "output")
 
     def __init__(self, width: int, spec: BlockSpec) -> None:
+        norm = functools.partial(LayerNorm, width, spec.epsilon, bias=spec.norm_bias, rms=spec.rms_norm)
         self.attention = Attention(width, spec.attention)
-        self.attention_norm = LayerNorm(width, spec.epsilon, bias=spec.norm_bias) if spec.norms_attention else None
+        self.attention_norm = norm() if spec.norms_attention else None
         self.feed_forward = FeedForward(width, spec)
-        self.feed_forward_norm = LayerNorm(width, spec.epsilon, bias=spec.norm_bias)
+        self.feed_forward_norm = norm()
         self.spec = spec
 
     def __call__(
@@ -61,9 +68,10 @@ class Block(nnx.Module):
             branch = context.dropout(branch, dropout)
             return x + branch if norm is None or self.spec.order == "pre" else norm(branch, context, residual=x)
 
-        x = context.tap("input", x)
+        x = given = context.tap("input", x)
         attended, seen = self.attention(before(self.attention_norm, x), places, past, context.at("attention"))
-        x = after(self.attention_norm, x, attended, self.spec.attended_dropout)
-        fed = self.feed_forward(before(self.feed_forward_norm, x), context.at("feed_forward"))
+        x = context.tap("after_attention", after(self.attention_norm, x, attended, self.spec.attended_dropout))
+        read = before(self.feed_forward_norm, given if self.spec.parallel else x)
+        fed = self.feed_forward(read, context.at("feed_forward"))
         x = after(self.feed_forward_norm, x, fed, self.spec.fed_dropout)
         return context.tap("output", x), seen

@@ -1,6 +1,7 @@
 """What one forward pass carries besides its activations: back end, mesh, compute type, dropout and hooks."""
 
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 
@@ -53,6 +54,10 @@ class Context:
 
     def is_hooked(self, point: str) -> bool:
         return self._prefix + point in self._hooks
+
+    def hook(self, point: str) -> Hook | None:
+        """`tap` for that point, if anything watches it."""
+        return functools.partial(self.tap, point) if self.is_hooked(point) else None
 
     def tap(self, point: str, x: Array) -> Array:
         """Show an activation to its hook, in float32, and go on with what the hook returns."""

@@ -1,15 +1,17 @@
 """Layers that hold weights: products, embedding tables and norms."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from jaxformers.kernels.activations import ACTIVATIONS
 from jaxformers.kernels.norm import layer_norm
-from jaxformers.layers.context import Context
-from jaxformers.layers.sharding import Side, by_lines, look_up, product
+from jaxformers.layers.context import Context, Hook
+from jaxformers.layers.sharding import Side, by_lines, look_up, product, within_heads
 
 
 def placeholder(*shape: int) -> nnx.Param:
@@ -36,10 +38,19 @@ class Linear(nnx.Module):
         self.bias = placeholder(outputs) if bias else None
         self.activation, self.sides = activation, sides
 
-    def __call__(self, x: Float[Array, "*rows inputs"], context: Context) -> Float[Array, "*rows outputs"]:
-        bias = None if self.bias is None else self.bias.get_value()
-        y = product(context.tap("input", x), self.weight.get_value(), bias, self.activation, self.sides, context)
+    def __call__(
+        self, x: Float[Array, "*rows inputs"], context: Context, before_activation: Hook | None = None
+    ) -> Float[Array, "*rows outputs"]:
+        x = context.tap("input", x)
+        if before_activation is None:
+            y = self._product(x, self.activation, context)
+        else:
+            y = ACTIVATIONS[self.activation](before_activation(self._product(x, "identity", context)))
         return context.tap("output", y)
+
+    def _product(self, x: Array, activation: str, context: Context) -> Array:
+        bias = None if self.bias is None else self.bias.get_value()
+        return product(x, self.weight.get_value(), bias, activation, self.sides, context)
 
 
 class Embedding(nnx.Module):
@@ -59,10 +70,10 @@ class Embedding(nnx.Module):
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, width: int, epsilon: float, *, bias: bool = True) -> None:
+    def __init__(self, width: int, epsilon: float, *, bias: bool = True, rms: bool = False) -> None:
         self.weight = placeholder(width)
         self.bias = placeholder(width) if bias else None
-        self.epsilon = epsilon
+        self.epsilon, self.rms = epsilon, rms
 
     def __call__(
         self,
@@ -70,6 +81,19 @@ class LayerNorm(nnx.Module):
         context: Context,
         residual: Float[Array, "*rows width"] | None = None,
     ) -> Float[Array, "*rows width"]:
-        norm = functools.partial(layer_norm, epsilon=self.epsilon, implementation=context.implementation)
-        bias = jnp.zeros(x.shape[-1], jnp.float32) if self.bias is None else self.bias.get_value()
-        return by_lines(norm, context.mesh, x)(x, self.weight.get_value(), bias, residual)
+        return by_lines(self._norm(context), context.mesh, x)(x, *self._weights(), residual)
+
+    def by_head(
+        self, x: Float[Array, "batch length heads depth"], context: Context
+    ) -> Float[Array, "batch length heads depth"]:
+        """Each head on the device that has it, and in float32 whatever the type of `x`."""
+        norm = within_heads(self._norm(context), context.mesh, x.shape[0])
+        return norm(x.astype(jnp.float32), *self._weights()).astype(x.dtype)
+
+    def _norm(self, context: Context) -> Callable[..., Array]:
+        implementation = context.implementation
+        return functools.partial(layer_norm, epsilon=self.epsilon, centres=not self.rms, implementation=implementation)
+
+    def _weights(self) -> tuple[Array, Array]:
+        scale = self.weight.get_value()
+        return scale, jnp.zeros(scale.shape, jnp.float32) if self.bias is None else self.bias.get_value()

@@ -9,7 +9,6 @@ from jaxformers.kernels.activations import ACTIVATIONS
 from jaxformers.kernels.linear import linear
 from jaxformers.layers.context import Context
 from jaxformers.layers.linear import Linear
-from jaxformers.layers.sharding import product
 
 
 class LoraLinear(Linear):
@@ -21,13 +20,11 @@ class LoraLinear(Linear):
         _copy_attributes(base, self)
         self.lora_down, self.lora_up, self.scale = nnx.Param(down), nnx.Param(up), scale
 
-    def __call__(self, x: Float[Array, "*rows inputs"], context: Context) -> Float[Array, "*rows outputs"]:
-        x = context.tap("input", x)
-        bias = None if self.bias is None else self.bias.get_value()
-        y = product(x, self.weight.get_value(), bias, "identity", self.sides, context)
+    def _product(self, x: Array, activation: str, context: Context) -> Array:
+        y = super()._product(x, "identity", context)
         narrow = self.scale * linear(x, self.lora_down.get_value(), implementation="xla")
         y += linear(narrow, self.lora_up.get_value(), implementation="xla")
-        return context.tap("output", ACTIVATIONS[self.activation](y))
+        return ACTIVATIONS[activation](y)
 
     def merged(self) -> Linear:
         """Its weight is float32, whatever the base's type."""

@@ -100,6 +100,12 @@ def heads_spec(mesh: Mesh | None, lines: Size) -> P:
     return P(axis_if_even(mesh, "data", lines), None, "model" if axis_size(mesh, "model") > 1 else None)
 
 
+def within_heads(norm: Callable[..., Array], mesh: Mesh | None, lines: Size) -> Callable[..., Array]:
+    """For `norm(queries or keys, scale, bias)`."""
+    heads = heads_spec(mesh, lines)
+    return _on_shards(norm, mesh, (heads, P(), P()), heads)
+
+
 def by_heads(function: Callable[..., Any], mesh: Mesh | None, lines: Size, tables: int = 0) -> Callable[..., Any]:
     """For `function(arrays by head, arrays by line, *tables)`, whose results are by head. A table has a row a head."""
     heads = heads_spec(mesh, lines)

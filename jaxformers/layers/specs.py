@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from jaxformers.kernels.rotary import Rotary
+
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
@@ -14,8 +16,11 @@ class AttentionSpec:
     causal: bool
     window: int | None = None
     """A token sees only those that are fewer than this many places away."""
-    rotary_base: float | None = None
+    rotary: Rotary | None = None
+    head_norm_epsilon: float | None = None
+    """Set if each query and key goes through an RMS norm."""
     bias: bool = True
+    out_bias: bool = True
     dropout: float = 0.0
 
 
@@ -27,10 +32,13 @@ class BlockSpec:
     activation: str
     order: Literal["pre", "post"]
     """With "pre", each branch reads a normalised copy. With "post", each sum is normalised."""
+    parallel: bool = False
+    """Whether the feed-forward layer reads the block's input, and so not what attention has added."""
     gated: bool = False
     """Whether the activation is multiplied by a second, plain product."""
     feed_forward_bias: bool = True
     epsilon: float
+    rms_norm: bool = False
     norm_bias: bool = True
     norms_attention: bool = True
     inner_dropout: float = 0.0
@@ -67,6 +75,7 @@ class StackSpec:
     dropout: float = 0.0
     epsilon: float
     """Of the stack's own norm, which comes before "post" blocks or after "pre" ones."""
+    rms_norm: bool = False
     norm_bias: bool = True
     embedding_norm: bool = False
     """Whether "pre" blocks have a norm before them too."""

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxformers.kernels.positions import Rotation, distance_buckets, sinusoids
+from jaxformers.kernels.positions import distance_buckets, sinusoids
+from jaxformers.kernels.rotary import Rotation
 from jaxformers.layers.block import Block, Hidden
 from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.context import Context
@@ -18,6 +19,7 @@ from jaxformers.layers.tokens import Places, Tokens
 
 
 class Stack(nnx.Module):
+    points = ("embeddings",)
     remat = False
     """Whether the backward pass recomputes each block's activations rather than keeping them."""
 
@@ -26,8 +28,9 @@ class Stack(nnx.Module):
         self.words = Embedding(spec.vocab_size, narrow)
         self.positions = Embedding(spec.learned_positions, narrow) if spec.learned_positions else None
         self.segments = Embedding(spec.segments, narrow) if spec.segments else None
-        self.embedding_norm = LayerNorm(narrow, spec.epsilon, bias=spec.norm_bias) if spec.embedding_norm else None
-        self.norm = LayerNorm(width if spec.norms_last else narrow, spec.epsilon, bias=spec.norm_bias)
+        norm = functools.partial(LayerNorm, epsilon=spec.epsilon, bias=spec.norm_bias, rms=spec.rms_norm)
+        self.embedding_norm = norm(narrow) if spec.embedding_norm else None
+        self.norm = norm(width if spec.norms_last else narrow)
         self.widening = Linear(narrow, width) if spec.narrow_width else None
         self.relative_bias = Embedding(spec.relative_bias.buckets, heads) if spec.relative_bias else None
         self.blocks = nnx.List([Block(width, block) for block in spec.blocks])
@@ -38,7 +41,7 @@ class Stack(nnx.Module):
         self, tokens: Tokens, past: Sequence[LayerCache] | None, context: Context
     ) -> tuple[Hidden, tuple[LayerCache, ...]]:
         """The last hidden states, and the keys and values of each step."""
-        x, places = self._embed(tokens, context), self._places(tokens, past, context)
+        x, places = self.embed(tokens, context), self.places(tokens, past, context)
         present = []
         for step, index in enumerate(self.spec.schedule):
             own_past = None if past is None else past[step]
@@ -55,7 +58,7 @@ class Stack(nnx.Module):
         """What follows the last block."""
         return self.norm(x, context) if self.spec.norms_last else x
 
-    def _embed(self, tokens: Tokens, context: Context) -> Hidden:
+    def embed(self, tokens: Tokens, context: Context) -> Hidden:
         spec = self.spec
         x = self.words(tokens.ids, context) if tokens.embeds is None else tokens.embeds
         if spec.types_are_words and tokens.types is not None:
@@ -78,12 +81,12 @@ class Stack(nnx.Module):
         if tokens.invalid is not None:
             # JAX clamps a bad index and carries on. NaN from here reaches every output and the cache.
             x = jnp.where(tokens.invalid[:, None, None], jnp.nan, x)
-        return x
+        return context.tap("embeddings", x)
 
-    def _places(self, tokens: Tokens, past: Sequence[LayerCache] | None, context: Context) -> Places:
+    def places(self, tokens: Tokens, past: Sequence[LayerCache] | None, context: Context) -> Places:
         places = tokens.places(None if past is None else past[0].keys.shape[1])
-        depths = {block.attention.rotary_base: block.attention.depth for block in self.spec.blocks}
-        rotations = {base: Rotation.at(tokens.positions, base, depth) for base, depth in depths.items() if base}
+        rotaries = dict.fromkeys(block.attention.rotary for block in self.spec.blocks)
+        rotations = {rotary: Rotation.at(tokens.positions, rotary) for rotary in rotaries if rotary is not None}
         bias = None
         if self.relative_bias is not None and (relative := self.spec.relative_bias) is not None:
             bias = self.relative_bias(jnp.asarray(distance_buckets(relative.buckets, relative.reach)), context).T

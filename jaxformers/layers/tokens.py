@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxformers.kernels.attention_xla import RelativeBias
 from jaxformers.kernels.mask import Mask
-from jaxformers.kernels.positions import Rotation
+from jaxformers.kernels.rotary import Rotary, Rotation
 
 Size = Any
 """An array's size: an int, or a symbol while a program is exported."""
@@ -21,8 +21,7 @@ class Places(NamedTuple):
     """Without causality or a window, which each layer takes from its spec."""
     slots: Int[Array, "batch length"] | None
     """Where in the cache each token's key and value go; -1 for nowhere."""
-    rotations: Mapping[float, Rotation] = {}
-    """By rotary base."""
+    rotations: Mapping[Rotary, Rotation] = {}
     bias: RelativeBias | None = None
 
 

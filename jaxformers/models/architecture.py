@@ -1,14 +1,16 @@
 """What a family declares, so that one forward pass, loader, quantizer and exporter serve them all."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from flax import nnx
 
-from jaxformers.errors import InputError
+from jaxformers.errors import InputError, check_choice
 from jaxformers.layers.specs import AttentionSpec, BlockSpec, StackSpec
 from jaxformers.models.config import ACTIVATION_NAMES, SHARED_KEYS, Config, parse_config
+
+GLOBAL, LOCAL = "full_attention", "sliding_attention"
 
 Names = Mapping[str, str | tuple[str, ...]]
 """Our module paths to PyTorch's, with `{}` for a layer's number. A tuple is joined into one matrix."""
@@ -17,8 +19,8 @@ Names = Mapping[str, str | tuple[str, ...]]
 def usual_attention(config: Config, **changes: Any) -> AttentionSpec:
     """What most families make of a config, with a family's own `changes`. So are the next two."""
     heads = config.num_attention_heads
-    depth = config.hidden_size // heads
-    usual: dict[str, Any] = {"heads": heads, "kv_heads": heads, "depth": depth, "scale": depth**-0.5}
+    kv_heads, depth = config.num_key_value_heads or heads, config.head_dim or config.hidden_size // heads
+    usual: dict[str, Any] = {"heads": heads, "kv_heads": kv_heads, "depth": depth, "scale": depth**-0.5}
     usual["dropout"] = config.attention_dropout
     return AttentionSpec(**usual | changes)
 
@@ -46,6 +48,29 @@ def usual_stack(config: Config, blocks: list[BlockSpec], **changes: Any) -> Stac
         "schedule": tuple(range(len(blocks))),
     }
     return StackSpec(blocks=tuple(blocks), **usual | changes)
+
+
+def switch(config: Config, key: str, default: bool = False) -> bool:
+    """A key of config.json that is true or false."""
+    value = config.to_dict().get(key, default)
+    check_choice(key, value, (True, False))
+    return bool(value)
+
+
+def local_layers(config: Config, by_default: Callable[[int], bool]) -> list[bool]:
+    """Whether each layer has a sliding window: by `layer_types`, or else by the family's own rule."""
+    layers, kinds = config.num_hidden_layers, config.to_dict().get("layer_types")
+    if not kinds:
+        return [by_default(layer) for layer in range(layers)]
+    if len(kinds) != layers or not set(kinds) <= {GLOBAL, LOCAL}:
+        raise InputError(f"layer_types must give {GLOBAL!r} or {LOCAL!r} for each of the {layers} layers.")
+    return [kind == LOCAL for kind in kinds]
+
+
+def first_layer_types(given: dict[str, Any]) -> dict[str, Any]:
+    """A `tidy` for a config whose layers have been cut."""
+    kinds, layers = given.get("layer_types"), given.get("num_hidden_layers")
+    return given | {"layer_types": kinds[:layers]} if isinstance(kinds, list) and isinstance(layers, int) else given
 
 
 class Draw(NamedTuple):
@@ -83,7 +108,7 @@ class Architecture:
     fixed: Mapping[str, Any] = field(default_factory=dict)
     """Keys that would change the maths, with the one value that is implemented."""
     derive: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda given: {}
-    """`Config` fields that no single key holds."""
+    """`Config` fields that no single key holds. It sees the config once its `keys` have been checked."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     other_keys: tuple[str, ...] = ()
     """Keys that only this family has, which `describe` reads and checks itself."""
@@ -95,23 +120,31 @@ class Architecture:
     names: Names
     layer_numbers: Callable[[Config, int], tuple[int, ...]] = lambda config, block: (block,)
     """What fills the `{}` in PyTorch's names for a block."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Other names that PyTorch has for a module, each with the one that `names` or a head uses."""
     always_prefixed: bool = False
     draw: Callable[[Config, str], Draw] = usual_draw
     """How transformers starts the matrix at a path."""
     transposed: bool = False
     """Whether the blocks' matrices are stored [inputs, outputs]."""
+    qkv_by_head: bool = False
+    """Whether PyTorch orders its one matrix of queries, keys and values as we do."""
     heads: Mapping[str, HeadSpec]
     leftovers: str
     """A pattern for stored tensors that are no weights, or belong to heads that are not implemented."""
     fits_turbo_npz: bool = False
     """Whether TurboTransformers' file can hold the backbone."""
+    ignores_generation_config: bool = False
+    """Whether a `Generator` leaves out the checkpoint's settings unless it is asked to follow them."""
     control_codes: tuple[str, ...] = ()
     """Words that the model expects one of at the start of a prompt."""
 
     def read_config(self, given: Mapping[str, Any]) -> Config:
-        for key, value in self.fixed.items():
+        for key, value in {**self.fixed, "quantization_config": None}.items():
             if given.get(key, value) not in (value, None) and (value or given[key]):
                 raise InputError(f"{key}={given[key]!r} is not supported. Only {value!r} is implemented.")
-        config = parse_config(self.tidy({**self.defaults, **given}), {**SHARED_KEYS, **self.keys}, **self.derive(given))
+        given = self.tidy({**self.defaults, **given})
+        config = parse_config(given, {**SHARED_KEYS, **self.keys})
+        config = replace(config, **self.derive(given))
         self.describe(config)  # Which refuses what it cannot follow.
         return config

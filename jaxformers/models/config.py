@@ -28,11 +28,14 @@ _LARGEST = {
     "embedding_size": 2**16,
     "num_hidden_layers": 512,
     "num_attention_heads": 2**12,
+    "num_key_value_heads": 2**12,
+    "head_dim": 2**12,
     "intermediate_size": 2**18,
     "max_position_embeddings": 2**20,
     "type_vocab_size": 2**16,
 }
 _MOST_LABELS = 2**20
+_OPTIONAL = ("intermediate_size", "num_key_value_heads", "head_dim", "classifier_dropout", "pad_token_id")
 _ORIGIN_KEYS = ("_name_or_path", "transformers_version", "transformers_weights")
 
 SHARED_KEYS = {
@@ -70,6 +73,8 @@ class Config:
     intermediate_size: int
     max_position_embeddings: int
     embedding_size: int | None = None
+    num_key_value_heads: int | None = None
+    head_dim: int | None = None
     layer_norm_eps: float = 1e-12
     hidden_act: str = "relu"
     type_vocab_size: int = 0
@@ -115,12 +120,15 @@ def with_generation_file(config: Config, content: Mapping[str, Any]) -> Config:
     return replace(config, _generation_json=json.dumps(content, sort_keys=True))
 
 
-def parse_config(given: Mapping[str, Any], keys: Mapping[str, tuple[str, Any]], **derived: Any) -> Config:
+def parse_config(given: Mapping[str, Any], keys: Mapping[str, tuple[str, Any]]) -> Config:
     """Read each field from its key in `given`, naming that key if its value cannot be used."""
     fields = {name: checked_field(name, key, given.get(key, default)) for name, (key, default) in keys.items()}
     if fields["intermediate_size"] is None:
         fields["intermediate_size"] = 4 * fields["hidden_size"]
-    if fields["hidden_size"] % fields["num_attention_heads"]:
+    heads, kv_heads = fields["num_attention_heads"], fields.get("num_key_value_heads") or 1
+    if heads % kv_heads:
+        raise InputError(f"num_attention_heads={heads} is not a multiple of num_key_value_heads={kv_heads}.")
+    if fields["hidden_size"] % heads and not fields.get("head_dim"):
         raise InputError(
             f"{keys['hidden_size'][0]}={fields['hidden_size']} is not a multiple of "
             f"{keys['num_attention_heads'][0]}={fields['num_attention_heads']}."
@@ -135,13 +143,12 @@ def parse_config(given: Mapping[str, Any], keys: Mapping[str, tuple[str, Any]], 
         eos_token_ids=eos,
         _json=json.dumps(kept, sort_keys=True),
         **fields,
-        **derived,
     )
 
 
 def checked_field(name: str, key: str, value: Any) -> Any:
     """`value`, if it suits the field `name`. A name that no rule covers is a switch."""
-    if value is None and name in ("intermediate_size", "classifier_dropout", "pad_token_id"):
+    if value is None and name in _OPTIONAL:
         return None
     if name in _LARGEST:
         return check_integer(key, value, 1, _LARGEST[name])

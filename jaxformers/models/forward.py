@@ -66,16 +66,20 @@ def run(
 
 
 def word_logits(
-    model: "Model", hidden: Float[Array, "*rows width"], *, finished: bool = True
+    model: "Model",
+    hidden: Float[Array, "*rows width"],
+    *,
+    finished: bool = True,
+    hooks: Mapping[str, Hook] | None = None,
 ) -> Float[Array, "*rows vocab"]:
     """A language head's logits for chosen hidden states, which spares the rest of them.
 
     With `finished=False`, `hidden` is a block's output, which still needs whatever follows the last block.
     """
-    context = Context(model.implementation, model.mesh)
+    context = Context(model.implementation, model.mesh, hooks=hooks)
     if not finished:
         hidden = model.backbone.finish(hidden, context)
-    return model.head.score(hidden, model.backbone.words, context)
+    return model.head.score(hidden, model.backbone.words, context.at("head"))
 
 
 def empty_cache(model: "Model", lines: int, slots: int) -> tuple[LayerCache, ...]:

@@ -14,7 +14,7 @@ from jaxformers.layers.context import automatic, module_name
 from jaxformers.layers.sharding import Side, axis_size, matrix_spec, split_side
 from jaxformers.models.config import Config
 from jaxformers.models.model import Model
-from jaxformers.models.weights import copy_model, named_weights
+from jaxformers.models.weights import Unread, copy_model, named_weights
 
 
 def check_mesh(mesh: Any, config: Config) -> None:
@@ -22,9 +22,11 @@ def check_mesh(mesh: Any, config: Config) -> None:
         raise InputError(f"mesh must come from jax.make_mesh or jax.sharding.Mesh, not be a {type(mesh).__name__}.")
     if not {"data", "model"} & set(mesh.axis_names):
         raise InputError(f'The mesh has the axes {mesh.axis_names}. Name one "data" or "model".')
-    if config.num_attention_heads % (ways := axis_size(mesh, "model")):
+    heads, ways = config.num_key_value_heads or config.num_attention_heads, axis_size(mesh, "model")
+    if heads % ways:
+        kind = "attention" if heads == config.num_attention_heads else "key"
         raise InputError(
-            f'The model has {config.num_attention_heads} attention heads, which the mesh\'s "model" axis of {ways} '
+            f'The model has {heads} {kind} heads, which the mesh\'s "model" axis of {ways} '
             "does not divide. Give that axis a size that does."
         )
 
@@ -54,7 +56,8 @@ def on_mesh(model: Model, mesh: Mesh | None) -> Model:
     placed.mesh = mesh
     place = placer(placed)
     for path, weight in named_weights(placed).items():
-        weight.set_value(place(path, weight.get_value()))
+        if not isinstance(weight.get_value(), Unread):
+            weight.set_value(place(path, weight.get_value()))
     return placed
 
 

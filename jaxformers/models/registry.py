@@ -8,8 +8,11 @@ from jaxformers.models.families.ctrl import CTRL
 from jaxformers.models.families.distilbert import DISTILBERT
 from jaxformers.models.families.electra import ELECTRA
 from jaxformers.models.families.gpt2 import GPT_2
+from jaxformers.models.families.gpt_neox import GPT_NEOX
+from jaxformers.models.families.llama import LLAMA, MISTRAL
 from jaxformers.models.families.modernbert import MODERNBERT
 from jaxformers.models.families.mpnet import MPNET
+from jaxformers.models.families.qwen import QWEN2, QWEN3
 from jaxformers.models.families.roberta import CAMEMBERT, ROBERTA, XLM_ROBERTA
 
 ARCHITECTURES: dict[str, Architecture] = {
@@ -25,4 +28,9 @@ ARCHITECTURES: dict[str, Architecture] = {
     "albert": ALBERT,
     "electra": ELECTRA,
     "clip_text_model": CLIP_TEXT,
+    "llama": LLAMA,
+    "mistral": MISTRAL,
+    "qwen2": QWEN2,
+    "qwen3": QWEN3,
+    "gpt_neox": GPT_NEOX,
 }

@@ -1,6 +1,7 @@
 """A model's weights by name, and their type."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -15,6 +16,15 @@ from jaxformers.models.model import Model
 
 DTYPES = ("float32", "bfloat16", "float16", "int8")
 _FLOAT16_OVERFLOW = 65520  # The least number that rounds to infinity.
+
+
+@dataclass(frozen=True)
+class Unread:
+    """Stands for a matrix that stays in its file until it is quantized."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+    dtype = np.dtype("float32")
 
 
 def named_weights(model: nnx.Module) -> dict[str, nnx.Param]:

@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jaxformers.batching.packing import Packed, pack
 from jaxformers.batching.rows import Rows, make_rows
 from jaxformers.errors import InputError
+from jaxformers.kernels.backends import Implementation
+from jaxformers.layers.block import Block, Hidden
+from jaxformers.layers.context import Context, Hook
+from jaxformers.layers.tokens import Places
 from jaxformers.models.config import Config
-from jaxformers.models.forward import (
-    run,
-)
+from jaxformers.models.forward import word_logits
 from jaxformers.models.model import Model
 from jaxformers.text.tokenizer import Tokenizer, codec_of
 
@@ -70,31 +73,71 @@ def _rows_of(item: Any, tokenizer: Tokenizer | None, config: Config) -> list[tup
     return [(row, None) for row in (item if is_batch else [item])]
 
 
-def measure(model: Model, rows: Rows, points: tuple[str, ...]) -> dict[str, Channels]:
-    """Statistics of the named activations over the real tokens of `rows`."""
-    batches = pack(rows, model.config.max_length, full_lines_only=True)
-    measures = (jax.device_get(_measure_batch(model, batch.packed, points)) for batch in batches)
-    return functools.reduce(added, measures)
-
-
 def added(first: Any, second: Any) -> Any:
     """The sum of two measures, or of two dicts of them."""
     return jax.tree.map(lambda a, b: np.add(a, b, dtype=np.float64), first, second)
 
 
-@functools.partial(jax.jit, static_argnames="points")
-def _measure_batch(model: Model, packed: Packed, points: tuple[str, ...]) -> dict[str, Channels]:
-    tokens = packed.tokens()
-    real, measured = tokens.real.reshape(-1, 1), {}
+class Calibration:
+    """The rows on their way through a model, a block at a time, so that only one block need be in memory.
+
+    `shell` is the model without its blocks.
+    """
+
+    def __init__(self, shell: Model, rows: Rows) -> None:
+        self._shell = shell
+        batches = pack(rows, shell.config.max_length, full_lines_only=True)
+        self._batches = [_begin(shell, batch.packed) for batch in batches]
+
+    def run_block(self, block: Block, points: tuple[str, ...]) -> dict[str, Channels]:
+        """Go on through `block`, and give the statistics of its named activations."""
+        measures = []
+        for index, (x, places) in enumerate(self._batches):
+            x, measured = _run_block(block, x, places, points, self._shell.implementation, self._shell.mesh)
+            self._batches[index] = x, places
+            measures.append(jax.device_get(measured))
+        return functools.reduce(added, measures)
+
+    def run_head(self) -> Channels:
+        """The statistics of what a language head multiplies by its table."""
+        return functools.reduce(added, [jax.device_get(_run_head(self._shell, *batch)) for batch in self._batches])
+
+
+@jax.jit
+def _begin(shell: Model, packed: Packed) -> tuple[Hidden, Places]:
+    context, tokens = Context(shell.implementation, shell.mesh), packed.tokens()
+    return shell.backbone.embed(tokens, context), shell.backbone.places(tokens, None, context)
+
+
+@functools.partial(jax.jit, static_argnames=("points", "implementation", "mesh"))
+def _run_block(
+    block: Block,
+    x: Hidden,
+    places: Places,
+    points: tuple[str, ...],
+    implementation: Implementation | None,
+    mesh: Mesh | None,
+) -> tuple[Hidden, dict[str, Channels]]:
+    hooks, measured = _recorders(points, places)
+    return block(x, places, None, Context(implementation, mesh, hooks=hooks))[0], measured
+
+
+@jax.jit
+def _run_head(shell: Model, x: Hidden, places: Places) -> Channels:
+    hooks, measured = _recorders(("head.features",), places)
+    word_logits(shell, x, finished=False, hooks=hooks)
+    return measured["head.features"]
+
+
+def _recorders(points: tuple[str, ...], places: Places) -> tuple[dict[str, Hook], dict[str, Channels]]:
+    """Hooks, and the dict that they fill with the statistics of the real tokens."""
+    real = places.mask.query_rows.reshape(-1, 1) >= 0
+    measured: dict[str, Channels] = {}
 
     def record(name: str, x: Array) -> Array:
         rows = x.reshape(-1, x.shape[-1])
-        measured[name] = Channels(
-            real.sum(dtype=jnp.float32),
-            rows.sum(0, where=real),
-            jnp.square(rows).sum(0, where=real),
-        )
+        total, squares = rows.sum(0, where=real), jnp.square(rows).sum(0, where=real)
+        measured[name] = Channels(real.sum(dtype=jnp.float32), total, squares)
         return x
 
-    run(model, tokens, hooks={name: functools.partial(record, name) for name in points})
-    return measured
+    return {name: functools.partial(record, name) for name in points}, measured

@@ -2,25 +2,24 @@
 
 import functools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from jaxformers.batching.rows import Rows
 from jaxformers.errors import InputError
 from jaxformers.kernels.cpu.library import why_unavailable
-from jaxformers.kernels.matrices.int8 import Int8Matrix, to_int8
-from jaxformers.models.forward import (
-    names_at_run,
-)
+from jaxformers.kernels.matrices.int8 import PANEL, Int8Matrix, to_int8
+from jaxformers.layers.stack import Stack
 from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
-from jaxformers.models.placement import on_mesh, own_mesh, with_mesh
-from jaxformers.models.weights import copy_model, named_weights
-from jaxformers.quantization.calibration import Channels, added, calibration_rows, measure
+from jaxformers.models.placement import on_mesh, own_mesh, placer, with_mesh
+from jaxformers.models.weights import Unread, copy_model, named_weights
+from jaxformers.quantization.calibration import Calibration, Channels, added, calibration_rows
 from jaxformers.text.tokenizer import Tokenizer
 
 
@@ -48,56 +47,83 @@ def quantize(model: Model, calibration: Iterable[Any] | None = None, *, tokenize
 
 
 def _quantize(model: Model, rows: Rows) -> Model:
-    inputs = quantized_weights(model)
-    measured = measure(model, rows, tuple(point for points in inputs.values() for point in points))
-    for point, channels in measured.items():
-        if not np.isfinite(channels.squares).all():
-            raise InputError(f"{point} is not finite on the calibration data. Check the model's weights.")
+    model = copy_model(model)
+    matrices, place = quantized_weights(model), placer(model)
 
-    quantized = copy_model(model)
-    # Largest first, while the fewest int8 matrices stand beside the float ones.
-    for path, weight in sorted(named_weights(quantized).items(), key=lambda item: -item[1].get_value().size):
-        value = weight.get_value()
-        if path in inputs:
-            own = [measured[point] for point in inputs[path]]
-            matrix = _calibrated(value, functools.reduce(added, own) if own else None)
-            weight.set_value(jax.block_until_ready(matrix))
-        else:
-            weight.set_value(value.astype(np.float32))
-    return quantized
+    def read(path: str) -> nnx.Param:
+        if isinstance(value := matrices[path].get_value(), Unread):
+            matrices[path].set_value(place(path, value.read()))
+        return matrices[path]
+
+    tables = {path: read(path) for path in matrices if ".blocks." not in path}
+    shell = copy_model(model)
+    shell.backbone.blocks = nnx.List([])
+    calibration = Calibration(shell, rows)
+    _quantize_blocks(model.backbone, calibration, read)
+
+    scoring = None
+    if isinstance(model.head, LanguageHead):
+        scoring = "backbone.words.weight" if model.head.decoder is None else "head.decoder.weight"
+    for path, table in tables.items():
+        table.set_value(_calibrated(table.get_value(), calibration.run_head() if path == scoring else None, path))
+    for path, weight in named_weights(model).items():
+        if path not in matrices:
+            weight.set_value(weight.get_value().astype(np.float32))
+    return model
 
 
-def quantized_weights(model: Model) -> dict[str, list[str]]:
-    """The matrices that become int8, each with the activations that it multiplies.
+def _quantize_blocks(stack: Stack, calibration: Calibration, read: Callable[[str], nnx.Param]) -> None:
+    """Each block is read when it first runs, and quantized once it has run for the last time."""
+    schedule = stack.spec.schedule
+    totals: dict[int, dict[str, Channels]] = {}
+    for step, index in enumerate(schedule):
+        block = stack.blocks[index]
+        matrices = {
+            path.removesuffix("weight") + "input": read(f"backbone.blocks.{index}.{path}") for path in _matrices(block)
+        }
+        measured = calibration.run_block(block, tuple(matrices))
+        totals[index] = added(totals[index], measured) if index in totals else measured
+        if index not in schedule[step + 1 :]:
+            for point, weight in matrices.items():
+                weight.set_value(_calibrated(weight.get_value(), totals[index][point], f"blocks.{step}.{point}"))
+
+
+def quantized_weights(model: Model) -> dict[str, nnx.Param]:
+    """The matrices that become int8.
 
     Position tables and the small products of heads stay float32: they are few, and every output
     depends on them directly.
     """
-    inputs: dict[str, list[str]] = {
-        path: names_at_run(model, path.removesuffix("weight") + "input")
-        for path, weight in named_weights(model).items()
-        if path.startswith("backbone.blocks.") and path.endswith(".weight") and weight.get_value().ndim == 2
-    }
-    inputs["backbone.words.weight"] = []
-    if isinstance(model.head, LanguageHead):
-        inputs["backbone.words.weight" if model.head.decoder is None else "head.decoder.weight"] = ["head.features"]
-    return inputs
+    tables = ("backbone.words.weight", "head.decoder.weight")
+    return {path: weight for path, weight in _matrices(model).items() if ".blocks." in path or path in tables}
 
 
-def _calibrated(weight: jax.Array, channels: Channels | None) -> Int8Matrix:
+def _matrices(module: nnx.Module) -> dict[str, nnx.Param]:
+    weights = named_weights(module).items()
+    return {path: weight for path, weight in weights if path.endswith(".weight") and len(weight.get_value().shape) == 2}
+
+
+def _calibrated(weight: jax.Array, channels: Channels | None, name: str) -> Int8Matrix:
     if channels is None:
         return to_int8(weight, np.zeros(weight.shape[1], np.float32), np.ones(weight.shape[1], np.float32))
+    if not np.isfinite(channels.squares).all():
+        raise InputError(f"{name} is not finite on the calibration data. Check the model's weights.")
     mean = channels.total / channels.tokens
     spread = np.sqrt(np.maximum(channels.squares / channels.tokens - mean**2, 0))
     # SmoothQuant's even split, on root mean squares: after the rotation those, not peaks, set the error.
     # A channel that was quiet in calibration may not be so later, so its gain is limited.
     gain = np.sqrt(_floored(np.asarray(_column_sizes(weight)), 1e-4) / _floored(spread, 0.1))
-    return to_int8(weight, mean.astype(np.float32), gain.astype(np.float32))
+    return jax.block_until_ready(to_int8(weight, mean.astype(np.float32), gain.astype(np.float32)))
 
 
 @jax.jit
 def _column_sizes(weight: jax.Array) -> jax.Array:
-    return jnp.sqrt(jnp.square(weight.astype(jnp.float32)).mean(0))
+    def squares(start: jax.Array) -> jax.Array:
+        rows = weight.at[start + jnp.arange(PANEL)].get(mode="fill", fill_value=0)
+        return jnp.square(rows.astype(jnp.float32)).sum(0)
+
+    # A few rows at a time, or XLA would square a whole table into a second one.
+    return jnp.sqrt(jax.lax.map(squares, jnp.arange(0, len(weight), PANEL)).sum(0) / len(weight))
 
 
 def _floored(sizes: np.ndarray, share_of_median: float) -> np.ndarray:

@@ -14,9 +14,7 @@ from jaxformers.batching.running import FlatModel
 from jaxformers.errors import InputError, check_choice, check_integer
 from jaxformers.hub.sources import Source
 from jaxformers.models.embedding import EmbeddingHead, Normalize, Recipe, recipe_of, unit_length
-from jaxformers.models.forward import (
-    run,
-)
+from jaxformers.models.forward import run
 from jaxformers.models.model import Model
 from jaxformers.models.weights import copy_model
 from jaxformers.runners.inputs import Batch, Input

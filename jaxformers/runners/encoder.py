@@ -12,9 +12,7 @@ from jaxformers.batching.packing import Packed
 from jaxformers.batching.rows import make_rows
 from jaxformers.batching.running import FlatModel
 from jaxformers.errors import InputError, TextsCut, check_choice
-from jaxformers.models.forward import (
-    run,
-)
+from jaxformers.models.forward import run
 from jaxformers.runners.inputs import Batch, Input, types_of
 from jaxformers.runners.progress import progress
 from jaxformers.runners.runner import Runner

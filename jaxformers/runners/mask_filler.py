@@ -14,10 +14,7 @@ from jaxformers.batching.packing import Packed
 from jaxformers.batching.rows import make_rows
 from jaxformers.batching.running import FlatModel, chunks
 from jaxformers.errors import InputError, check_integer
-from jaxformers.models.forward import (
-    run,
-    word_logits,
-)
+from jaxformers.models.forward import run, word_logits
 from jaxformers.models.inputs import too_long
 from jaxformers.models.placement import own_mesh
 from jaxformers.runners.inputs import one_or_many, require_texts

@@ -15,13 +15,11 @@ from jaxtyping import Array
 from jaxformers.batching.packing import Packed
 from jaxformers.batching.rows import Rows, make_rows, seems_padded
 from jaxformers.batching.running import FlatModel, prefetch, run_rows
-from jaxformers.checkpoints.reading.loading import dtype_name, load, with_dtype
+from jaxformers.checkpoints.reading.loading import dtype_name, open_checkpoint, read_model, with_dtype
 from jaxformers.errors import InputError, TextsCut, check_integer
 from jaxformers.hub.sources import Source, open_source
 from jaxformers.layers.sharding import axis_size
-from jaxformers.models.forward import (
-    run,
-)
+from jaxformers.models.forward import run
 from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh, with_mesh
 from jaxformers.models.weights import copy_model
@@ -69,10 +67,9 @@ class Runner:
             model, name = source_or_model, "This model"
         else:
             self._source, name = source_or_model, str(source_or_model)
-            # int8 is left for later, so that it calibrates with the runner's tokenizer.
-            first_dtype = None if dtype_name(dtype) == "int8" else dtype
-            head = None if self._head is None else "auto"
-            model = load(source_or_model, head=head, dtype=first_dtype, mesh=mesh, revision=revision)
+            dtype, head = dtype_name(dtype), None if self._head is None else "auto"
+            # int8 is calibrated further down, with the runner's tokenizer.
+            model = read_model(open_checkpoint(open_source(source_or_model, revision)), head, dtype, mesh=mesh)
         model = self._adapted(model)
         self._check_head(model, name)
         if max_length is not None:

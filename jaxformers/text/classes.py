@@ -2,7 +2,20 @@
 
 from typing import Literal, NamedTuple
 
-Stages = Literal["bert", "mpnet", "gpt2", "roberta", "clip", "xlm-roberta", "camembert", "albert", "ctrl"]
+Stages = Literal[
+    "bert",
+    "mpnet",
+    "gpt2",
+    "roberta",
+    "clip",
+    "xlm-roberta",
+    "camembert",
+    "albert",
+    "ctrl",
+    "llama",
+    "qwen2",
+    "gpt-neox",
+]
 
 
 class TokenizerClass(NamedTuple):
@@ -13,6 +26,7 @@ class TokenizerClass(NamedTuple):
     segments: bool = False  # Whether it gives token_type_ids by default.
     more_tokens: tuple[str, ...] = ()  # Its default special tokens that have no role.
     mask_takes_spaces: bool = False  # Whether a mask token that no file describes takes the spaces before it.
+    pads_left: bool = False
 
     @property
     def has_case_setting(self) -> bool:
@@ -40,8 +54,15 @@ CLASSES = (
     TokenizerClass(("AlbertTokenizer",), ("albert",), "albert", _ALBERT),
     TokenizerClass(("CLIPTokenizer",), ("clip", "clip_text_model"), "clip", _CLIP),
     TokenizerClass(("CTRLTokenizer",), ("ctrl",), "ctrl", {"unk": "<unk>"}),
-    TokenizerClass(("TokenizersBackend", "PreTrainedTokenizer", "PythonBackend"), ("modernbert",), None, {}),
+    TokenizerClass(("LlamaTokenizer",), (), "llama", {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}, pads_left=True),
+    TokenizerClass(
+        ("Qwen2Tokenizer",), ("qwen2", "qwen3"), "qwen2", dict.fromkeys(["eos", "unk", "pad"], _GPT2["eos"])
+    ),
+    TokenizerClass(("GPTNeoXTokenizer",), ("gpt_neox",), "gpt-neox", _GPT2 | {"pad": "<|padding|>"}),
+    TokenizerClass(("TokenizersBackend", "PreTrainedTokenizer", "PythonBackend"), ("modernbert", "mistral"), None, {}),
 )
+# For these, transformers takes the usual class whatever the files name.
+DISTRUSTED_MODEL_TYPES = ("modernbert", "mistral", "qwen2")
 
 BY_NAME = {name: row for row in CLASSES for name in row.names}
 BY_MODEL_TYPE = {model_type: row for row in CLASSES for model_type in row.model_types}

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxformers.errors import InputError, check_choice, check_integer
+from jaxformers.errors import CheckpointError, InputError, check_choice, check_integer
 from jaxformers.hub.sources import Source
 from jaxformers.records.streams import display_name, open_text
 from jaxformers.text import pieces
+from jaxformers.text.chat import ChatTemplate, Messages
 from jaxformers.text.checks import checked_pair, checked_text, checked_texts
 from jaxformers.text.offsets import Aligner
 from jaxformers.text.pipeline import Pipeline
@@ -25,7 +26,10 @@ class EncodedRows(NamedTuple):
 
 
 class Codec:
-    def __init__(self, pipeline: Pipeline, conventions: Conventions, files: dict[str, bytes]) -> None:
+    def __init__(
+        self, pipeline: Pipeline, conventions: Conventions, chat: ChatTemplate, files: dict[str, bytes]
+    ) -> None:
+        self.chat = chat
         self.pipeline = pipeline
         self.conventions = conventions
         self._files = files
@@ -68,6 +72,15 @@ class Codec:
         typed = pairs is not None and self.conventions.has_segments
         types = [template.segments(row) for row in rows] if typed else None
         return EncodedRows([template.ids(row) for row in rows], types, truncated)
+
+    def encode_chat(self, messages: Messages, add_generation_prompt: bool) -> list[int]:
+        """A template writes its own start token, so none is added."""
+        if self.chat.sanitizes:
+            raise CheckpointError(
+                "tokenizer_config.json sets sanitize_control_tokens, which is not supported. "
+                "Remove that key to let a special token in a message count as that token."
+            )
+        return self.bare_ids([checked_text(self.chat.render(messages, add_generation_prompt), "The conversation")])[0]
 
     def _truncate(self, row: tuple[list[int], ...], room: int, truncation: str | None) -> list[list[int]]:
         kept = kept_lengths(list(map(len, row)), room, truncation, favour_first=self.pipeline.kind == "ctrl")

@@ -8,11 +8,12 @@ import tokenizers
 from jaxformers.errors import CheckpointError, InputError
 from jaxformers.hub.sources import ModelFiles, Source, open_source
 from jaxformers.text.backend import Spec, byte_level_spec, components, new_spec
+from jaxformers.text.chat import ChatTemplate
 from jaxformers.text.classes import BY_NAME, TokenizerClass
 from jaxformers.text.codec import Codec
 from jaxformers.text.ctrl import WORD_END, ctrl_spec, looks_like_ctrl
 from jaxformers.text.keys import refuse_keys
-from jaxformers.text.pipeline import Pipeline, vocabulary
+from jaxformers.text.pipeline import Pipeline, kind_of, vocabulary
 from jaxformers.text.settings import LOWERCASE_KEY, Settings, read_settings
 from jaxformers.text.stages import class_stages, set_lowercase, wordpiece_model
 from jaxformers.text.template import Conventions, templates
@@ -88,7 +89,7 @@ def _build(files: ModelFiles, stage: TransformerStage, names: tuple[str, ...], l
     settings = read_settings(files, stage)
     spec, known = _read_spec(files, stage.prefix, names, settings)
     kind = known.stages if known else None
-    if names == ("tokenizer.json",) and kind in ("gpt2", None):
+    if names == ("tokenizer.json",) and kind in ("gpt2", "llama", "qwen2", "gpt-neox", None):
         # As arguments, these replace the file's template, which a saved copy could not record.
         refuse_keys(f"{stage.file}", settings.arguments, ["add_bos_token", "add_eos_token"])
     changes = _config_changes(settings, stage, known, lowercase)
@@ -124,14 +125,23 @@ def _build(files: ModelFiles, stage: TransformerStage, names: tuple[str, ...], l
         special_ids=frozenset(token["id"] for token in added if token["special"]),
         max_length=settings.max_length,
         cuts_left=settings.on_left("truncation", spec),
-        pads_left=settings.on_left("padding", spec),
+        pads_left=settings.on_left("padding", spec, usually=bool(known and known.pads_left)),
         has_segments=settings.gives_segments(known.segments if known else marks_segments),
         trims_offsets=config.get("trim_offsets", True) if kind == "roberta" else asks_to_trim,
         cleans_spaces=_cleans_spaces(config, is_bpe="merges" in spec["model"] and kind != "ctrl"),
         lowercases=bool(config.get(LOWERCASE_KEY)),
     )
     pipeline = Pipeline(spec, None if table is None else vocab, table, splits_special=splits_special)
-    return Tokenizer(Codec(pipeline, conventions, _files_to_save(files, stage.prefix, names, changes)))
+    saved = _files_to_save(files, stage.prefix, names, changes)
+    return Tokenizer(Codec(pipeline, conventions, _chat_template(settings, roles, saved), saved))
+
+
+def _chat_template(settings: Settings, roles: dict[str, Spec], saved: dict[str, bytes]) -> ChatTemplate:
+    named = {f"{role}_token": token for role, token in roles.items()} | settings.named_specials()
+    tokens = {name: token if isinstance(token, str) else token["content"] for name, token in named.items()}
+    source = settings.arguments.get("chat_template") or saved.get("chat_template.jinja")
+    sanitizes = bool(settings.config.get("sanitize_control_tokens"))
+    return ChatTemplate(source or settings.config.get("chat_template"), tokens, sanitizes)
 
 
 def _cleans_spaces(config: dict[str, Any], is_bpe: bool) -> bool:
@@ -146,7 +156,10 @@ def _read_spec(
     """The stored tokenizer and its class, which the older files imply where nothing names it."""
     known = settings.tokenizer_class
     if names == ("tokenizer.json",):
-        return files.json(prefix + "tokenizer.json"), known
+        spec = files.json(prefix + "tokenizer.json")
+        if known and known.stages == "llama" and kind_of(spec) == "byte-level":
+            known = BY_NAME["TokenizersBackend"]  # Many a checkpoint names Llama's class for another kind.
+        return spec, known
     if settings.declared and not (known and known.stages):
         raise ValueError(f"a {settings.declared} tokenizer is only read from tokenizer.json")
     if names == ("vocab.txt",):

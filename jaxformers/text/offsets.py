@@ -39,9 +39,9 @@ class Aligner:
 
     def _spans(self, text: str, ids: list[int]) -> list[Span]:
         normal, origins = self._normalize_with_origins(text)
-        if self._pipeline.kind in ("byte-level", "clip"):
+        walks = {"byte-level": self._walk_bytes, "byte-fallback": self._walk_fallback, "clip": self._walk_clip}
+        if walk := walks.get(self._pipeline.kind):
             origins = [origin for char, origin in zip(normal, origins, strict=True) for _ in char.encode()]
-            walk = self._walk_clip if self._pipeline.kind == "clip" else self._walk_bytes
             found = walk(normal.encode(), ids)
         else:
             found = self._walk_characters(text, normal, origins, ids)
@@ -77,6 +77,18 @@ class Aligner:
             inserted = fresh and self._pipeline.adds_prefix_space and not normal.startswith(b" ", at)
             start, at, fresh = at, at + len(self._pipeline.spelling(id)) - inserted, False
             yield start, at
+
+    def _walk_fallback(self, normal: bytes, ids: list[int]) -> Iterator[Span]:
+        """Each run of ordinary tokens may begin with a space that encoding inserted."""
+        at = 0
+        for is_added, run in itertools.groupby(ids, self._pipeline.added.__contains__):
+            pieces = list(map(self._pipeline.spelling, run))
+            if not is_added and not normal.startswith(b"".join(pieces), at):
+                pieces[0] = pieces[0].removeprefix(b" ")
+            for piece in pieces:
+                start = max(normal.find(piece, at), at) if is_added else at
+                at = start + len(piece)
+                yield start, at
 
     def _walk_clip(self, normal: bytes, ids: list[int]) -> Iterator[Span]:
         """No token holds the spaces between words. The unknown token stands for one byte, or for itself."""
@@ -137,6 +149,8 @@ class Aligner:
         return len(normal)
 
     def _normalize_with_origins(self, text: str) -> tuple[str, list[Span]]:
+        if self._pipeline.kind == "byte-fallback":  # Its normalizer, if any, only marks the spaces.
+            return text.replace(_METASPACE, " "), [(at, at + 1) for at in range(len(text))]
         if self._pipeline.normalizer is None:
             return text, [(at, at + 1) for at in range(len(text))]
         # A letter and its marks may be normalized as one. So may a run that is replaced, such as ALBERT's ``.

@@ -1,6 +1,7 @@
 """A vocabulary with the steps that turn text into its ids, and its ids back into text."""
 
 import functools
+import re
 from typing import Literal
 
 import numpy as np
@@ -8,9 +9,10 @@ import numpy as np
 from jaxformers.text.backend import BYTE_ALPHABET, Backend, Spec, components
 from jaxformers.text.ctrl import CONTINUES, WORD_END
 
-Kind = Literal["wordpiece", "byte-level", "clip", "ctrl", "sentencepiece", "other"]
+Kind = Literal["wordpiece", "byte-level", "byte-fallback", "clip", "ctrl", "sentencepiece", "other"]
 
 _BYTE_OF = {character: bytes([byte]) for byte, character in enumerate(BYTE_ALPHABET)}
+_ONE_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
 def vocabulary(spec: Spec) -> dict[str, int]:
@@ -26,7 +28,9 @@ def kind_of(spec: Spec) -> Kind:
         return "wordpiece"
     if "ByteLevel" in splitters or model.get("byte_level"):
         return "clip" if model.get("end_of_word_suffix") == WORD_END else "byte-level"
-    return "sentencepiece" if isinstance(model["vocab"], list) else "other"
+    if isinstance(model["vocab"], list):
+        return "sentencepiece"
+    return "byte-fallback" if model.get("byte_fallback") else "other"
 
 
 class Pipeline:
@@ -58,6 +62,7 @@ class Pipeline:
             "unk_id", self.backend_vocab.get(spec["model"].get("unk_token"))
         )
         self.continuation: str = spec["model"].get("continuing_subword_prefix") or ""
+        self._has_byte_tokens = bool(spec["model"].get("byte_fallback"))
         self._table = table
         self._spellings: dict[int, bytes] = {}
 
@@ -104,8 +109,16 @@ class Pipeline:
             if self.kind == "clip":
                 token = token.replace(WORD_END, " ")
             return b"".join(_BYTE_OF.get(character) or character.encode() for character in token)
+        if self._has_byte_tokens and (byte := _ONE_BYTE.fullmatch(token)):
+            return bytes.fromhex(byte[1])
         word = self._ordinary_word
         return self.backend.decode([word, id])[len(self.backend.decode([word])) :].encode()
+
+    @functools.cached_property
+    def drops_first_space(self) -> bool:
+        """Whether the space that a text's first token spells is one that encoding added."""
+        word = next((id for token, id in self.vocab.items() if token[:1] == "\u2581" and token[1:].isalpha()), None)
+        return word is not None and self.decode([word])[:1] != " "
 
     @functools.cached_property
     def _ordinary_word(self) -> int:

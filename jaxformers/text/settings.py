@@ -6,7 +6,7 @@ from typing import Any
 from jaxformers.errors import CheckpointError
 from jaxformers.hub.sources import ModelFiles
 from jaxformers.text.backend import Spec
-from jaxformers.text.classes import BY_MODEL_TYPE, BY_NAME, TokenizerClass
+from jaxformers.text.classes import BY_MODEL_TYPE, BY_NAME, DISTRUSTED_MODEL_TYPES, TokenizerClass
 from jaxformers.text.keys import KEYS, is_followed, refuse_keys
 from jaxformers.text.transformer_stage import TransformerStage
 
@@ -34,7 +34,7 @@ class Settings:
     def tokenizer_class(self) -> TokenizerClass | None:
         """The transformers class whose rules apply. Without one, tokenizer.json stands as it is."""
         usual = BY_MODEL_TYPE.get(self.model.get("model_type", ""))
-        if usual and not usual.stages:  # transformers trusts no class that such a model's files name.
+        if self.model.get("model_type") in DISTRUSTED_MODEL_TYPES:
             return usual
         name = self.config.get("tokenizer_class")
         return BY_NAME.get(name.removesuffix("Fast")) if name else usual
@@ -51,9 +51,10 @@ class Settings:
             raise CheckpointError(f"model_input_names is {names!r}, but should be a list")
         return "token_type_ids" in names
 
-    def on_left(self, action: str, spec: Spec) -> bool:
+    def on_left(self, action: str, spec: Spec, usually: bool = False) -> bool:
         """The side for "truncation" or "padding", which tokenizer.json gives where the config does not."""
-        side = self.config.get(f"{action}_side") or (spec.get(action) or {}).get("direction", "right").lower()
+        usual = "left" if usually else "right"
+        side = self.config.get(f"{action}_side") or (spec.get(action) or {}).get("direction", usual).lower()
         if side not in ("left", "right"):
             raise CheckpointError(f"{action}_side is {side!r}, but should be 'left' or 'right'")
         return side == "left"
@@ -95,20 +96,26 @@ class Settings:
                 free += name not in vocab
         return sorted(added.values(), key=lambda token: token["id"])
 
-    def _other_specials(self) -> list[str | Spec]:
-        """Those with a name of the model's own, such as image_token, and then those with none."""
+    def named_specials(self) -> dict[str, str | Spec]:
+        """Those with a name of the model's own, such as image_token."""
         config = self.config
         standard = {f"{role}_token" for role in _ROLES}
         named = {key: token for key, token in config.items() if key.endswith("_token") and key not in standard}
         named |= config.get("model_specific_special_tokens") or {}
-        unnamed = config.get("extra_special_tokens")
-        if isinstance(unnamed, dict):
-            named |= unnamed
-            unnamed = None
-        usual = self.tokenizer_class.more_tokens if self.tokenizer_class else ()
-        tokens = [*named.values(), *(unnamed or config.get("additional_special_tokens") or usual)]
+        if isinstance(extra := config.get("extra_special_tokens"), dict):
+            named |= extra
         # A key such as add_bos_token holds no token.
-        return [token for token in tokens if token and isinstance(token, str | dict)]
+        return {name: token for name, token in named.items() if token and isinstance(token, str | dict)}
+
+    def _other_specials(self) -> list[str | Spec]:
+        """Those with a name, and then those with none."""
+        extra = self.config.get("extra_special_tokens")
+        usual = self.tokenizer_class.more_tokens if self.tokenizer_class else ()
+        unnamed = (None if isinstance(extra, dict) else extra) or self.config.get("additional_special_tokens") or usual
+        return [
+            *self.named_specials().values(),
+            *(token for token in unnamed if token and isinstance(token, str | dict)),
+        ]
 
 
 def read_settings(files: ModelFiles, stage: TransformerStage) -> Settings:
@@ -122,7 +129,7 @@ def read_settings(files: ModelFiles, stage: TransformerStage) -> Settings:
     config["tokenizer_class"] = config.get("tokenizer_class") or model.get("tokenizer_class")
 
     refused = list(KEYS["tokenizer_config.json"].refused)
-    if model.get("model_type") in BY_MODEL_TYPE:
+    if model.get("model_type") not in (None, "mistral"):
         refused.remove("fix_mistral_regex")  # transformers applies it to Mistral's models alone.
     if stage.prefix + "tokenizer.json" in files:
         for key in ("add_bos_token", "add_eos_token", "vocab", "merges"):  # That file has the last word on these.

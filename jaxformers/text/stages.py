@@ -8,6 +8,10 @@ from jaxformers.text.ctrl import WORD_END
 
 # A special token, the end of an English contraction, letters, one digit, or other visible characters.
 _CLIP_WORD = r"<\|startoftext\|>|<\|endoftext\|>|'(?:[stmd]|re|ve|ll)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+# A contraction's end; letters, with one mark before them; a digit; marks; line ends; and two kinds of other space.
+_QWEN_WORD = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def wordpiece_model(vocab: dict[str, int], unknown: str) -> Spec:
@@ -51,20 +55,41 @@ def class_stages(
         return _clip_stages(model, roles["unk"]["content"]) | {
             "post_processor": wrap("RobertaProcessing", "bos", "eos")
         }
-    if kind not in ("gpt2", "roberta"):
+    if kind is None or kind == "ctrl":
         return {}
-    plain = byte_level_spec(model["vocab"], model["merges"])
-    step = plain["decoder"] | {"add_prefix_space": bool(config.get("add_prefix_space"))}
-    stages: Spec = {"model": plain["model"], "normalizer": None, "pre_tokenizer": step, "decoder": step}
+    stages = _llama_stages(config, model) if kind == "llama" else _byte_level_stages(kind, config, model)
     if kind == "roberta":
         stages["post_processor"] = wrap("RobertaProcessing", "cls", "sep")
-    elif not spec.get("post_processor"):
+    elif kind == "gpt-neox" or not spec.get("post_processor"):
         start, end = ([{"ids": [ids[role]]}] if config.get(f"add_{role}_token") else [] for role in ("bos", "eos"))
         first: list[Spec] = [*start, {"seq": "A"}, *end]
         second: list[Spec] = [*start, {"seq": "B"}, *end]
         second = [item | {"type_id": 1} for item in second]
         stages["post_processor"] = {"type": "TemplateProcessing", "single": first, "pair": first + second}
     return stages
+
+
+def _byte_level_stages(kind: Stages, config: dict[str, Any], model: Spec) -> Spec:
+    plain = byte_level_spec(model["vocab"], model["merges"])
+    splitter = step = plain["decoder"] | {"add_prefix_space": bool(config.get("add_prefix_space"))}
+    if kind == "qwen2":
+        words = {"type": "Split", "pattern": {"Regex": _QWEN_WORD}, "behavior": "Isolated", "invert": False}
+        splitter = {"type": "Sequence", "pretokenizers": [words, step | {"use_regex": False}]}
+    normalizer = {"type": "NFC"} if kind in ("qwen2", "gpt-neox") else None
+    return {"model": plain["model"], "normalizer": normalizer, "pre_tokenizer": splitter, "decoder": step}
+
+
+def _llama_stages(config: dict[str, Any], model: Spec) -> Spec:
+    adds_space = config.get("add_prefix_space") is not False
+    scheme = "never" if not adds_space else "always" if config.get("legacy") else "first"
+    spaces = {"type": "Replace", "pattern": {"String": "\u2581"}, "content": " "}
+    strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * adds_space
+    return {
+        "model": {"type": "BPE", "vocab": model["vocab"], "merges": model["merges"], "byte_fallback": True},
+        "normalizer": None,
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme, "split": False},
+        "decoder": {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}, *strip]},
+    }
 
 
 def _unigram_stages(config: dict[str, Any], spec: Spec, unknown: int, normalizers: list[Spec]) -> Spec:

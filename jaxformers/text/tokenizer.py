@@ -8,6 +8,7 @@ import numpy as np
 from jaxformers.errors import InputError, check_choice, check_integer
 from jaxformers.hub.sources import Source
 from jaxformers.text import pieces, trimming
+from jaxformers.text.chat import Messages
 from jaxformers.text.checks import checked_ids, checked_pair, checked_text
 from jaxformers.text.codec import Codec
 from jaxformers.text.windows import Window
@@ -149,6 +150,18 @@ class Tokenizer:
         if self._codec.conventions.has_segments:
             batch["token_type_ids"] = padded(rows.types, 0)
         return batch
+
+    def apply_chat_template(self, messages: Messages, *, add_generation_prompt: bool = True) -> str:
+        """A conversation as the model's text, which ends where the assistant's reply begins unless told otherwise.
+
+        The text has its special tokens already, so encode it with `add_special_tokens=False`.
+
+        >>> tok = jf.load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> tok.apply_chat_template([{"role": "user", "content": "Hi"}]).splitlines()[-2:]
+        ['Hi<|im_end|>', '<|im_start|>assistant']
+        """
+        check_choice("add_generation_prompt", add_generation_prompt, (True, False))
+        return self._codec.chat.render(messages, add_generation_prompt)
 
     def windows(self, text: str, pair: str | None = None, *, max_length: int, stride: int = 0) -> list[Window]:
         """Cover the last text with rows of at most `max_length` ids that overlap by `stride` tokens.

@@ -3,9 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxformers.models.forward import (
-    run,
-)
+from jaxformers.models.forward import run
 from jaxformers.models.model import Model
 from jaxformers.training.batches import Batch
 from jaxformers.training.examples import is_regression

@@ -215,8 +215,8 @@ def expected():
 @pytest.fixture
 def calibrates(cache, source, expected, monkeypatch):
     """Whether opening the model in int8 now calibrates. Either way, the weights must be the library's."""
-    calls, real = [], quantize.measure
-    monkeypatch.setattr(quantize, "measure", lambda *arguments: calls.append(1) or real(*arguments))
+    calls, real = [], quantize.Calibration
+    monkeypatch.setattr(quantize, "Calibration", lambda *arguments: calls.append(1) or real(*arguments))
 
     def calibrates():
         calls.clear()

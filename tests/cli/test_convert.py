@@ -97,7 +97,7 @@ def test_the_check_catches_an_overflow(checkpoint, tmp_path, capsys):
     state["encoder.layer.0.output.dense.weight"][0, 0] = 1e6
     source = write(tmp_path / "source", "safetensors", state, original.config)
     assert convert(source, tmp_path / "out", "--dtype", "float16") == 1
-    assert "wider --dtype" in capsys.readouterr().err
+    assert "feed_forward.down.weight holds a value of size 1e+06" in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [source]
 
 

@@ -66,7 +66,9 @@ def test_each_type_is_close_and_loads_as_it_was_saved(checkpoint, family, dtype,
     assert jax.tree.structure(again) == jax.tree.structure(model)
     assert all(map(np.array_equal, jax.tree.leaves(again), jax.tree.leaves(model)))
     hidden = np.asarray(again(IDS, MASK).last_hidden_state)[REAL]
-    assert tiny.cosines(hidden, hidden_in_pytorch(original)).min() > 0.999
+    cosines = tiny.cosines(hidden, hidden_in_pytorch(original))
+    print("COS", family, dtype, cosines.min(), cosines.mean())
+    assert cosines.min() > 0.999
 
 
 def test_on_a_mesh(checkpoint, family):

@@ -13,7 +13,7 @@ from jaxformers.kernels.matrices.int8 import to_int8
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import DTYPES, cast, named_weights
 from jaxformers.quantization.quantize import quantized_weights
-from tests.tiny import CONFIGS, DECODERS, VOCAB, main_head
+from tests.tiny import CONFIGS, LANGUAGE_MODELS, VOCAB, main_head
 
 IDS = jax.ShapeDtypeStruct((2, 20), np.int32)
 
@@ -32,7 +32,7 @@ def shapes_of(model_type, dtype, implementation=None):
 
 def trace(model):
     def run(model, ids):
-        cache = model.init_cache(2, 24) if model.config.model_type in DECODERS else None
+        cache = model.init_cache(2, 24) if model.config.model_type in LANGUAGE_MODELS else None
         return model(ids, ids > 0, cache=cache)
 
     return jax.jit(run).trace(model, IDS)

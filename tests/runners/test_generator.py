@@ -171,7 +171,6 @@ def test_an_empty_prompt_starts_from_the_start_token(gpt2, ctrl):
         ({"temperature": 0.7}, "temperature applies to sampling only"),
         ({"seed": 1}, "seed applies to sampling only"),
         ({"length_penalty": 2}, "length_penalty applies to beam search only"),
-        ({"num_beams": 2, "do_sample": True}, "does not work with num_beams"),
         ({"num_beams": 0}, "num_beams=0"),
         ({"num_return_sequences": 2}, "num_return_sequences=2 is above num_beams=1"),
         ({"num_beams": 2, "early_stopping": "soon"}, "early_stopping='soon'"),

@@ -10,7 +10,7 @@ from jaxformers.text.backend import BYTE_ALPHABET
 from jaxformers.text.tokenizer import codec_of
 from tests.resources import reference
 from tests.text.samples import awkward_texts, tiny_bert, write_files
-from tests.tiny_tokenizers import NEW_TOKENIZERS
+from tests.tiny_tokenizers import NEW_TOKENIZERS, write_llama
 
 TEXTS = [
     "Say ``the cat'' and '''ab ````a",
@@ -162,3 +162,25 @@ def test_padding_by_hand(tmp_path):
 def test_padding_that_cannot_be_given_is_refused(options, message, tmp_path):
     with pytest.raises(jf.InputError, match=message):
         jf.load_tokenizer(tiny_bert(tmp_path))("the cat", **options)
+
+
+@pytest.mark.parametrize("name", ["Qwen2Tokenizer", "GPTNeoXTokenizer", "LlamaTokenizer"])
+def test_the_byte_level_classes_of_language_models(name, tmp_path):
+    NEW_TOKENIZERS["modernbert"](tmp_path)
+    assert_same(
+        write_files(tmp_path, tokenizer_config_json={"tokenizer_class": name, "pad_token": "[PAD]"}),
+        words=name != "Qwen2Tokenizer",
+    )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [("llama", {}), ("llama", {"legacy": True}), ("llama", {"add_prefix_space": False}), ("mistral", {})],
+)
+def test_byte_fallback(model_type, config, tmp_path):
+    write_llama(tmp_path)
+    config = {"tokenizer_class": "LlamaTokenizer", "pad_token": "</s>"} | config
+    assert_same(
+        write_files(tmp_path, tokenizer_config_json=config, config_json={"model_type": model_type}), words=False
+    )
+    assert codec_of(jf.load_tokenizer(tmp_path)).word_ids("the c\xe9")[-4:] == [0, 1, 1, 1]

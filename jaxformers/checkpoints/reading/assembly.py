@@ -122,8 +122,8 @@ def assemble(
     checkpoint: Checkpoint,
     head: str | None,
     dtype: str,
-    key: Array | None,
-    implementation: Implementation | None,
+    key: Array | None = None,
+    implementation: Implementation | None = None,
     mesh: Mesh | None = None,
     overridden: Collection[str] = (),
 ) -> Model:
@@ -209,7 +209,7 @@ def _lacks_head(checkpoint: Checkpoint, head: str | None, plan: Mapping[str, Sto
     own = [(plan[path], checkpoint.tensors.get(plan[path].names[0])) for path in paths]
     if head == checkpoint.head:
         # With a key, a classifier for another number of labels is replaced. Without one, it is misshapen.
-        resized = any(tensor and tensor.shape != stored.part_shape for stored, tensor in own)
+        resized = any(tensor and tensor.shape not in stored.part_shapes.values() for stored, tensor in own)
         return may_replace and resized and head.endswith("classification")
     # Different classifiers share their tensors' names, so only a language head is recognised by them.
     found = head.endswith("-lm") and not checkpoint.saved_dtype and any(tensor for _, tensor in own)

@@ -1,5 +1,6 @@
 """Filling an empty model from stored tensors, strictly."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,7 +17,8 @@ from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
 from jaxformers.models.placement import placer
 from jaxformers.models.registry import ARCHITECTURES
-from jaxformers.models.weights import in_storage_dtype, named_weights
+from jaxformers.models.weights import Unread, in_storage_dtype, named_weights
+from jaxformers.quantization.quantize import quantized_weights
 
 _SHOWN = 12
 _WEIGHT_TYPES = ("float64", "float32", "float16", "bfloat16", "calibrated int8")
@@ -40,30 +42,46 @@ def fill(
     dtype: str,
     source: str,
 ) -> None:
-    """Give every weight its value, once all of `tensors` are known to fit. Those in `fresh` are drawn anew."""
-    wanted = {name: stored for path, stored in plan.items() if path not in fresh for name in stored.names}
+    """Give every weight its value, once all of `tensors` are known to fit. Those in `fresh` are drawn anew.
+
+    For "int8", the float matrices that will be quantized are left `Unread`.
+    """
+    wanted = {
+        name: shape for path, stored in plan.items() if path not in fresh for name, shape in stored.part_shapes.items()
+    }
     refuse_mismatches(
         source,
         missing=[name for name in wanted if name not in tensors],
         misshapen=[
-            f"{tensor.name} is {tensor.dtype}{list(tensor.shape)}, not float{list(wanted[name].part_shape)}"
+            f"{tensor.name} is {tensor.dtype}{list(tensor.shape)}, not float{list(wanted[name])}"
             for name, tensor in tensors.items()
-            if name in wanted and (tensor.shape != wanted[name].part_shape or tensor.dtype not in _WEIGHT_TYPES)
+            if name in wanted and (tensor.shape != wanted[name] or tensor.dtype not in _WEIGHT_TYPES)
         ],
         unknown=[tensor.name for name, tensor in tensors.items() if name not in wanted],
     )
     place = placer(model)
-    # Largest first: the passing second copy of a big table is gone before the rest has arrived.
-    for path, weight in sorted(named_weights(model).items(), key=lambda item: -item[1].get_value().size):
+    quantized = quantized_weights(model) if dtype == "int8" else {}
+
+    def read(path: str) -> Any:
         stored = plan[path]
         if path in fresh:
             value: Any = initial_value(model.config, path, stored.shape, fresh[path])
         else:
             value = stored.join([tensors[name].read() for name in stored.names])
         if isinstance(value, np.ndarray):
-            value = np.ascontiguousarray(in_storage_dtype(" or ".join(stored.names), value, dtype))
-        # Waiting keeps host copies from piling up behind transfers that have not finished.
-        weight.set_value(jax.block_until_ready(place(path, value)))
+            # A 16-bit table that is on its way to int8 loses nothing by staying narrow.
+            if not (path in quantized and value.itemsize == 2 and ".blocks." not in path):
+                value = in_storage_dtype(" or ".join(stored.names), value, dtype)
+            value = np.ascontiguousarray(value)
+        return value
+
+    # Largest first: the passing second copy of a big table is gone before the rest has arrived.
+    for path, weight in sorted(named_weights(model).items(), key=lambda item: -item[1].get_value().size):
+        if path in quantized and (path in fresh or tensors[plan[path].names[0]].dtype != "calibrated int8"):
+            weight.set_value(Unread(plan[path].shape, functools.partial(read, path)))
+        else:
+            # Waiting keeps host copies from piling up behind transfers that have not finished.
+            weight.set_value(jax.block_until_ready(place(path, read(path))))
 
 
 def refuse_mismatches(source: str, **problems: list[str]) -> None:

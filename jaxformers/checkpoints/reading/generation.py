@@ -1,4 +1,4 @@
-"""generation_config.json: keeping it with the model, and saying which of its keys a call leaves out."""
+"""generation_config.json: keeping it with the model, and saying which of its keys bear on a call."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from jaxformers.models.config import Config, generation_file, with_generation_fi
 
 GENERATION_FILE = "generation_config.json"
 
-_SPECIAL_IDS = KEYS[GENERATION_FILE].followed
+_SPECIAL_IDS = ("bos_token_id", "eos_token_id")
 _SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
 _BEAMS_ONLY = ("length_penalty", "early_stopping", "num_beam_groups", "diversity_penalty")
 _GIVES_WAY_TO = {"max_length": "max_new_tokens", "min_length": "min_new_tokens"}
@@ -49,13 +49,13 @@ def with_generation(config: Config, generation: Mapping[str, Any] | None) -> Con
     return with_generation_file(config, {**generation, **ids})
 
 
-def keys_left_out(config: Config, passed: Mapping[str, Any]) -> dict[str, Any]:
+def settings_in_effect(config: Config, passed: Mapping[str, Any]) -> dict[str, Any]:
     """The checkpoint's settings that would change the result of a call with the options `passed`."""
     saved = generation_file(config)
     if saved is None:
         saved = config.to_dict()  # Where older checkpoints keep them, and transformers then looks.
     together = {**saved, **passed}
-    idle = set(passed)
+    idle = {*passed, *_SPECIAL_IDS}
     idle.update(key for key, stronger in _GIVES_WAY_TO.items() if together.get(stronger) is not None)
     if not together.get("do_sample"):
         idle.update(_SAMPLING_ONLY)
@@ -63,6 +63,6 @@ def keys_left_out(config: Config, passed: Mapping[str, Any]) -> dict[str, Any]:
         idle.update(_BEAMS_ONLY)
     return {
         key: saved[key]
-        for key in KEYS[GENERATION_FILE].refused
+        for key in KEYS[GENERATION_FILE].followed + KEYS[GENERATION_FILE].refused
         if key not in idle and saved.get(key) not in _NEUTRAL.get(key, UNSET)
     }

@@ -75,9 +75,13 @@ KEYS = {
     "LayerNorm": _keys(harmless="dimension"),
     "Normalize": _keys(followed="module_input_name module_output_name"),
     "Dropout": _keys(harmless="dropout"),
-    # GPT-2 and CTRL were released ignoring this file, so they name its refused keys in a warning and go on.
     "generation_config.json": _keys(
-        followed="bos_token_id eos_token_id",
+        followed="""
+            bos_token_id eos_token_id max_length max_new_tokens min_length min_new_tokens stop_strings
+            num_return_sequences do_sample temperature top_k top_p min_p num_beams length_penalty early_stopping
+            repetition_penalty no_repeat_ngram_size bad_words_ids suppress_tokens sequence_bias
+            forced_bos_token_id forced_eos_token_id renormalize_logits
+        """,
         harmless="""
             pad_token_id decoder_start_token_id transformers_version _from_model_config _commit_hash
             output_attentions output_hidden_states output_scores output_logits return_dict_in_generate
@@ -87,14 +91,10 @@ KEYS = {
             assistant_ensemble_weight target_lookbehind prompt_lookup_num_tokens max_matching_ngram_size
         """,
         refused="""
-            max_length max_new_tokens min_length min_new_tokens max_time stop_strings num_return_sequences
-            do_sample temperature top_k top_p min_p top_h typical_p epsilon_cutoff eta_cutoff
-            num_beams length_penalty early_stopping num_beam_groups diversity_penalty
-            repetition_penalty encoder_repetition_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size
-            bad_words_ids suppress_tokens begin_suppress_tokens sequence_bias exponential_decay_length_penalty
-            forced_bos_token_id forced_eos_token_id force_bos_token_to_be_generated force_words_ids constraints
-            renormalize_logits remove_invalid_values token_healing guidance_scale watermarking_config
-            penalty_alpha dola_layers
+            max_time top_h typical_p epsilon_cutoff eta_cutoff num_beam_groups diversity_penalty
+            encoder_repetition_penalty encoder_no_repeat_ngram_size begin_suppress_tokens
+            exponential_decay_length_penalty force_bos_token_to_be_generated force_words_ids constraints
+            remove_invalid_values token_healing guidance_scale watermarking_config penalty_alpha dola_layers
         """,
     ),
 }

@@ -66,13 +66,17 @@ def load(
             f"{files.name} has no tokenizer to calibrate int8 with. Load it in float32, and give jf.quantize "
             "a tokenizer= or batches of token ids."
         )
+    model = read_model(checkpoint, head, dtype, key, implementation, mesh, config or ())
+    return quantize(model, tokenizer=tokenizer_from(text_files)) if calibrates else model
+
+
+def read_model(checkpoint: Checkpoint, head: str | None, dtype: str | None, *more: Any, **named: Any) -> Model:
+    """What `assemble` gives, by default in the saved type. For "int8", a float model must go on to `quantize`."""
     check_conversion(checkpoint.saved_dtype, dtype)
-    model = assemble(
-        checkpoint, head, dtype or checkpoint.saved_dtype or "float32", key, implementation, mesh, config or ()
-    )
+    model = assemble(checkpoint, head, dtype or checkpoint.saved_dtype or "float32", *more, **named)
     if model.dtype == "int8":
         warn_if_slow()
-    return quantize(model, tokenizer=tokenizer_from(text_files)) if calibrates else model
+    return model
 
 
 def open_checkpoint(files: ModelFiles, overrides: Mapping[str, Any] | None = None) -> Checkpoint:

@@ -150,11 +150,11 @@ ffi::Error attention(ffi::ThreadPool pool, F32<4> query, F32<4> key, F32<4> valu
 }
 
 ffi::Error layer_norm(ffi::ThreadPool pool, F32<2> x, F32<2> residual, F32<1> scale, F32<1> bias, float epsilon,
-                      ffi::Result<F32<2>> out) {
+                      bool centres, ffi::Result<F32<2>> out) {
   const int64_t rows = x.dimensions()[0], width = x.dimensions()[1];
   Checks check;
   const Norm n{rows, width, x.typed_data(), check.optional("residual", residual, {rows, width}),
-               scale.typed_data(), bias.typed_data(), epsilon, out->typed_data()};
+               scale.typed_data(), bias.typed_data(), epsilon, centres, out->typed_data()};
   check.shape("scale", scale, {width});
   check.shape("bias", bias, {width});
   check.shape("the result", *out, {rows, width});
@@ -190,7 +190,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_attention, attention,
                                   .Attr<bool>("causal").Attr<int32_t>("window").Attr<float>("scale").Ret<F32<4>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_layer_norm, layer_norm,
                               on_pool().Arg<F32<2>>().Arg<F32<2>>().Arg<F32<1>>().Arg<F32<1>>()
-                                  .Attr<float>("epsilon").Ret<F32<2>>());
+                                  .Attr<float>("epsilon").Attr<bool>("centres").Ret<F32<2>>());
 
 #pragma GCC visibility pop
 

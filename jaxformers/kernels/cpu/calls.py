@@ -67,11 +67,13 @@ def attention(query: Array, key: Array, value: Array, mask: Mask, bias: Array | 
     return _call("attention", (batch, queries, heads, depth), *operands, *places, ancestry, table, **attributes)
 
 
-def layer_norm(x: Array, scale: Array, bias: Array, residual: Array | None, *, epsilon: float) -> Array:
+def layer_norm(x: Array, scale: Array, bias: Array, residual: Array | None, *, epsilon: float, centres: bool) -> Array:
+    attributes = {"epsilon": np.float32(epsilon), "centres": np.bool_(centres)}
+
     def norm(summands: tuple[Array, Array | None], scale: Array, bias: Array) -> Array:
         x, residual = summands
         added = np.zeros((0, 0), np.float32) if residual is None else _rows(residual)
-        y = _call("layer_norm", _rows(x).shape, _rows(x), added, scale, bias, epsilon=np.float32(epsilon))
+        y = _call("layer_norm", _rows(x).shape, _rows(x), added, scale, bias, **attributes)
         return y.reshape(x.shape)
 
     return _by_rows(norm)((x, residual), scale, bias)

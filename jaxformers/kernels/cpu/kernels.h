@@ -57,6 +57,7 @@ struct Norm {
   int64_t rows, width;
   const float *x, *residual, *scale, *bias;  // The residual may be null.
   float epsilon;
+  bool centres;  // False for an RMS norm.
   float* out;
 };
 

@@ -16,7 +16,7 @@ void normalize_row(const Norm& n, int64_t row) {
     store(out + at, value, count);
     sum += value;
   });
-  const float mean = total(sum) / n.width;
+  const float mean = n.centres ? total(sum) / n.width : 0;
   each_vector(n.width, [&](int64_t at, int64_t count) {
     store(out + at, load(out + at, count) - mean, count);
     squares += load(out + at, count) * load(out + at, count);

@@ -3,10 +3,7 @@
 import dataclasses
 
 from jaxformers.layers.specs import StackSpec
-from jaxformers.models.architecture import (
-    Architecture,
-    HeadSpec,
-)
+from jaxformers.models.architecture import Architecture, HeadSpec
 from jaxformers.models.config import Config
 from jaxformers.models.families import bert
 from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenHead, Transform

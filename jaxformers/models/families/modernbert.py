@@ -7,12 +7,23 @@ from typing import Any
 from flax import nnx
 
 from jaxformers.errors import InputError, check_choice, check_integer, check_number
+from jaxformers.kernels.rotary import Rotary, plain_rates
 from jaxformers.layers.specs import StackSpec
-from jaxformers.models.architecture import Architecture, Draw, HeadSpec, usual_attention, usual_block, usual_stack
+from jaxformers.models.architecture import (
+    GLOBAL,
+    LOCAL,
+    Architecture,
+    Draw,
+    HeadSpec,
+    first_layer_types,
+    local_layers,
+    usual_attention,
+    usual_block,
+    usual_stack,
+)
 from jaxformers.models.config import ACTIVATION_NAMES, Config
 from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenHead, Transform
 
-_GLOBAL, _LOCAL = "full_attention", "sliding_attention"
 _SWITCHES = {
     "attention_bias": False,
     "mlp_bias": False,
@@ -49,19 +60,17 @@ def _rotary_base(own: Mapping[str, Any], kind: str) -> float:
     if not isinstance(by_kind, dict) or not isinstance(rope := by_kind.get(kind) or {}, dict):
         raise InputError("rope_parameters must hold an object for each kind of layer.")
     check_choice("rope_type", rope.get("rope_type", rope.get("type", "default")), ("default",))
-    older = own["global_rope_theta" if kind == _GLOBAL else "local_rope_theta"]
+    older = own["global_rope_theta" if kind == GLOBAL else "local_rope_theta"]
     return check_number("rope_theta", rope.get("rope_theta", older), above=0)
 
 
 def describe(config: Config) -> StackSpec:
-    own, layers = _own(config), config.num_hidden_layers
+    own, depth = _own(config), config.hidden_size // config.num_attention_heads
     every = check_integer("global_attn_every_n_layers", own["global_attn_every_n_layers"], 1)
-    kinds = own["layer_types"] or [_LOCAL if layer % every else _GLOBAL for layer in range(layers)]
-    if len(kinds) != layers or not set(kinds) <= {_GLOBAL, _LOCAL}:
-        raise InputError(f"layer_types must give {_GLOBAL!r} or {_LOCAL!r} for each of the {layers} layers.")
-    check_choice("head_dim", own.get("head_dim"), (None, config.hidden_size // config.num_attention_heads))
+    kinds = [LOCAL if is_local else GLOBAL for is_local in local_layers(config, lambda layer: layer % every > 0)]
+    check_choice("head_dim", own.get("head_dim"), (None, depth))
     # local_attention counts both sides, without the token itself.
-    windows = {_GLOBAL: None, _LOCAL: check_integer("local_attention", own["local_attention"], 0, 2**30) // 2 + 1}
+    windows = {GLOBAL: None, LOCAL: check_integer("local_attention", own["local_attention"], 0, 2**30) // 2 + 1}
     shared = {
         "gated": True,
         "feed_forward_bias": own["mlp_bias"],
@@ -72,16 +81,11 @@ def describe(config: Config) -> StackSpec:
     }
     blocks = []
     for layer, kind in enumerate(kinds):
-        position = {"window": windows[kind], "rotary_base": _rotary_base(own, kind)}
-        attention = usual_attention(config, causal=False, bias=own["attention_bias"], **position)
+        rotary, bias = Rotary.of(plain_rates(_rotary_base(own, kind), depth)), own["attention_bias"]
+        attention = usual_attention(config, causal=False, window=windows[kind], rotary=rotary, bias=bias, out_bias=bias)
         # The first block reads what the embeddings' norm has just made.
         blocks.append(usual_block(config, attention, "pre", norms_attention=layer > 0, **shared))
     return usual_stack(config, blocks, learned_positions=0, embedding_norm=True, norm_bias=own["norm_bias"])
-
-
-def _first_layer_types(given: dict[str, Any]) -> dict[str, Any]:
-    kinds, layers = given.get("layer_types"), given.get("num_hidden_layers")
-    return given | {"layer_types": kinds[:layers]} if isinstance(kinds, list) and isinstance(layers, int) else given
 
 
 def _draw(config: Config, path: str) -> Draw:
@@ -128,7 +132,7 @@ MODERNBERT = Architecture(
     # Its position_embedding_type may say "absolute", but transformers does not read that key.
     other_keys=tuple(_OWN),
     fixed={"rope_scaling": None, "is_causal": False},
-    tidy=_first_layer_types,
+    tidy=first_layer_types,
     describe=describe,
     names={
         "words": "embeddings.tok_embeddings",

@@ -1,0 +1,103 @@
+"""The `chat` command."""
+
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import jaxformers as jf
+from jaxformers.cli.file_options import note
+from jaxformers.cli.generation_options import generation_options, given_options
+from jaxformers.cli.model_options import ModelChoice, model_options
+from jaxformers.cli.startup import open_runner
+from jaxformers.errors import InputError
+
+if TYPE_CHECKING:
+    from jaxformers.text.tokenizer import Tokenizer
+
+Message = dict[str, str]
+
+_LONGEST_REPLY = 512
+
+
+@click.command()
+@model_options("HuggingFaceTB/SmolLM2-135M-Instruct", outputs=None)
+@click.option("--system", metavar="TEXT", help="The system prompt (default: the chat template's own, if any).")
+@generation_options(longest=_LONGEST_REPLY, streams_only=True)
+def chat(model: ModelChoice, system: str | None, **flags: Any) -> None:
+    """Talk with a model, a line at a time.
+
+    Ctrl-C ends a reply. Ctrl-D or /exit ends the chat, and /clear starts a new one.
+    """
+    generator = open_runner(jf.Generator, model)
+    if (tokenizer := generator.tokenizer) is None:
+        raise InputError(f"{model.source} has no tokenizer to chat with. Put its files in the model's folder.")
+    window = model.max_length or generator.model.config.max_length
+    options: dict[str, Any] = {"max_new_tokens": max(min(_LONGEST_REPLY, window // 4), 1)} | given_options(flags)
+    room = window - min(options["max_new_tokens"], window // 2)
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    # What cannot work is refused before the user has typed anything.
+    tokenizer.apply_chat_template([*opening, {"role": "user", "content": "Hi"}])
+    generator.generate([], **options)
+
+    history: list[Message] = []
+    for line in _lines():
+        if line.strip() == "/clear":
+            history = []
+            continue
+        try:
+            history = _fitting(tokenizer, opening, [*history, {"role": "user", "content": line}], room)
+        except InputError as error:
+            note(f"Note: {error}")
+            continue
+        reply = _print_reply(generator.stream([*opening, *history], **options))
+        history.append({"role": "assistant", "content": reply})
+
+
+def _lines() -> Iterator[str]:
+    """What the user says, until the input ends."""
+    is_typed = sys.stdin.isatty()
+    if is_typed and sys.platform != "win32":
+        import readline  # noqa: F401  (gives `input` its editing keys)
+    while True:
+        try:
+            line = input("> " if is_typed else "")
+        except EOFError:
+            return
+        if line.strip() == "/exit":
+            return
+        if line.strip():
+            yield line
+
+
+def _fitting(tokenizer: "Tokenizer", opening: list[Message], history: list[Message], room: int) -> list[Message]:
+    """`history`, without as many of its first exchanges as must go."""
+
+    def length(messages: list[Message]) -> int:
+        return len(tokenizer.encode(tokenizer.apply_chat_template([*opening, *messages]), add_special_tokens=False))
+
+    if length(history) <= room:
+        return history
+    if (alone := length(history[-1:])) > room:
+        raise InputError(f"That message takes {alone} tokens, but there is room for {room}. It was not sent.")
+    # Whatever is dropped, the rest is read afresh. Dropping more than is needed spares the next turns that wait.
+    kept = history[2:]
+    while len(kept) > 1 and length(kept) > 0.75 * room:
+        kept = kept[2:]
+    dropped = len(history) - len(kept)
+    last = history[dropped - 2]["content"]
+    note(f"Note: The window is full. Dropped the first {dropped} messages, up to the reply to {last[:40]!r}.")
+    return kept
+
+
+def _print_reply(pieces: Iterator[str]) -> str:
+    shown = []
+    try:
+        for piece in pieces:
+            shown.append(piece)
+            click.echo(piece, nl=False)
+    except KeyboardInterrupt:
+        pass
+    click.echo()
+    return "".join(shown)

@@ -1,0 +1,103 @@
+"""A user's `replace=`, as an argument of the compiled programs.
+
+Each function is traced anew for each call of `generate`, so it sees the variables as they are then. The arrays that it
+closes over become data, and a program is compiled again only when the operations themselves change.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxformers.layers.context import Hook
+from jaxformers.layers.tokens import Tokens
+from jaxformers.models.forward import activation_points, run
+from jaxformers.models.model import Model
+from jaxformers.models.replacements import Replacement, replaced, replacements_by_name
+
+
+@dataclasses.dataclass(frozen=True)
+class _Operations:
+    jaxpr: Any = dataclasses.field(compare=False)
+    identity: object
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Edit:
+    operations: _Operations = dataclasses.field(metadata={"static": True})
+    constants: list[Array]
+
+    def __call__(self, x: Array) -> Array:
+        return jax.core.eval_jaxpr(self.operations.jaxpr, self.constants, x)[0]
+
+
+Edits = Mapping[str, Edit]
+
+
+def over_beams(edits: Edits) -> dict[str, Hook]:
+    """For a step, in which a line's tokens are its beams. An edit sees each beam as a row of one token."""
+
+    def hook(edit: Edit, by_head: bool, x: Array) -> Array:
+        x = x.swapaxes(1, 2) if by_head else x
+        rows = jnp.expand_dims(jax.lax.collapse(x, 0, 2), 2 if by_head else 1)
+        edited = edit(rows).reshape(x.shape)
+        return edited.swapaxes(1, 2) if by_head else edited
+
+    return {name: functools.partial(hook, edit, _is_by_head(name)) for name, edit in edits.items()}
+
+
+class Editor:
+    """Makes the edits of one call, for each shape of batch that the call meets."""
+
+    def __init__(self, model: Model, widths: Mapping[str, tuple[int, ...]], replace: Any) -> None:
+        self._widths = widths
+        self._changes = replacements_by_name(replace, activation_points(model))
+        self._made: dict[tuple, Edit] = {}
+
+    def edits(self, rows: int, length: int, keys: int) -> Edits:
+        found = {}
+        for name, changes in self._changes.items():
+            width, length_here = self._widths[name], 1 if name.startswith("head.") else length
+            shape = (rows, width[0], length, keys) if _is_by_head(name) else (rows, length_here, *width[1:])
+            key = (shape, *map(id, changes))
+            if key not in self._made:
+                self._made[key] = _trace(name, changes, shape)
+            found[name] = self._made[key]
+        return found
+
+
+def activation_widths(model: Model) -> dict[str, tuple[int, ...]]:
+    """The shape of each activation for one token, without the batch axis."""
+    widths = {}
+
+    def record(name: str, x: Array) -> Array:
+        widths[name] = x.shape[1:]
+        return x
+
+    def one_token(model: Model) -> None:
+        zero = jnp.zeros((1, 1), jnp.int32)
+        hooks = {name: functools.partial(record, name) for name in activation_points(model)}
+        run(model, Tokens(zero, zero, zero, zero, 1), hooks=hooks)
+
+    jax.eval_shape(one_token, model)
+    return widths
+
+
+def _is_by_head(name: str) -> bool:
+    return name.endswith((".scores", ".weights"))
+
+
+def _trace(name: str, changes: Sequence[Replacement], shape: tuple[int, ...]) -> Edit:
+    x = jax.ShapeDtypeStruct(shape, jnp.float32)
+    traced = jax.make_jaxpr(lambda x: replaced(name, x, changes))(x)
+    # Unlike a printed jaxpr, this text holds every constant that stays inside, such as a jitted function's own.
+    text = (
+        jax.jit(lambda constants, x: jax.core.eval_jaxpr(traced.jaxpr, constants, x)).lower(traced.consts, x).as_text()
+    )
+    identity = object() if "callback" in text else text
+    return Edit(_Operations(traced.jaxpr, identity), [jnp.asarray(constant) for constant in traced.consts])
