@@ -34,7 +34,9 @@ COMMANDS_NOT_RUN = {
 QUICK = re.compile(r"jf\.(kernels|Tokenizer|load_tokenizer|Embedder)|tokenizers\.md|from-flax\.md")
 
 BLOCK = re.compile(r"^(?:<!-- not run: (?P<reason>.+) -->\n+)?```(?P<language>\w*)\n(?P<code>(?s:.*?))^```$", re.M)
-HUB_NAME = re.compile(r"\b(?:cross-encoder|distilbert|dslim|google-bert|intfloat|openai-community|sentence-\w+)/[\w-]+")
+HUB_NAME = re.compile(
+    r"\b(?:cross-encoder|distilbert|dslim|facebook|google[\w-]*|HuggingFaceTB|intfloat|openai-community|sentence-\w+)/[\w-]+"
+)
 
 LINES = "Ada Lovelace signed it in London.\nOslo is in Norway.\n"
 FILES = {

@@ -76,7 +76,13 @@ class Tiny(NamedTuple):
 
 def main_head(model_type):
     """The head that the family was trained with."""
-    return "causal-lm" if model_type in LANGUAGE_MODELS else "embedding" if model_type == "clip_text_model" else "masked-lm"
+    return (
+        "causal-lm"
+        if model_type in LANGUAGE_MODELS
+        else "embedding"
+        if model_type == "clip_text_model"
+        else "masked-lm"
+    )
 
 
 def output_of(head):

@@ -12,6 +12,8 @@ from benchmarks.engines import THREADS
 from benchmarks.engines.base import BatchedEncoder, Rows, padded
 
 torch.set_num_threads(THREADS)
+# If two threads make MKL's first cosine at once, it is sometimes off by 1e-4.
+torch.ones(1).cos()
 
 
 def options(dtype: str) -> dict[str, Any]:

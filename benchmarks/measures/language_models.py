@@ -115,7 +115,7 @@ def reuse(corpus: Corpus) -> None:
             if turn < 9:
                 messages.append({"role": "assistant", "content": chat.generate(messages, **reply).text})
         afresh, reusing = [], []
-        for _ in range(3):
+        for _ in range(7):
             warm, cold = fresh(), fresh()
             warm.generate(messages[:-2], **reply)
             reusing.append(seconds(lambda: warm.generate(messages, max_new_tokens=1)))  # noqa: B023

@@ -83,7 +83,7 @@ def _read_on(
     held[: len(prompts)] = starts
     cache = tuple(_copied(layer, held, shape.capacity) for layer in prefix.layers)
     rests = [prompt[start:] for prompt, start in zip(prompts, starts, strict=True)]
-    size = min(max(tokens_per_batch() // 8 // shape.lines, 16), shape.capacity)
+    size = min(max(tokens_per_batch() // 4 // shape.lines, 16), shape.capacity)
     last_hidden = np.zeros((shape.lines, model.config.hidden_size), np.float32)
     for offset in range(0, max(map(len, rests)), size):
         ids = np.full((shape.lines, size), -1, np.int32)

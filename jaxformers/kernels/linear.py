@@ -13,7 +13,7 @@ from jaxformers.kernels.cpu import calls
 from jaxformers.kernels.matrices import Weight, as_matrix
 
 # With more rows than this, XLA's own CPU product is as fast or faster: see benchmarks/measures/kernels.py.
-_NATIVE_ROWS = {"float32": 512, "bfloat16": 32}
+_NATIVE_ROWS = {"bfloat16": 32}
 _MANY_ROWS = 2048
 
 

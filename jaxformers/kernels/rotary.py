@@ -57,7 +57,9 @@ class Rotation(NamedTuple):
     @classmethod
     def at(cls, positions: Int[Array, "batch length"], rotary: Rotary) -> "Rotation":
         angles = positions[..., None, None].astype(jnp.float32) * np.array([[[rotary.rates]]], np.float32)
-        return cls(jnp.cos(angles) * rotary.gain, jnp.sin(angles) * rotary.gain)
+        # XLA on a CPU takes a sine for cheap, and would work it out again in every layer. It never repeats a division.
+        one = 1 + 0 * angles
+        return cls(jnp.cos(angles) * rotary.gain / one, jnp.sin(angles) * rotary.gain / one)
 
     def apply(self, x: Float[Array, "batch length heads depth"]) -> Float[Array, "batch length heads depth"]:
         """In float32, whatever the type of `x`."""

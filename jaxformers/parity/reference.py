@@ -102,6 +102,7 @@ def _load(files: ModelFiles, torch_class: str, config: dict[str, Any] | None) ->
     import torch
     import transformers
 
+    torch.ones(1).cos()  # If two threads make MKL's first cosine at once, it is sometimes off by 1e-4.
     stage, kind = model_stage(files), getattr(transformers, torch_class)
     folder, not_config = files.folder / stage.prefix, KEYS["config_kwargs"].harmless + KEYS["config_kwargs"].refused
     changes = {key: value for key, value in stage.settings.get("config_kwargs", {}).items() if key not in not_config}

@@ -13,7 +13,7 @@ from flax import nnx
 from jaxformers.batching.rows import Rows
 from jaxformers.errors import InputError
 from jaxformers.kernels.cpu.library import why_unavailable
-from jaxformers.kernels.matrices.int8 import PANEL, Int8Matrix, to_int8
+from jaxformers.kernels.matrices.int8 import Int8Matrix, by_panels, to_int8
 from jaxformers.layers.stack import Stack
 from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
@@ -118,12 +118,7 @@ def _calibrated(weight: jax.Array, channels: Channels | None, name: str) -> Int8
 
 @jax.jit
 def _column_sizes(weight: jax.Array) -> jax.Array:
-    def squares(start: jax.Array) -> jax.Array:
-        rows = weight.at[start + jnp.arange(PANEL)].get(mode="fill", fill_value=0)
-        return jnp.square(rows.astype(jnp.float32)).sum(0)
-
-    # A few rows at a time, or XLA would square a whole table into a second one.
-    return jnp.sqrt(jax.lax.map(squares, jnp.arange(0, len(weight), PANEL)).sum(0) / len(weight))
+    return jnp.sqrt(by_panels(lambda rows: jnp.square(rows).sum(0), weight).sum(0) / len(weight))
 
 
 def _floored(sizes: np.ndarray, share_of_median: float) -> np.ndarray:

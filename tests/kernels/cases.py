@@ -132,11 +132,10 @@ def joined_case(rng, lengths, depth, group, causal, cached):
     )
 
 
-def norm_case(rng, rows, width):
+def norm_case(rng, rows, width, centres=True):
     residual = normal(rng, rows, width) if rows % 2 else None
-    return Case(
-        layer_norm, (normal(rng, rows, width), normal(rng, width), normal(rng, width), residual), {"epsilon": 1e-5}
-    )
+    operands = (normal(rng, rows, width), normal(rng, width), normal(rng, width), residual)
+    return Case(layer_norm, operands, {"epsilon": 1e-5, "centres": centres})
 
 
 @functools.cache
@@ -162,6 +161,11 @@ def all_cases():
     holed = line_mask([[0] * 400 + [-1] * 2 + [0] * 40 + [1] * 8, [-1] * 450])
     operands = (normal(rng, 2, 450, 2, 12), *normal(rng, 2, 2, 450, 1, 12), holed, 3 * normal(rng, 2, 257))
     cases["attention-gathered"] = Case(attention, operands, {"scale": 0.3})
+    # A chunk of a long prompt, whose heads share their gathered keys.
+    indices = np.arange(300, dtype=np.int32)[None]
+    chunk = Mask(0 * indices[:, :70], indices[:, 220:290], 0 * indices, indices, causal=True)
+    operands = (normal(rng, 1, 70, 9, 12), *normal(rng, 2, 1, 300, 3, 12), chunk, None)
+    cases["attention-gathered-chunk"] = Case(attention, operands, {"scale": 0.3})
     cases["attention-2-beams"] = beam_case(rng, 2, 9, 2, 2)
     cases["attention-11-beams"] = beam_case(rng, 11, 20, 4, 2)
     for index, lengths in enumerate([(1,), (3,), (43, 5, 1, 7, 16, 17, 33, 2), (65, 32, 9, 9, 48)]):
@@ -169,6 +173,7 @@ def all_cases():
         cases[f"joined-{lengths}"] = joined_case(rng, lengths, 32 - index, group, causal=index > 2, cached=index % 2)
     for size in [(1, 1), (2, 127), (129, 769)]:
         cases[f"norm-{size}"] = norm_case(rng, *size)
+    cases["rms-norm"] = norm_case(rng, 3, 77, centres=False)
     return {name: (case, case.run("xla")) for name, case in cases.items()}
 
 

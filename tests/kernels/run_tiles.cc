@@ -55,7 +55,7 @@ int main(int count, char** arguments) {
     kernels.attention({size(0), size(1), size(2), size(3), size(4), depth, heads(0, 0, group), heads(1, group, 1),
                        heads(2, group + 1, 1), mask, floats(8), int64_t(files[8].size() / sizeof(float)) / size(3) / 2, float(n[6]), out.data()}, workers);
   } else if (kernel == "layer_norm") {
-    kernels.layer_norm({size(0), size(1), floats(0), floats(3), floats(1), floats(2), float(n[2]), out.data()}, workers);
+    kernels.layer_norm({size(0), size(1), floats(0), floats(3), floats(1), floats(2), float(n[2]), n[3] != 0, out.data()}, workers);
   } else {
     const Product p{size(0), size(1), size(2), floats(0), floats(files.size() - 1), Activation(size(3)), out.data()};
     if (kernel == "int8") kernels.int8_product(p, {files[1].data(), floats(2), floats(3), floats(4), floats(5)}, workers);

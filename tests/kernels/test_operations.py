@@ -131,11 +131,12 @@ def _valid_calls():
     product, heads = {"activation": np.int32(0)}, [zeros(1, 2, 2, 3 * 4), *[zeros(1, 4, 2, 4)] * 2]
     mask = [zeros(*shape, dtype=np.int32) for shape in [(1, 2), (1, 2), (1, 4), (1, 4), (1, 2, 2)]]
     masking = {"causal": np.bool_(True), "window": np.int32(0), "scale": np.float32(1)}
+    norming = {"epsilon": np.float32(1), "centres": np.bool_(True)}
     return [
         ("int8_product", (2, 4), [zeros(2, 8), zeros(4), *int8], product),
         ("float_product", (2, 4), [zeros(2, 8), zeros(4), zeros(4, 8)], product),
         ("attention", (1, 2, 2, 4), [*heads, *mask, zeros(2, 5)], masking),
-        ("layer_norm", (2, 8), [zeros(2, 8), zeros(2, 8), zeros(8), zeros(8)], {"epsilon": np.float32(1)}),
+        ("layer_norm", (2, 8), [zeros(2, 8), zeros(2, 8), zeros(8), zeros(8)], norming),
     ]
 
 

@@ -35,7 +35,7 @@ def describe(case, expected):
         sizes = [*first.shape[:2], second.shape[1], expected.shape[2], second.shape[2], first.shape[-1]]
         return "attention", [*sizes, case.options["scale"], int(mask.causal), mask.window or 0, *joined]
     if case.kernel is layer_norm:
-        return "layer_norm", [*first.shape, case.options["epsilon"]]
+        return "layer_norm", [*first.shape, case.options["epsilon"], int(case.options["centres"])]
     numbers = [*first.shape, second.shape[0], ACTIVATIONS.index(case.options["activation"])]
     if second.dtype == "int8":
         return "int8", numbers

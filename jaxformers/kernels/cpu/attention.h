@@ -105,7 +105,7 @@ struct Gathered {
 };
 
 INLINE size_t block_bytes(const Attention& a, int64_t keys) {
-  return (2 * keys + a.depth + 3 * kLanes) * sizeof(Lanes<2>) + ceil_div(2 * a.reach + 1 + 4 * kLanes, 16) * 64;
+  return (keys + a.depth + 2 * kLanes) * sizeof(Lanes<2>) + ceil_div(2 * a.reach + 1 + 4 * kLanes, 16) * 64;
 }
 
 // With a query to a lane, keys and values need no turning, and the softmax needs no sums across lanes.
@@ -114,22 +114,17 @@ void attend_block(const Attention& a, const QueryBlock& block, int64_t head, int
                   Gathered own_values, void* scratch) {
   using Row = Lanes<kWidth>;
   const int64_t query = block.first, key = block.key, keys = block.key_end - key;
-  Row* seen = static_cast<Row*>(scratch);
-  Row *scores = seen + keys + kLanes, *turned = scores + keys + kLanes;
+  Row *scores = static_cast<Row*>(scratch), *turned = scores + keys + kLanes;
   float* padded_bias = reinterpret_cast<float*>(turned + a.depth + kLanes);
-  for (int h = 0; h < kWidth; ++h) {
-    Ints lowest, highest;
-    for (int i = 0; i < kLanes; ++i) {
-      const View view = view_of(a.mask, query + min(h * kLanes + i, block.count - 1));
-      lowest[i] = view.lowest, highest[i] = view.highest;
-    }
-    for (int64_t k = 0; k < keys; ++k) {
-      const int32_t index = a.mask.key_indices[key + k];
-      const float in_row = a.mask.key_rows[key + k] == a.mask.query_rows[query];
-      seen[k].part[h] = (lowest <= index) & (index <= highest) ? splat(in_row) : Floats{};
-    }
+  Ints lowest[kWidth], highest[kWidth];
+  View seen_by_all = view_of(a.mask, query);
+  for (int i = 0; i < kWidth * kLanes; ++i) {
+    const View view = view_of(a.mask, query + min(i, block.count - 1));
+    lowest[i / kLanes][i % kLanes] = view.lowest, highest[i / kLanes][i % kLanes] = view.highest;
+    seen_by_all = common(seen_by_all, view);
   }
 
+  const Floats unseen = splat(-__builtin_inff());
   const float to_base_2 = a.scale * kLog2E;
   const bool in_place = !own_keys.data;
   const int64_t key_stride = in_place ? a.kv_heads * a.key.step : a.depth;
@@ -146,19 +141,25 @@ void attend_block(const Attention& a, const QueryBlock& block, int64_t head, int
 
     Row best, sum = {};
     UNROLL for (int h = 0; h < kWidth; ++h) best.part[h] = splat(kHidden);
-    for (int64_t k = 0; k < keys; ++k)
-      UNROLL for (int h = 0; h < kWidth; ++h)
-        best.part[h] = max(seen[k].part[h] != 0 ? scores[k].part[h] : splat(kHidden), best.part[h]);
+    for (int64_t k = 0; k < keys; ++k) {
+      if (!sees(a.mask, seen_by_all, key + k)) {
+        const int32_t index = a.mask.key_indices[key + k];
+        const bool in_row = a.mask.key_rows[key + k] == seen_by_all.row;
+        UNROLL for (int h = 0; h < kWidth; ++h) {
+          const Floats score = in_row ? scores[k].part[h] : unseen;
+          scores[k].part[h] = (lowest[h] <= index) & (index <= highest[h]) ? score : unseen;
+        }
+      }
+      UNROLL for (int h = 0; h < kWidth; ++h) best.part[h] = max(scores[k].part[h], best.part[h]);
+    }
     for (int64_t k = 0; k < keys; ++k) {
       // The softmax leaves memory idle, so it fetches these values and the next head's keys.
       for (int64_t d = 0; in_place && d < a.depth; d += 16) {
         __builtin_prefetch(first_value + k * value_stride + d);
         __builtin_prefetch(first_key + k * key_stride + next.key - at.key + d, 0, 2);
       }
-      UNROLL for (int h = 0; h < kWidth; ++h) {
-        const Floats weight = exp2((scores[k].part[h] - best.part[h]) * to_base_2);
-        sum.part[h] += scores[k].part[h] = seen[k].part[h] != 0 ? weight : Floats{};
-      }
+      UNROLL for (int h = 0; h < kWidth; ++h)
+        sum.part[h] += scores[k].part[h] = exp2((scores[k].part[h] - best.part[h]) * to_base_2);
     }
     UNROLL for (int h = 0; h < kWidth; ++h) sum.part[h] = sum.part[h] == 0 ? Floats{} : 1 / sum.part[h];
 
@@ -176,23 +177,27 @@ INLINE void attend_block(const Attention& a, const QueryBlock& block, int64_t he
   (block.count > kLanes ? attend_block<2> : attend_block<1>)(a, block, head, head_end, keys, values, scratch);
 }
 
-// Several blocks, for one head. In place, a head's keys lie so far apart that few of them fit in a cache at once.
-// Copied end to end, they serve all these blocks from the second-level cache.
-void attend_run(const Attention& a, const QueryBlock* blocks, int64_t count, int64_t head, const Workers& workers) {
+// Some pairs of a head and a block, numbered head by head. In place, a head's keys lie so far apart that few of them
+// fit in a cache at once. Copied end to end, they serve all these blocks from the second-level cache.
+void attend_run(const Attention& a, const QueryBlock* blocks, int64_t count, int64_t first_pair, int64_t pair_end,
+                const Workers& workers) {
   int64_t first = a.batch * a.keys, end = 0;
   for (const QueryBlock* block = blocks; block < blocks + count; ++block)
     if (block->key < block->key_end) first = min(first, block->key), end = max(end, block->key_end);
   const int64_t keys = max(end - first, 0), room = ceil_div(keys * a.depth, 16) * 16;
   float* own_keys = static_cast<float*>(workers.scratch(2 * room * sizeof(float) + block_bytes(a, keys)));
   float* own_values = own_keys + room;
-  const HeadOffsets at = offsets_of(a, head);
-  for (int64_t k = 0; k < keys; ++k)
-    each_vector(a.depth, [&](int64_t d, int64_t size) INLINED {
-      store(own_keys + k * a.depth + d, load(token_at(a, a.key, first + k) + at.key + d, size), size);
-      store(own_values + k * a.depth + d, load(token_at(a, a.value, first + k) + at.value + d, size), size);
-    });
-  for (const QueryBlock* block = blocks; block < blocks + count; ++block)
-    attend_block(a, *block, head, head + 1, {own_keys, first}, {own_values, first}, own_values + room);
+  for (int64_t pair = first_pair; pair < pair_end; ++pair) {
+    const int64_t head = pair / count;
+    const HeadOffsets at = offsets_of(a, head);
+    const bool has_new_keys = pair == first_pair || pair % (count * a.heads / a.kv_heads) == 0;
+    for (int64_t k = 0; has_new_keys && k < keys; ++k)
+      each_vector(a.depth, [&](int64_t d, int64_t size) INLINED {
+        store(own_keys + k * a.depth + d, load(token_at(a, a.key, first + k) + at.key + d, size), size);
+        store(own_values + k * a.depth + d, load(token_at(a, a.value, first + k) + at.value + d, size), size);
+      });
+    attend_block(a, blocks[pair % count], head, head + 1, {own_keys, first}, {own_values, first}, own_values + room);
+  }
 }
 
 // One query, as in a decoding step: the cache is read once, front to back.
@@ -286,11 +291,15 @@ void attention(const Attention& a, const Workers& workers) {
   int64_t keys_seen = 0;
   for (int64_t index = 0; index < count; ++index) keys_seen += blocks[index].key_end - blocks[index].key;
   constexpr int64_t kManyKeys = 128, kRun = 32;
-  if (a.queries > 8 * kLanes && keys_seen > kManyKeys * count) {
+  const bool has_many_queries = a.queries > 8 * kLanes;
+  if (keys_seen > kManyKeys * count && (has_many_queries || (a.batch == 1 && a.heads > a.kv_heads))) {
     const int64_t runs = ceil_div(count, kRun);
-    return parallel(workers, a.heads * runs, work, [&](int64_t task) {
-      const int64_t first = task % runs * count / runs, end = (task % runs + 1) * count / runs;
-      attend_run(a, blocks + first, end - first, task / runs, workers);
+    // A few queries repay the copy only if the heads that share it stay in one task.
+    const int64_t parts = has_many_queries ? a.heads : workers.count();
+    return parallel(workers, parts * runs, work, [&](int64_t task) {
+      const int64_t run = task % runs, part = task / runs;
+      const int64_t first = run * count / runs, size = (run + 1) * count / runs - first, pairs = size * a.heads;
+      attend_run(a, blocks + first, size, part * pairs / parts, (part + 1) * pairs / parts, workers);
     });
   }
   by_heads(count, 8, [&](int64_t index, int64_t head, int64_t head_end) {

@@ -20,6 +20,9 @@ INLINE View view_of(const Mask& mask, int64_t query) {
 // A view that holds both of two in the same row.
 INLINE View joined(View a, View b) { return {a.row, int32_t(min(a.lowest, b.lowest)), int32_t(max(a.highest, b.highest))}; }
 
+// What both of them hold.
+INLINE View common(View a, View b) { return {a.row, int32_t(max(a.lowest, b.lowest)), int32_t(min(a.highest, b.highest))}; }
+
 INLINE bool sees(const Mask& mask, View view, int64_t key) {
   return mask.key_rows[key] == view.row && view.row >= 0 && view.lowest <= mask.key_indices[key] &&
          mask.key_indices[key] <= view.highest;

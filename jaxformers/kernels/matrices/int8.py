@@ -7,6 +7,7 @@ product. Activations and weights are then rounded with a scale for every block, 
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -90,18 +91,28 @@ def _round_blocks(
     return jnp.round(blocks * (127 / reach)[..., None]), reach * (1 / 127)
 
 
+def by_panels(function: Callable[[Float[Array, "64 inputs"]], Any], weight: Float[Array, "outputs inputs"]) -> Any:
+    """`function` of each panel of rows, stacked. Float32 copies of a whole table would set the peak memory."""
+    # Unless it is handed plain bits, XLA on a CPU widens all of a 16-bit matrix before the loop.
+    bits = jax.lax.bitcast_convert_type(weight, jnp.uint16) if weight.dtype.itemsize == 2 else weight
+
+    def one_panel(start: Array) -> Any:
+        rows = bits.at[start + jnp.arange(PANEL)].get(mode="fill", fill_value=0)
+        return function(jax.lax.bitcast_convert_type(rows, weight.dtype).astype(jnp.float32))
+
+    return jax.lax.map(one_panel, jnp.arange(0, len(weight), PANEL))
+
+
 @jax.jit
 def to_int8(
     weight: Float[Array, "outputs inputs"], center: Float[Array, " inputs"], gain: Float[Array, " inputs"]
 ) -> Int8Matrix:
-    def one_panel(start: Array) -> tuple[Array, Array, Array]:
-        rows = weight.at[start + jnp.arange(PANEL)].get(mode="fill", fill_value=0).astype(jnp.float32)
+    def one_panel(rows: Array) -> tuple[Array, Array, Array]:
         values, scales = _round_blocks(rows / gain[None] / BLOCK)
         stored = (values + _ZERO).astype(jnp.uint8).reshape(PANEL, -1, BLOCK // 4, 4)
         return stored.transpose(1, 2, 0, 3), scales.T, jnp.dot(rows, center, precision=_FULL)
 
-    # A panel at a time, since float copies of a large table would double the peak memory of converting.
-    values, scales, offset = jax.lax.map(one_panel, jnp.arange(0, len(weight), PANEL))
+    values, scales, offset = by_panels(one_panel, weight)
     return Int8Matrix(values, scales, center, gain, offset.ravel()[: len(weight)])
 
 
