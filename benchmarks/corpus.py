@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 def checkpoint(model: str) -> Path:
     """A model's local folder. Engines are given this, so that no load time includes the network."""
     wanted = ["config*.json", "*_config.json", "modules.json", "1_Pooling/*", "model.safetensors"]
-    wanted += ["tokenizer.json", "special_tokens_map.json", "vocab.*", "merges.txt"]
+    wanted += ["tokenizer.json", "special_tokens_map.json", "vocab.*", "merges.txt", "spiece.model"]
     return Path(snapshot_download(model, allow_patterns=wanted, ignore_patterns=["onnx/*", "openvino/*"]))
 
 

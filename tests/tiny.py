@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxformers.models.inputs import takes_decoder_inputs
 from tests.answers import recorded
 from tests.resources import reference
-from tests.tiny_tokenizers import NEW_TOKENIZERS, write_llama
+from tests.tiny_tokenizers import NEW_TOKENIZERS, write_llama, write_marian, write_t5
 
 VOCAB, WINDOW, WIDTH = 300, 48, 32
 END = 256
@@ -36,6 +37,15 @@ _MODERNBERT_IDS = {"pad_token_id": 0, "bos_token_id": 2, "cls_token_id": 2, "eos
 # Two key heads for four query heads.
 _LLAMA = _ENCODER | {"num_key_value_heads": 2, "bos_token_id": END, "eos_token_id": END}
 _SECOND_LAYER_LOCAL = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+# Rows pass the distance from which all share a bucket.
+_T5 = {"d_model": WIDTH, "d_kv": 6, "d_ff": WIDTH, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
+_T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12}
+_BART = {"d_model": WIDTH, "max_position_embeddings": WINDOW} | {
+    f"{side}_{key}": size
+    for side in ("encoder", "decoder")
+    for key, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", WIDTH))
+}
+_MARIAN_IDS = {"pad_token_id": VOCAB - 1, "decoder_start_token_id": VOCAB - 1}
 CONFIGS = {
     "bert": _ENCODER,
     "roberta": _ROBERTA,
@@ -55,12 +65,19 @@ CONFIGS = {
     "qwen2": _LLAMA | _SECOND_LAYER_LOCAL,
     "qwen3": _LLAMA | _SECOND_LAYER_LOCAL | {"head_dim": 12},
     "gpt_neox": _ENCODER | {"rotary_pct": 0.5, "bos_token_id": END, "eos_token_id": END},
+    "t5": _T5,
+    "mt5": _T5 | {"feed_forward_proj": "gated-gelu"},
+    "bart": _BART | {"decoder_attention_heads": 2, "decoder_ffn_dim": 48},
+    "marian": _BART | _MARIAN_IDS | {"scale_embedding": True, "activation_function": "swish"},
 }
+ENCODER_DECODERS = ("t5", "mt5", "bart", "marian")
 DECODERS = ("gpt2", "ctrl")
 LANGUAGE_MODELS = (*DECODERS, "llama", "mistral", "qwen2", "qwen3", "gpt_neox")
 _AUTO_CLASSES = {
     None: "AutoModel",
     "masked-lm": "AutoModelForMaskedLM",
+    "seq2seq-lm": "AutoModelForSeq2SeqLM",
+    "encoder": "AutoModelForTextEncoding",
     "causal-lm": "AutoModelForCausalLM",
     "sequence-classification": "AutoModelForSequenceClassification",
     "token-classification": "AutoModelForTokenClassification",
@@ -76,6 +93,8 @@ class Tiny(NamedTuple):
 
 def main_head(model_type):
     """The head that the family was trained with."""
+    if model_type in ENCODER_DECODERS:
+        return "seq2seq-lm"
     return (
         "causal-lm"
         if model_type in LANGUAGE_MODELS
@@ -86,7 +105,13 @@ def main_head(model_type):
 
 
 def output_of(head):
-    return "embedding" if head == "embedding" else "logits"
+    return {"embedding": "embedding", "encoder": "last_hidden_state"}.get(head, "logits")
+
+
+def inputs(model, ids, mask=None):
+    """A call's arguments. An encoder-decoder's two halves are given the same ids, here and in `torch_outputs`."""
+    given = {"input_ids": ids, "attention_mask": mask}
+    return given | {f"decoder_{name}": value for name, value in given.items() if takes_decoder_inputs(model)}
 
 
 def settings(model_type, head="lm", **config):
@@ -100,7 +125,9 @@ def draw(name, shape, seed=0):
     """A weight's values, which need no PyTorch."""
     is_scale = len(shape) == 1 and name.endswith("weight")
     # CTRL multiplies its table by the root of the width, and would then only ever echo its input.
-    spread = 0.04 if name.endswith("w.weight") else min(0.25, 1.5 / shape[-1] ** 0.5)
+    spread = 0.04 if name.endswith(("w.weight", "shared.weight")) else min(0.25, 1.5 / shape[-1] ** 0.5)
+    if name.endswith("Attention.q.weight"):  # T5 does not scale its scores.
+        spread /= 2.5
     values = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(shape, np.float32)
     values *= spread
     values += is_scale
@@ -118,7 +145,10 @@ def build(model_type, head="lm", seed=0, **config):
     )
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            weight.copy_(torch.from_numpy(draw(name, tuple(weight.shape), seed)))
+            if weight.requires_grad or "embed_positions" not in name:  # Marian's sinusoids stay.
+                weight.copy_(torch.from_numpy(draw(name, tuple(weight.shape), seed)))
+        if hasattr(model, "final_logits_bias"):
+            model.final_logits_bias.copy_(torch.from_numpy(draw("bias", tuple(model.final_logits_bias.shape), seed)))
     torch.manual_seed(seed)  # For layers that the caller adds.
     return model.eval()
 
@@ -211,6 +241,10 @@ TOKENIZERS = {
     "qwen2": functools.partial(write_byte_tokenizer, name="Qwen2Tokenizer"),
     "qwen3": functools.partial(write_byte_tokenizer, name="Qwen2Tokenizer"),
     "gpt_neox": functools.partial(write_byte_tokenizer, name="GPTNeoXTokenizer"),
+    "t5": write_t5,
+    "mt5": write_t5,
+    "bart": write_roberta_tokenizer,
+    "marian": write_marian,
     "llama": write_llama,
     "mistral": write_llama,
     **NEW_TOKENIZERS,
@@ -237,6 +271,8 @@ def torch_outputs(model, ids, mask=None, **inputs):
     torch = reference("torch")
     # Given positions and no mask, transformers takes a row for several packed ones.
     inputs |= {"input_ids": ids, "attention_mask": np.ones(np.shape(ids), int) if mask is None else mask}
+    if model.config.is_encoder_decoder and not hasattr(model, "classification_head"):
+        inputs = {"decoder_input_ids": ids, "decoder_attention_mask": inputs["attention_mask"]} | inputs
     with torch.no_grad():
         out = model(**{k: v if isinstance(v, bool) else torch.tensor(np.asarray(v)) for k, v in inputs.items()})
     tensors = {name: value for name, value in out.items() if isinstance(value, torch.Tensor | tuple)}

@@ -87,6 +87,33 @@ def write_llama(folder):
     _write_config(folder, "LlamaTokenizer", bos_token="<s>", eos_token="</s>", unk_token="<unk>", chat_template=chat)
 
 
+def write_t5(folder):
+    template = _template("A </s>", "A </s> B </s>", {"</s>": 1})
+    _write_unigram(folder, ["<pad>", "</s>", "<unk>"], string.ascii_letters, template)
+    _write_config(folder, "T5Tokenizer", extra_ids=2)
+
+
+def write_marian(folder):
+    """The two languages split "the cat" differently, and the vocabulary lacks one of their pieces."""
+    letters = [*_LETTERS, *_MARKS, "\u2581", *(f"\u2581{letter}" for letter in _LETTERS)]
+    for name, word in (("source.spm", "\u2581the"), ("target.spm", "\u2581cat")):
+        write_sentencepiece(folder / name, [*letters, word, "zz"])
+    tokens = ["</s>", "<unk>", ">>fr<<", "\u2581cat", *reversed(letters), "\u2581the", "\xe9"]
+    tokens += [*(f"\u2581w{number}" for number in range(len(tokens), 299)), "<pad>"]
+    (folder / "vocab.json").write_text(json.dumps({token: id for id, token in enumerate(tokens)}))
+    _write_config(folder, "MarianTokenizer", source_lang="en", target_lang="de")
+
+
+def write_sentencepiece(path, pieces):
+    from sentencepiece import sentencepiece_model_pb2
+
+    model = sentencepiece_model_pb2.ModelProto()
+    model.pieces.add(piece="<unk>", type="UNKNOWN")
+    for at, piece in enumerate(pieces):
+        model.pieces.add(piece=piece, score=-3 - at / 128)
+    path.write_bytes(model.SerializeToString())
+
+
 def _replace(old, new):
     return {"type": "Replace", "pattern": {"String": old}, "content": new}
 

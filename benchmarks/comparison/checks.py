@@ -86,6 +86,14 @@ def tokens(c: Comparison) -> Verdict:
     return Verdict(sensible and not c.exact, note)
 
 
+def translations(c: Comparison) -> Verdict:
+    """Rows that end by themselves. Engines rank finished beams in slightly different ways, so a few may differ."""
+    same = sum(got == want for got, want in zip(c.answer, c.reference, strict=True))
+    got, want = (sum(map(len, rows)) for rows in (c.answer, c.reference))
+    passed = same >= 0.9 * len(c.reference) if c.exact else same > 0
+    return Verdict(passed, f"{same} of {len(c.reference)} the same, in {got / want:.0%} of the tokens")
+
+
 def text(c: Comparison) -> Verdict:
     """Streamed text, against the reference's one row of tokens."""
     want = tokenizer(c.model).decode(c.reference[0])

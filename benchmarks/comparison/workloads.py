@@ -16,6 +16,7 @@ MPNET = "sentence-transformers/all-mpnet-base-v2"
 MODERNBERT = "answerdotai/ModernBERT-base"
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+T5 = "google-t5/t5-small"
 RAGGED = [21, 9, 64, 33, 128, 14, 47, 26, 12, 90, 18, 38, 7, 55, 29, 16]
 
 Inputs = Callable[[Corpus], dict[str, Any]]
@@ -55,6 +56,13 @@ def prompts(batch: int = 1, length: int = 32, new: int = 64, model: str = GPT2, 
     return lambda corpus: {"prompts": corpus.rows(model, [length] * batch), "new": new, **options}
 
 
+def to_translate(corpus: Corpus, beams: int) -> dict[str, Any]:
+    """Sentences of 5 to 40 words, from past a book's first pages."""
+    chosen = [text for text in corpus.sentences(700)[100:] if 5 <= len(text.split()) <= 40][:200]
+    sources = [tokenizer(T5).encode(f"translate English to German: {text}").ids for text in chosen]
+    return {"sources": sources, "most": 120, "beams": beams}
+
+
 def windows(corpus: Corpus, model: str = GPT2, count: int = 20_000) -> dict[str, Any]:
     ids = corpus.tokens(model, count)
     return {"rows": [ids[start : start + 512] for start in range(0, len(ids), 512)]}
@@ -66,6 +74,7 @@ mpnet = partial(minilm, model=MPNET, engines=(OURS, REFERENCE))
 modernbert = partial(bert, model=MODERNBERT, check=checks.scaled_vectors, engines=(OURS, REFERENCE))
 gpt2 = partial(Workload, model=GPT2, task="Generator", method="generate", check=checks.tokens)
 smollm2 = partial(gpt2, model=SMOLLM2, engines=(OURS, REFERENCE, "ctranslate2"))
+t5 = partial(Workload, model=T5, task="Translator", method="translate", check=checks.translations, rounds=3)
 variant = partial(gpt2, rounds=3, rate=(64, "tokens"), share_of="gpt2/batch-1")
 
 # Neighbours with the same model and task share their workers.
@@ -104,6 +113,8 @@ _ALL = [
         check=checks.perplexity,
         rounds=0,
     ),
+    t5("t5/200-sentences", partial(to_translate, beams=1), rate=(200, "texts")),
+    t5("t5/200-sentences-4-beams", partial(to_translate, beams=4), rate=(200, "texts")),
     Workload(
         "classify/300-sentences",
         lambda c: {"texts": c.sentences(300)},

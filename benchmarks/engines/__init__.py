@@ -20,7 +20,7 @@ class Engine:
     module: str
     packages: tuple[str, ...]  # whose versions are reported, with the module's own `VERSIONS`
     dtypes: tuple[str, ...]
-    tasks: tuple[str, ...] = ("Encoder", "Embedder", "Generator", "Classifier", "Reranker")
+    tasks: tuple[str, ...] = ("Encoder", "Embedder", "Generator", "Translator", "Classifier", "Reranker")
     beams: bool = True
     exact: bool = True  # whether its float32 has to match PyTorch's
 
@@ -28,7 +28,9 @@ class Engine:
 ENGINES = {
     OURS: Engine("ours", ("jaxformers", "jax", "flax"), DTYPES),
     REFERENCE: Engine("pytorch", ("torch", "transformers", "sentence-transformers"), ("float32", "bfloat16")),
-    "ctranslate2": Engine("ct2", ("ctranslate2",), ("float32", "int8"), ("Encoder", "Embedder", "Generator")),
+    "ctranslate2": Engine(
+        "ct2", ("ctranslate2",), ("float32", "int8"), ("Encoder", "Embedder", "Generator", "Translator")
+    ),
     "onnxruntime": Engine("ort", ("onnxruntime",), ("float32", "int8"), ("Encoder", "Embedder")),
     "openvino": Engine("ov", ("openvino", "nncf"), ("float32", "int8"), ("Encoder", "Embedder")),
     # Even in float32, its GELU is the tanh form, looked up in a float16 table, and its keys and values are float16.

@@ -10,6 +10,8 @@ from benchmarks.cache import converted
 from benchmarks.engines import THREADS
 from benchmarks.engines.base import BatchedEncoder, MeanEmbedder, Rows
 
+_SENTENCES_AT_ONCE = 64
+
 
 def prepare(folder: Path, dtype: str) -> Path:
     return converted(f"ctranslate2-{ctranslate2.__version__}/{folder.name}-{dtype}", _convert, folder, dtype)
@@ -57,3 +59,20 @@ class Generator:
 
     def _pieces(self, rows: Rows) -> list[list[str]]:
         return [[self.vocabulary[token] for token in row] for row in rows]
+
+
+class Translator:
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        self.model = ctranslate2.Translator(str(source), compute_type=dtype, intra_threads=THREADS)
+        self.vocabulary = json.loads((source / "shared_vocabulary.json").read_text(encoding="utf-8"))
+        self.ids = {piece: id for id, piece in enumerate(self.vocabulary)}
+
+    def translate(self, sources: Rows, most: int, beams: int) -> Rows:
+        results = self.model.translate_batch(
+            [[self.vocabulary[token] for token in row] for row in sources],
+            max_batch_size=_SENTENCES_AT_ONCE,
+            beam_size=beams,
+            max_decoding_length=most,
+            return_end_token=True,
+        )
+        return [[self.ids[piece] for piece in result.hypotheses[0]] for result in results]

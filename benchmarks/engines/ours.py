@@ -53,6 +53,15 @@ class Generator:
         return [np.asarray(scores) for scores in self.runner.score(rows)]
 
 
+class Translator:
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        self.runner = jf.Generator(str(source), dtype=dtype)
+
+    def translate(self, sources: Rows, most: int, beams: int) -> Rows:
+        results = self.runner.generate(sources, max_new_tokens=most, num_beams=beams, early_stopping=beams > 1)
+        return [result.token_ids for result in results]
+
+
 class Classifier:
     def __init__(self, source: Path, folder: Path, dtype: str) -> None:
         self.runner = jf.Classifier(str(source), dtype=dtype)

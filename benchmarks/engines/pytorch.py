@@ -6,7 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, pipeline
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    pipeline,
+)
 
 from benchmarks.engines import THREADS
 from benchmarks.engines.base import BatchedEncoder, Rows, padded
@@ -71,6 +77,23 @@ class Generator:
             logits = self.model(ids[None], use_cache=False).logits[0, :-1].float()
             scores.append(logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].numpy())
         return scores
+
+
+class Translator:
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        self.model = AutoModelForSeq2SeqLM.from_pretrained(source, **options(dtype))
+
+    @torch.inference_mode()
+    def translate(self, sources: Rows, most: int, beams: int) -> Rows:
+        order, found = sorted(range(len(sources)), key=lambda index: len(sources[index])), {}
+        for start in range(0, len(order), 32):
+            members = order[start : start + 32]
+            ids, mask = map(torch.from_numpy, padded([sources[index] for index in members], None))
+            settings = {"max_new_tokens": most, "num_beams": beams, "early_stopping": beams > 1}
+            rows = self.model.generate(ids, attention_mask=mask, **settings)[:, 1:].tolist()
+            found |= dict(zip(members, rows, strict=True))
+        end = self.model.config.eos_token_id
+        return [row[: row.index(end) + 1] if end in row else row for _, row in sorted(found.items())]
 
 
 class Classifier:

@@ -80,6 +80,16 @@ def pack(rows: Rows, limit: int, *, shards: int = 1, full_lines_only: bool = Fal
     yield from _in_batches(rows, full_lines, sizes, limit, shards)
 
 
+def pack_pairs(sources: Rows, targets: Rows, limit: int) -> Iterator[tuple[Batch, Batch]]:
+    """One line of sources at a time, with the line of their targets. Lengths double, since each pair is a shape."""
+
+    def line_of(rows: Rows, line: list[int]) -> Batch:
+        return _batch(rows, [line], max(2 ** (int(rows.lengths[line].sum()) - 1).bit_length(), 32))
+
+    for line in fill_lines(np.maximum(sources.lengths, targets.lengths), min(_LINE, limit)):
+        yield line_of(sources, line), line_of(targets, line)
+
+
 def _in_batches(rows: Rows, lines: list[list[int]], sizes: np.ndarray, limit: int, shards: int) -> Iterator[Batch]:
     most = max(tokens_per_batch() // min(_LINE, limit), 1)
     while lines:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxformers.errors import InputError
-from jaxformers.models.config import Config
+from jaxformers.models.inputs import takes_decoder_inputs
+from jaxformers.models.model import Model
 from jaxformers.text.tokenizer import Tokenizer
 
 # For float32, on the largest error. For the others, which round every product, on the relative error.
@@ -84,8 +85,9 @@ def _figures(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
         return np.stack([errors.max(-1), scaled.max(-1), gap / np.maximum(theirs, 1e-30), cosines])
 
 
-def trial_rows(config: Config, tokenizer: Tokenizer | None, texts: Iterable[str] | None = None) -> list[Row]:
+def trial_rows(model: Model, tokenizer: Tokenizer | None, texts: Iterable[str] | None = None) -> list[Row]:
     """The given texts; or the built-in ones; or, with no tokenizer, seeded random ids."""
+    config = model.config
     rows: Sequence[Any]
     if tokenizer is not None:
         given = [texts] if isinstance(texts, str) else list(_TEXTS if texts is None else texts)
@@ -106,6 +108,9 @@ def trial_rows(config: Config, tokenizer: Tokenizer | None, texts: Iterable[str]
         if texts is None:  # Or the second segment's embedding would go untried.
             last = trial[-1]["token_type_ids"]
             last[len(last) // 2 :] = 1
+    if takes_decoder_inputs(model):
+        for row in trial:
+            row["decoder_input_ids"] = np.insert(row["input_ids"][:-1], 0, config.decoder_start_token_id or 0)
     return trial
 
 
@@ -115,7 +120,8 @@ def padded(rows: Sequence[Row], length: int | None = None) -> dict[str, np.ndarr
     batch = {name: np.zeros(real.shape, np.int32) for name in rows[0]}
     for name, array in batch.items():
         array[real] = np.concatenate([row[name] for row in rows])
-    return batch | {"attention_mask": real.astype(np.int32)}
+    masks = [name.replace("input_ids", "attention_mask") for name in batch if name.endswith("input_ids")]
+    return batch | dict.fromkeys(masks, real.astype(np.int32))
 
 
 def unpadded(outputs: Mapping[str, Any], rows: Sequence[Row]) -> list[Row]:

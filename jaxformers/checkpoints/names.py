@@ -9,6 +9,7 @@ import numpy as np
 from jaxformers.layers.block import gate_groups
 from jaxformers.models.architecture import Architecture, Names
 from jaxformers.models.embedding import Dense, Norm, RecipeHead, Stage
+from jaxformers.models.forward import stacks
 from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import named_weights
@@ -79,6 +80,8 @@ def stored_weights(model: Model) -> dict[str, Stored]:
     """For each of the model's weights, where PyTorch keeps it."""
     architecture = ARCHITECTURES[model.config.model_type]
     tables: dict[str, Names] = {"backbone": architecture.names, "head": _STAGE_NAMES}
+    if architecture.decoder is not None:
+        tables["decoder"] = architecture.decoder.names
     if model.head_name is not None and not isinstance(model.head, RecipeHead):
         tables["head"] = architecture.heads[model.head_name].names
 
@@ -91,12 +94,15 @@ def stored_weights(model: Model) -> dict[str, Stored]:
         groups = 0
         kinds: tuple[int, ...] = ()
         if inner.startswith("blocks."):
-            block = model.backbone.spec.blocks[int(numbers[0])]
+            block = stacks(model)[owner].spec.blocks[int(numbers[0])]
             numbers = list(architecture.layer_numbers(model.config, int(numbers[0])))
             if module.endswith(".qkv") and not architecture.qkv_by_head:
                 groups, depth = block.attention.kv_heads, block.attention.depth
                 kinds = (block.attention.heads * depth, groups * depth, groups * depth)
+            elif module.endswith(".kv") and block.cross:
+                groups, kinds = block.cross.kv_heads, (block.cross.kv_heads * block.cross.depth,) * 2
             elif module.endswith(".up") and block.gated:
+                entry = tables[owner].get(f"{module}, gated", entry)
                 groups, kinds = gate_groups(block.inner), (block.inner, block.inner)
         names = (entry,) if isinstance(entry, str) else entry
         shape = tuple(weight.get_value().shape)

@@ -30,7 +30,7 @@ _PROMPTS_AT_ONCE = 128
 @generation_options(longest=64)
 @file_options
 def generate(prompt: str | None, file: str | None, model: ModelChoice, output: str | None, **flags: Any) -> None:
-    """Continue PROMPT, printing the text as it grows.
+    """Continue PROMPT, or with an encoder-decoder answer it, printing the text as it grows.
 
     With --file, --output or --logprobs, each result is a record instead.
     """
@@ -61,7 +61,8 @@ def _print_continuations(generator: "Generator", prompt: str, options: dict[str,
     spaces_after_words = generator.tokenizer is not None and codec_of(generator.tokenizer).spaces_after_words
     gap = " " if spaces_after_words and prompt[-1:].strip() else ""
     for pieces in texts:
-        click.echo(prompt + gap, nl=False)
+        if generator.model.head_name == "causal-lm":
+            click.echo(prompt + gap, nl=False)
         for piece in pieces:
             click.echo(piece, nl=False)
         click.echo()

@@ -18,17 +18,29 @@ from jaxformers.errors import InputError
 @click.argument("file")
 @model_options("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
 @click.option("--pairs", is_flag=True, help="Read pairs, such as text and text_pair. Two --column flags imply it.")
+@click.option(
+    "--candidate-label",
+    "candidate_labels",
+    metavar="TEXT",
+    multiple=True,
+    help="A label of your own, for an entailment model such as facebook/bart-large-mnli. Repeatable.",
+)
+@click.option("--hypothesis-template", metavar="TEXT", help='Its {} takes each label (default: "This example is {}.").')
+@click.option("--multi-label", is_flag=True, help="Score each of those labels by itself.")
 @file_options
 def classify(file: str, model: ModelChoice, output: str | None, pairs: bool, **reading: Any) -> None:
     """Give each line or record of FILE a label. "-" is standard input."""
     check_files(file, output)
+    flags = {name: reading.pop(name) for name in ("candidate_labels", "hypothesis_template", "multi_label")}
+    zero_shot = {name: value for name, value in flags.items() if value not in (None, (), False)}
     pairs = pairs or len(reading["column"]) > 1
     rows = _pairs(file, reading) if pairs else records(file, **reading)
     classifier = open_runner(jf.Classifier, model)
 
     def classify_some(rows: list[tuple[str, ...]]) -> Any:
-        return classifier.classify([row[0] for row in rows], [row[1] for row in rows] if pairs else None)
+        return classifier.classify([row[0] for row in rows], [row[1] for row in rows] if pairs else None, **zero_shot)
 
+    classify_some([])  # Bad options are refused before any row is read.
     results = each_result(classify_some, rows, file)
     _write(
         output, (dict(zip(("text", "text_pair"), row, strict=False)) | dataclasses.asdict(one) for row, one in results)

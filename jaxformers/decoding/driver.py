@@ -16,10 +16,12 @@ from jaxformers.decoding.prefixes import BUDGET_BYTES, SHORTEST, Prefix, Prefixe
 from jaxformers.decoding.prompts import Shape, read_prompts
 from jaxformers.decoding.rules import Rules
 from jaxformers.decoding.search import Results, Search
+from jaxformers.decoding.sources import read_sources, slots_for
 from jaxformers.errors import InputError
+from jaxformers.layers.cross_attention import Source
 from jaxformers.layers.sharding import axis_size
 from jaxformers.models.config import Config
-from jaxformers.models.forward import cache_bytes_per_token
+from jaxformers.models.forward import cache_bytes_per_token, empty_cache
 from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh
 
@@ -37,6 +39,8 @@ class Request(NamedTuple):
     prompt: Sequence[int]
     number: int
     sample: int
+    source: Sequence[int] = ()
+    """For an encoder-decoder, whose prompt is its start token."""
 
 
 class Continuation(NamedTuple):
@@ -57,19 +61,22 @@ def _power_of_two(count: int) -> int:
 
 def group_requests(requests: Sequence[Request], options: Options, model: Model) -> Iterator[list[Request]]:
     """Batches of prompts of like length, each small enough for its cache to stay within bounds."""
-    waiting = sorted(requests, key=lambda request: -len(request.prompt))
+    waiting = sorted(requests, key=lambda request: -len(request.source or request.prompt))
     start = 0
     while start < len(waiting):
         capacity = capacity_for(options.limit(len(waiting[start].prompt)), model.config)
         beam_bytes = capacity * cache_bytes_per_token(model)
-        needed = beam_bytes * options.num_beams
+        source = waiting[start].source
+        needed = beam_bytes * options.num_beams + (slots_for(len(source)) if source else 0) * cache_bytes_per_token(
+            model
+        )
         if options.num_beams > 1 and needed > _MOST_BEAM_BYTES:
             raise InputError(
-                f"num_beams={options.num_beams} on a prompt of {len(waiting[start].prompt)} tokens needs "
+                f"num_beams={options.num_beams} on a prompt of {len(source or waiting[start].prompt)} tokens needs "
                 f"{needed / 1e9:.1f} GB of cache, but the limit is {_MOST_BEAM_BYTES / 1e9:g} GB. "
                 f"Use at most {max(_MOST_BEAM_BYTES // beam_bytes, 1)} beams, or a shorter prompt and max_new_tokens."
             )
-        fitting = min(_CACHE_BYTES // beam_bytes, max(32, tokens_per_batch() // 32)) // options.num_beams
+        fitting = min(_CACHE_BYTES // needed, max(32, tokens_per_batch() // 32) // options.num_beams)
         count = 2 ** (max(fitting, 1).bit_length() - 1)
         yield waiting[start : start + count]
         start += count
@@ -87,7 +94,7 @@ class Job(NamedTuple):
 
 
 class Decoding:
-    """One batch of prompts on its way to the end. It has its first token once it is built."""
+    """One batch of prompts on its way to the end. It has read them once it is built."""
 
     def __init__(self, job: Job, requests: Sequence[Request]) -> None:
         self._job, self._model = job, job.model
@@ -96,7 +103,14 @@ class Decoding:
         self._shards = axis_size(job.model.mesh, "data")
         search = _start(requests, self._lines_for(len(requests)), job.options, job.model.config)
         prompts, shape = [request.prompt for request in requests], Shape(*search.tokens.shape)
+        self._source: Source | None = None
         with own_mesh(job.model):
+            if job.model.decoder is not None:
+                sources = [request.source for request in requests]
+                self._source = read_sources(job.model, job.flat, sources, shape.lines, job.editor)
+                self._cache = empty_cache(job.model, shape.lines, shape.capacity * shape.beams)
+                self._search = jax.device_put(search)
+                return
             self._cache, hidden = read_prompts(job.model, job.flat, prompts, shape, job.prefixes, job.editor)
             edits = {name: edit for name, edit in self._edits(shape.lines, 1).items() if name.startswith("head.")}
             self._search = loop.first_token(job.flat, search, hidden, job.rules, edits, job.options.mode)
@@ -112,7 +126,7 @@ class Decoding:
             lines, beams, capacity = self._search.tokens.shape
             edits = self._edits(lines * beams, capacity * beams)
             self._cache, self._search = loop.advance(
-                job.flat, self._cache, self._search, job.rules, edits, np.int32(steps), job.options.mode
+                job.flat, self._cache, self._source, self._search, job.rules, edits, np.int32(steps), job.options.mode
             )
 
     def results(self) -> list[list[Continuation]]:
@@ -142,14 +156,15 @@ class Decoding:
         fits = capacity * cache_bytes_per_token(self._model) <= BUDGET_BYTES
         # A call that Ctrl-C cut short may have given its cache away.
         is_whole = not any(array.is_deleted() for array in jax.tree.leaves(self._cache))
-        if self._job.editor is None and length >= SHORTEST and fits and is_whole:
+        if self._job.editor is None and self._source is None and length >= SHORTEST and fits and is_whole:
             with own_mesh(self._model):
                 layers = [layer if lines == beams == 1 else loop.first_line(layer, beams) for layer in self._cache]
             self._job.prefixes.keep(Prefix(np.asarray(self._search.tokens)[0, 0, :length], tuple(layers)))
         self._cache = ()
 
     def _edits(self, rows: int, keys: int) -> Edits:
-        return {} if self._job.editor is None else self._job.editor.edits(rows, 1, keys)
+        source_keys = None if self._source is None else self._source.rows.shape[1]
+        return {} if self._job.editor is None else self._job.editor.edits(rows, 1, keys, source_keys)
 
     def _lines_for(self, requests: int) -> int:
         return self._shards * _power_of_two(-(-requests // self._shards))
@@ -171,6 +186,10 @@ class Decoding:
             search = jax.tree.map(resize, self._search)
             self._search = jax.device_put(search._replace(done=np.arange(len(kept)) >= len(active)))
             self._cache = tuple(loop.resize_layer(layer, kept, wanted * beams) for layer in self._cache)
+            if self._source is not None:
+                rows = np.asarray(self._source.rows)[kept]
+                layers = tuple(loop.resize_layer(layer, kept, rows.shape[1]) for layer in self._source.layers)
+                self._source = Source(jax.device_put(rows), layers)
             self._live = self._live[active]
         return wanted - longest
 
@@ -181,7 +200,7 @@ def _start(requests: Sequence[Request], lines: int, options: Options, config: Co
     capacity = capacity_for(max(len(request.prompt) for request in requests) + 1, config)
     tokens, lengths = np.zeros((lines, beams, capacity), np.int32), np.ones(lines, np.int32)
     streams = np.zeros((lines, 4), np.uint32)
-    for line, (prompt, index, sample) in enumerate(requests):
+    for line, (prompt, index, sample, _) in enumerate(requests):
         tokens[line, :, : len(prompt)], lengths[line] = prompt, len(prompt)
         streams[line] = (*divmod(int(options.seed), 2**32), index, sample)
     nothing = np.full((lines, beams), -np.inf, np.float32)

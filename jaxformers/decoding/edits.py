@@ -6,6 +6,7 @@ closes over become data, and a program is compiled again only when the operation
 
 import dataclasses
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from jaxformers.layers.tokens import Tokens
 from jaxformers.models.forward import activation_points, run
 from jaxformers.models.model import Model
 from jaxformers.models.replacements import Replacement, replaced, replacements_by_name
+
+_IN_SOURCE_PASS = re.compile(r"^backbone\.|\.cross_attention\.(kv\.\w+|key|value)$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,16 +62,25 @@ class Editor:
         self._changes = replacements_by_name(replace, activation_points(model))
         self._made: dict[tuple, Edit] = {}
 
-    def edits(self, rows: int, length: int, keys: int) -> Edits:
-        found = {}
-        for name, changes in self._changes.items():
-            width, length_here = self._widths[name], 1 if name.startswith("head.") else length
-            shape = (rows, width[0], length, keys) if _is_by_head(name) else (rows, length_here, *width[1:])
-            key = (shape, *map(id, changes))
-            if key not in self._made:
-                self._made[key] = _trace(name, changes, shape)
-            found[name] = self._made[key]
-        return found
+    def edits(self, rows: int, length: int, keys: int, source_keys: int | None = None) -> Edits:
+        """With `source_keys`, for an encoder-decoder's step."""
+        return {
+            name: self._edit(name, rows, length, source_keys if source_keys and ".cross_attention." in name else keys)
+            for name in self._changes
+            if source_keys is None or not _IN_SOURCE_PASS.search(name)
+        }
+
+    def source_edits(self, rows: int, length: int) -> Edits:
+        return {name: self._edit(name, rows, length, length) for name in self._changes if _IN_SOURCE_PASS.search(name)}
+
+    def _edit(self, name: str, rows: int, length: int, keys: int) -> Edit:
+        changes, width = self._changes[name], self._widths[name]
+        length = 1 if name.startswith("head.") else length
+        shape = (rows, width[0], length, keys) if _is_by_head(name) else (rows, length, *width[1:])
+        key = (shape, *map(id, changes))
+        if key not in self._made:
+            self._made[key] = _trace(name, changes, shape)
+        return self._made[key]
 
 
 def activation_widths(model: Model) -> dict[str, tuple[int, ...]]:

@@ -17,6 +17,7 @@ from jaxformers.decoding.options import Mode
 from jaxformers.decoding.rules import Rules
 from jaxformers.decoding.search import Search, extend_single
 from jaxformers.layers.cache import LayerCache
+from jaxformers.layers.cross_attention import Source
 from jaxformers.layers.tokens import Tokens
 from jaxformers.models.forward import run, word_logits
 from jaxformers.models.model import Model
@@ -34,7 +35,14 @@ def first_token(
 
 @functools.partial(jax.jit, static_argnames="mode", donate_argnames="cache")
 def advance(
-    flat: FlatModel, cache: Layers, search: Search, rules: Rules, edits: Edits, steps: Int[Array, ""], mode: Mode
+    flat: FlatModel,
+    cache: Layers,
+    source: Source | None,
+    search: Search,
+    rules: Rules,
+    edits: Edits,
+    steps: Int[Array, ""],
+    mode: Mode,
 ) -> tuple[Layers, Search]:
     """Add up to `steps` tokens to each unfinished prompt."""
     model = flat.model
@@ -44,13 +52,15 @@ def advance(
 
     def step(state: tuple[Array, Layers, Search]) -> tuple[Array, Layers, Search]:
         taken, cache, search = state
-        logits, cache, search = _next_logits(model, cache, search, edits)
+        logits, cache, search = _next_logits(model, cache, source, search, edits)
         return taken + 1, cache, _extend(search, logits, rules, mode)
 
     return jax.lax.while_loop(unfinished, step, (jnp.int32(0), cache, search))[1:]
 
 
-def _next_logits(model: Model, cache: Layers, search: Search, edits: Edits) -> tuple[Array, Layers, Search]:
+def _next_logits(
+    model: Model, cache: Layers, source: Source | None, search: Search, edits: Edits
+) -> tuple[Array, Layers, Search]:
     """Feed each beam's newest token. The beams of one prompt go in side by side, as one short line."""
     prompts, beams, capacity = search.tokens.shape
     newest = jnp.broadcast_to(search.lengths[:, None] - 1, (prompts, beams))
@@ -66,7 +76,7 @@ def _next_logits(model: Model, cache: Layers, search: Search, edits: Edits) -> t
         ancestry=ancestry if beams > 1 else None,
     )
     hooks = over_beams(edits)
-    result = run(model, tokens, cache=cache, select="last", hooks=hooks)
+    result = run(model, tokens, cache=cache, source=source, select="last", hooks=hooks)
     return word_logits(model, result.hidden, hooks=hooks), result.cache, search._replace(ancestry=ancestry)
 
 

@@ -55,24 +55,29 @@ def _read_packed(model: Model, flat: FlatModel, prompts: Prompts, shape: Shape) 
     for packed, members, _ in pack(rows, model.config.max_length, shards=axis_size(model.mesh, "data")):
         hidden, present = _run_packed(flat, packed, {})
         line = np.where(packed.rows >= 0, members[packed.rows], -1).astype(np.int32)
-        cache = _stored(cache, line, packed.indices * shape.beams, present)
+        cache = stored(cache, line, packed.indices * shape.beams, present)
         last_hidden[members] = np.asarray(hidden)[: len(members)]
     return Reading(cache, last_hidden)
 
 
 def _read_edited(model: Model, flat: FlatModel, prompts: Prompts, shape: Shape, editor: Editor) -> Reading:
-    """Each prompt has a line to itself, padded on the left, so that an edit finds its last token at the end."""
     cache, last_hidden = _blank(model, shape)
+    packed = side_by_side(model, prompts, shape.lines)
+    length = packed.ids.shape[1]
+    hidden, present = _run_packed(flat, packed, editor.edits(shape.lines, length, length))
+    last_hidden[:] = np.asarray(hidden)[: shape.lines]
+    return Reading(stored(cache, packed.rows, packed.indices * shape.beams, present), last_hidden)
+
+
+def side_by_side(model: Model, prompts: Prompts, lines: int) -> Packed:
+    """Each prompt has a line to itself, padded on the left, so that an edit finds its last token at the end."""
     length = max(bucket(max(map(len, prompts)), model.config.max_length), 4)
-    ids, rows, indices = np.zeros((3, shape.lines, length), np.int32)
+    ids, rows, indices = np.zeros((3, lines, length), np.int32)
     rows[:] = -1
     for line, prompt in enumerate(prompts):
         own = slice(length - len(prompt), None)
         ids[line, own], rows[line, own], indices[line, own] = prompt, line, range(len(prompt))
-    packed = Packed(ids, indices + model.config.first_position, rows, indices, None)
-    hidden, present = _run_packed(flat, packed, editor.edits(shape.lines, length, length))
-    last_hidden[:] = np.asarray(hidden)[: shape.lines]
-    return Reading(_stored(cache, rows, indices * shape.beams, present), last_hidden)
+    return Packed(ids, indices + model.config.first_position, rows, indices, None)
 
 
 def _read_on(
@@ -102,7 +107,7 @@ def _blank(model: Model, shape: Shape) -> Reading:
     return Reading(cache, np.zeros((shape.lines, model.config.hidden_size), np.float32))
 
 
-def _stored(cache: Layers, lines: np.ndarray, slots: np.ndarray, new: Layers) -> Layers:
+def stored(cache: Layers, lines: np.ndarray, slots: np.ndarray, new: Layers) -> Layers:
     places = jax.device_put((lines, slots))
     return tuple(_store(layer, *places, own) for layer, own in zip(cache, new, strict=True))
 

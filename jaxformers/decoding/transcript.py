@@ -3,7 +3,9 @@
 import codecs
 from collections.abc import Collection, Sequence
 
-from jaxformers.text.tokenizer import Tokenizer, codec_of
+from jaxformers.text.tokenizer import Tokenizer, clean_spaces, codec_of
+
+_CLEANING_REACH = 6  # Later text can remove a space this far back, as in " n ' t".
 
 
 class Transcript:
@@ -38,3 +40,20 @@ class Transcript:
         earliest = max(0, len(text) - max(map(len, self._stops), default=0))
         starts = (at for at in range(earliest, len(text)) if any(s.startswith(text[at:]) for s in self._stops))
         return next(starts, len(text))
+
+
+class Answer(Transcript):
+    """An encoder-decoder's text, which is its tokenizer's `decode` without special tokens."""
+
+    def __init__(self, tokenizer: Tokenizer, unspelt: Collection[int], stop_strings: Sequence[str]) -> None:
+        super().__init__(tokenizer, {*unspelt, *codec_of(tokenizer).special_ids}, stop_strings, begins_text=True)
+        self._whole, self._told = "", 0
+
+    def add(self, token_ids: Sequence[int], *, final: bool) -> str:
+        settled = super().add(token_ids, final=final)
+        if not self._codec.conventions.cleans_spaces:
+            return settled
+        self._whole += settled
+        cleaned, told = clean_spaces(self._whole), self._told
+        self._told = len(cleaned) if final or self._stopped else max(len(cleaned) - _CLEANING_REACH, told)
+        return cleaned[told : self._told]

@@ -12,7 +12,7 @@ from jaxformers.errors import InputError
 from jaxformers.inspection.captured import Captured
 from jaxformers.models.forward import activation_points, word_logits
 from jaxformers.models.heads import LanguageHead
-from jaxformers.models.inputs import check_inputs
+from jaxformers.models.inputs import check_inputs, with_decoder_inputs
 from jaxformers.models.model import Model, Output, run_padded, with_automatic_axes
 from jaxformers.models.patterns import matching
 from jaxformers.models.replacements import Replacement, replaced, replacements_by_name
@@ -37,6 +37,8 @@ def probe(
     position_ids: Int[ArrayLike, "batch length"] | None = None,
     *,
     inputs_embeds: Float[ArrayLike, "batch length width"] | None = None,
+    decoder_input_ids: Int[ArrayLike, "batch target"] | None = None,
+    decoder_attention_mask: Shaped[ArrayLike, "batch target"] | None = None,
     key: Array | None = None,
     capture: str | Iterable[str] = (),
     replace: Mapping[str, Replacement] | None = None,
@@ -60,6 +62,7 @@ def probe(
     captured = matching(capture, names, "activation")
     changes: dict[str, list[Replacement]] = {name: [] for name in captured} | replacements_by_name(replace, names)
     inputs = check_inputs(model.config, input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, None)
+    inputs = with_decoder_inputs(model, inputs, decoder_input_ids, decoder_attention_mask)
     batched = input_ids is None or jnp.asarray(input_ids).ndim > 1
 
     def hooked(model: Model, inputs: Any, key: Array | None) -> tuple[Output, list[Array]]:
@@ -90,7 +93,9 @@ def logit_lens(model: Model, hidden: Float[ArrayLike, "*rows width"]) -> Float[A
     """
     check_model(model)
     if not isinstance(model.head, LanguageHead):
-        raise InputError(f"The model has head={model.head_name!r}. The lens needs 'causal-lm' or 'masked-lm'.")
+        raise InputError(
+            f"The model has head={model.head_name!r}. The lens needs 'causal-lm', 'masked-lm' or 'seq2seq-lm'."
+        )
     hidden = jnp.asarray(hidden, jnp.float32)
     if hidden.shape[-1:] != (model.config.hidden_size,):
         raise InputError(f"hidden has shape {hidden.shape}. Give [..., {model.config.hidden_size}].")

@@ -12,13 +12,15 @@ def sinusoids(positions: Int[Array, "batch length"], width: int) -> Float[Array,
     return jnp.concatenate([jnp.sin(angles), jnp.cos(angles[..., : width // 2])], -1)
 
 
-def distance_buckets(count: int, reach: int) -> Int[np.ndarray, " distances"]:
+def distance_buckets(count: int, reach: int, causal: bool) -> Int[np.ndarray, " distances"]:
     """T5's bucket for each distance of a query after its key, from `-reach` to `reach`.
 
-    Each direction has half of the buckets. Half of those hold one distance each, and the rest widen geometrically.
+    Each direction that is seen has an equal share of the buckets. Half of a share hold one distance each, and the
+    rest widen geometrically.
     """
     distances = np.arange(-reach, reach + 1)
-    sizes, half, exact = np.abs(distances), count // 2, count // 4
-    widening = np.log2(np.maximum(sizes, 1) / exact) / np.log2(reach / exact) * (half - exact)
-    buckets = np.where(sizes < exact, sizes, np.minimum(exact + widening.astype(int), half - 1))
-    return (buckets + half * (distances < 0)).astype(np.int32)
+    sizes, share = np.abs(distances), count if causal else count // 2
+    exact = share // 2
+    widening = np.log2(np.maximum(sizes, 1) / exact) / np.log2(reach / exact) * (share - exact)
+    buckets = np.where(sizes < exact, sizes, np.minimum(exact + widening.astype(int), share - 1))
+    return (buckets if causal else buckets + share * (distances < 0)).astype(np.int32)

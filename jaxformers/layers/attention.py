@@ -22,9 +22,11 @@ from jaxformers.layers.sharding import by_heads
 from jaxformers.layers.specs import AttentionSpec
 from jaxformers.layers.tokens import Places
 
+POINTS = ("query", "key", "value", "scores", "weights", "heads")
+
 
 class Attention(nnx.Module):
-    points = ("query", "key", "value", "scores", "weights", "heads")
+    points = POINTS
 
     def __init__(self, width: int, spec: AttentionSpec) -> None:
         # One product gives all three, ordered [kv_head, (queries..., key, value), depth], so that cutting its
@@ -57,26 +59,34 @@ class Attention(nnx.Module):
             seen = by_heads(_remember, context.mesh, batch)((past, seen), places.slots)
 
         mask = dataclasses.replace(places.mask, causal=spec.causal, window=spec.window)
-        heads = context.tap("heads", self._attend(qkv, query, seen, mask, places.bias, context))
+        heads = context.tap("heads", attend_to(spec, query, seen, mask, places.bias, context, qkv))
         return self.out(heads.reshape(batch, length, spec.heads * spec.depth), context.at("out")), seen
 
-    def _attend(
-        self, qkv: Array, query: Array, seen: LayerCache, mask: Mask, bias: Array | None, context: Context
-    ) -> Array:
-        scale, drop = self.spec.scale, context.next_dropout(self.spec.dropout)
-        # A fused kernel never holds the weights, so XLA spells them out when a hook or dropout needs them.
-        if context.is_hooked("scores") or context.is_hooked("weights"):
-            key, value = keep_nan_in_its_row(*seen, mask)
-            biases = bias_by_pair(bias, mask.distances())
-            weights = attention_weights(query, key, mask.dense(), scale, biases, context.hook("scores"))
-            weights = weights if drop is None else drop(weights, None)
-            return weighted_values(context.tap("weights", weights), value)
-        if drop is not None:
-            return attend(query, *keep_nan_in_its_row(*seen, mask), mask, bias, scale=scale, drop=drop)
 
-        # Whatever is still as the product left it is read in place.
-        key, value = seen
-        changed = self.spec.rotary is not None or self.query_norm is not None
+def attend_to(
+    spec: AttentionSpec,
+    query: Array,
+    seen: LayerCache,
+    mask: Mask,
+    bias: Array | None,
+    context: Context,
+    qkv: Array | None = None,
+) -> Array:
+    """Each head's result. `qkv` is the one product, if any, that the queries and the new keys came from."""
+    scale, drop, lines = spec.scale, context.next_dropout(spec.dropout), query.shape[0]
+    # A fused kernel never holds the weights, so XLA spells them out when a hook or dropout needs them.
+    if context.is_hooked("scores") or context.is_hooked("weights"):
+        key, value = keep_nan_in_its_row(*seen, mask)
+        biases = bias_by_pair(bias, mask.distances())
+        weights = attention_weights(query, key, mask.dense(), scale, biases, context.hook("scores"))
+        weights = weights if drop is None else drop(weights, None)
+        return weighted_values(context.tap("weights", weights), value)
+    if drop is not None:
+        return attend(query, *keep_nan_in_its_row(*seen, mask), mask, bias, scale=scale, drop=drop)
+
+    key, value = seen
+    if qkv is not None:  # Whatever is still as the product left it is read in place.
+        changed = spec.rotary is not None or spec.head_norm_epsilon is not None
         if not changed and not context.is_hooked("query"):
             query = qkv
         if not changed and not mask.cached and not context.is_hooked("key"):
@@ -84,10 +94,10 @@ class Attention(nnx.Module):
         if not mask.cached and not context.is_hooked("value"):
             value = qkv
 
-        def fused(operands: tuple[Array, Array, Array], mask: Mask, bias: Array | None) -> Array:
-            return attention(*operands, mask, bias, scale=scale, implementation=context.implementation)
+    def fused(operands: tuple[Array, Array, Array], mask: Mask, bias: Array | None) -> Array:
+        return attention(*operands, mask, bias, scale=scale, implementation=context.implementation)
 
-        return by_heads(fused, context.mesh, qkv.shape[0], tables=1)((query, key, value), mask, bias)
+    return by_heads(fused, context.mesh, lines, tables=1)((query, key, value), mask, bias)
 
 
 def _remember(caches: tuple[LayerCache, LayerCache], slots: Array) -> LayerCache:

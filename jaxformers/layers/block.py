@@ -11,6 +11,7 @@ from jaxformers.kernels.activations import ACTIVATIONS
 from jaxformers.layers.attention import Attention
 from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.context import Context
+from jaxformers.layers.cross_attention import CrossAttention
 from jaxformers.layers.linear import LayerNorm, Linear
 from jaxformers.layers.specs import BlockSpec
 from jaxformers.layers.tokens import Places
@@ -46,7 +47,7 @@ class FeedForward(nnx.Module):
 
 
 class Block(nnx.Module):
-    """Attention, then a feed-forward layer, each with a norm and a residual connection."""
+    """Attention, perhaps cross-attention, then a feed-forward layer, each with a norm and a residual connection."""
 
     points = ("input", "after_attention", "output")
 
@@ -54,12 +55,14 @@ class Block(nnx.Module):
         norm = functools.partial(LayerNorm, width, spec.epsilon, bias=spec.norm_bias, rms=spec.rms_norm)
         self.attention = Attention(width, spec.attention)
         self.attention_norm = norm() if spec.norms_attention else None
+        self.cross_attention = CrossAttention(width, spec.cross) if spec.cross else None
+        self.cross_attention_norm = norm() if spec.cross else None
         self.feed_forward = FeedForward(width, spec)
         self.feed_forward_norm = norm()
         self.spec = spec
 
     def __call__(
-        self, x: Hidden, places: Places, past: LayerCache | None, context: Context
+        self, x: Hidden, places: Places, past: LayerCache | None, context: Context, source: LayerCache | None = None
     ) -> tuple[Hidden, LayerCache]:
         def before(norm: LayerNorm | None, x: Hidden) -> Hidden:
             return x if norm is None or self.spec.order == "post" else norm(x, context)
@@ -71,6 +74,10 @@ class Block(nnx.Module):
         x = given = context.tap("input", x)
         attended, seen = self.attention(before(self.attention_norm, x), places, past, context.at("attention"))
         x = context.tap("after_attention", after(self.attention_norm, x, attended, self.spec.attended_dropout))
+        if self.cross_attention is not None and source is not None and places.source_mask is not None:
+            asking = before(self.cross_attention_norm, x)
+            attended = self.cross_attention(asking, source, places.source_mask, context.at("cross_attention"))
+            x = after(self.cross_attention_norm, x, attended, self.spec.attended_dropout)
         read = before(self.feed_forward_norm, given if self.spec.parallel else x)
         fed = self.feed_forward(read, context.at("feed_forward"))
         x = after(self.feed_forward_norm, x, fed, self.spec.fed_dropout)

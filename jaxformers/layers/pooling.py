@@ -39,10 +39,10 @@ def pool(
 
 
 def pool_at(
-    hidden: Float[Array, "batch length width"], tokens: Tokens, token: int | Literal["highest"]
+    hidden: Float[Array, "batch length width"], tokens: Tokens, token: int | Literal["highest"], which: str = "first"
 ) -> Float[Array, "count width"]:
-    """Each row's state where an id, or the row's highest, first stands. Without that id, its first token's."""
+    """Each row's state at the "first" or "last" place of an id, or of its highest. Without it, any place counts."""
     fit = tokens.ids if token == "highest" else (tokens.ids == token).astype(jnp.int32)
     best = jax.ops.segment_max(fit.ravel(), tokens.rows.ravel(), tokens.row_count)
     fitting = jnp.where(fit == best.at[tokens.rows].get(mode="clip"), tokens.rows, -1)
-    return pool(hidden, fitting, tokens.row_count, "first")
+    return pool(hidden, fitting, tokens.row_count, which)

@@ -27,6 +27,8 @@ class AttentionSpec:
 @dataclass(frozen=True, kw_only=True)
 class BlockSpec:
     attention: AttentionSpec
+    cross: AttentionSpec | None = None
+    """A decoder's attention to the source, which comes before the feed-forward layer."""
     inner: int
     """The width inside the feed-forward layer."""
     activation: str
@@ -46,7 +48,7 @@ class BlockSpec:
     fed_dropout: float = 0.0
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class RelativeBiasSpec:
     """One learnt number for each head and bucket of distances, which all the blocks share."""
 
@@ -64,6 +66,8 @@ class StackSpec:
     narrow_width: int | None = None
     """The width of the embeddings, if a product takes them to the blocks' own."""
     word_scale: float = 1.0
+    scales_embeds: bool = True
+    """Whether that scale also applies to a caller's `inputs_embeds`."""
     learned_positions: int
     """The rows of the position table, if there is one."""
     sinusoids: bool = False
@@ -73,8 +77,10 @@ class StackSpec:
     types_are_words: bool = False
     """Whether token types are looked up in the word table."""
     dropout: float = 0.0
+    last_dropout: float = 0.0
+    has_norm: bool = True
+    """The stack's own, which comes before "post" blocks or after "pre" ones."""
     epsilon: float
-    """Of the stack's own norm, which comes before "post" blocks or after "pre" ones."""
     rms_norm: bool = False
     norm_bias: bool = True
     embedding_norm: bool = False
@@ -96,6 +102,11 @@ class StackSpec:
     @property
     def causal(self) -> bool:
         return all(block.attention.causal for block in self.blocks)
+
+    @property
+    def reads_source(self) -> bool:
+        """Whether this is an encoder-decoder's second stack, which has no word table of its own."""
+        return self.blocks[0].cross is not None
 
     @property
     def norms_last(self) -> bool:

@@ -2,17 +2,19 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxformers.kernels.positions import distance_buckets, sinusoids
 from jaxformers.kernels.rotary import Rotation
 from jaxformers.layers.block import Block, Hidden
 from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.context import Context
+from jaxformers.layers.cross_attention import Source
 from jaxformers.layers.linear import Embedding, LayerNorm, Linear
 from jaxformers.layers.specs import StackSpec
 from jaxformers.layers.tokens import Places, Tokens
@@ -25,12 +27,12 @@ class Stack(nnx.Module):
 
     def __init__(self, spec: StackSpec) -> None:
         width, narrow, heads = spec.width, spec.narrow_width or spec.width, spec.blocks[0].attention.heads
-        self.words = Embedding(spec.vocab_size, narrow)
+        self.words: Any = None if spec.reads_source else Embedding(spec.vocab_size, narrow)
         self.positions = Embedding(spec.learned_positions, narrow) if spec.learned_positions else None
         self.segments = Embedding(spec.segments, narrow) if spec.segments else None
         norm = functools.partial(LayerNorm, epsilon=spec.epsilon, bias=spec.norm_bias, rms=spec.rms_norm)
         self.embedding_norm = norm(narrow) if spec.embedding_norm else None
-        self.norm = norm(width if spec.norms_last else narrow)
+        self.norm = norm(width if spec.norms_last else narrow) if spec.has_norm else None
         self.widening = Linear(narrow, width) if spec.narrow_width else None
         self.relative_bias = Embedding(spec.relative_bias.buckets, heads) if spec.relative_bias else None
         self.blocks = nnx.List([Block(width, block) for block in spec.blocks])
@@ -38,15 +40,25 @@ class Stack(nnx.Module):
         self.spec = spec
 
     def __call__(
-        self, tokens: Tokens, past: Sequence[LayerCache] | None, context: Context
+        self,
+        tokens: Tokens,
+        words: Embedding,
+        past: Sequence[LayerCache] | None,
+        source: Source | None,
+        context: Context,
     ) -> tuple[Hidden, tuple[LayerCache, ...]]:
         """The last hidden states, and the keys and values of each step."""
-        x, places = self.embed(tokens, context), self.places(tokens, past, context)
+        x, places = self.embed(tokens, words, context), self.places(tokens, past, context)
+        if source is not None:
+            places = places._replace(source_mask=tokens.source_mask(source.rows, cached=past is not None))
         present = []
         for step, index in enumerate(self.spec.schedule):
-            own_past = None if past is None else past[step]
             block: Callable[[Hidden], tuple[Hidden, LayerCache]] = functools.partial(
-                self.blocks[index], places=places, past=own_past, context=context.at(f"blocks.{step}")
+                self.blocks[index],
+                places=places,
+                past=None if past is None else past[step],
+                source=None if source is None else source.layers[step],
+                context=context.at(f"blocks.{step}"),
             )
             if self.remat and not context.has_hooks:  # What a hook keeps could not leave a recomputed block.
                 block = jax.checkpoint(block)
@@ -56,14 +68,24 @@ class Stack(nnx.Module):
 
     def finish(self, x: Float[Array, "*rows width"], context: Context) -> Float[Array, "*rows width"]:
         """What follows the last block."""
-        return self.norm(x, context) if self.spec.norms_last else x
+        if self.spec.norms_last and self.norm is not None:
+            x = self.norm(x, context)
+        return context.dropout(x, self.spec.last_dropout)
 
-    def embed(self, tokens: Tokens, context: Context) -> Hidden:
+    def read(self, encoded: Hidden, rows: Int[Array, "batch slots"], context: Context) -> Source:
+        """A decoder's keys and values for the encoder's last hidden states."""
+        layers = []
+        for step, index in enumerate(self.spec.schedule):
+            cross: Any = self.blocks[index].cross_attention
+            layers.append(cross.read(encoded, context.at(f"blocks.{step}.cross_attention")))
+        return Source(rows, tuple(layers))
+
+    def embed(self, tokens: Tokens, words: Embedding, context: Context) -> Hidden:
         spec = self.spec
-        x = self.words(tokens.ids, context) if tokens.embeds is None else tokens.embeds
+        x = words(tokens.ids, context) if tokens.embeds is None else tokens.embeds
         if spec.types_are_words and tokens.types is not None:
-            x += self.words(tokens.types, context)
-        if spec.word_scale != 1:
+            x += words(tokens.types, context)
+        if spec.word_scale != 1 and (tokens.embeds is None or spec.scales_embeds):
             x *= spec.word_scale
         if spec.sinusoids:
             x += sinusoids(tokens.positions, spec.width)
@@ -71,7 +93,7 @@ class Stack(nnx.Module):
             x += self.positions(tokens.positions, context)
         if self.segments is not None:
             x += self.segments(jnp.zeros_like(tokens.ids) if tokens.types is None else tokens.types, context)
-        if not spec.norms_last:
+        if not spec.norms_last and self.norm is not None:
             x = self.norm(x, context)
         if self.embedding_norm is not None:
             x = self.embedding_norm(x, context)
@@ -89,5 +111,6 @@ class Stack(nnx.Module):
         rotations = {rotary: Rotation.at(tokens.positions, rotary) for rotary in rotaries if rotary is not None}
         bias = None
         if self.relative_bias is not None and (relative := self.spec.relative_bias) is not None:
-            bias = self.relative_bias(jnp.asarray(distance_buckets(relative.buckets, relative.reach)), context).T
+            buckets = distance_buckets(relative.buckets, relative.reach, self.spec.causal)
+            bias = self.relative_bias(jnp.asarray(buckets), context).T
         return places._replace(rotations=rotations, bias=bias)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -23,6 +24,7 @@ class Places(NamedTuple):
     """Where in the cache each token's key and value go; -1 for nowhere."""
     rotations: Mapping[Rotary, Rotation] = {}
     bias: RelativeBias | None = None
+    source_mask: Mask | None = None
 
 
 class Tokens(NamedTuple):
@@ -47,6 +49,18 @@ class Tokens(NamedTuple):
     @property
     def real(self) -> Bool[Array, "batch length"]:
         return self.rows >= 0
+
+    def shifted(self, start: int) -> "Tokens":
+        """What a decoder is given in order to predict these: each row's ids one place later, after `start`."""
+        places = jnp.arange(self.ids.shape[1], dtype=jnp.int32)[None]
+        previous = jnp.roll(jax.lax.cummax(jnp.where(self.real, places, 0), axis=1), 1, axis=1)
+        ids = jnp.where(self.indices == 0, start, jnp.take_along_axis(self.ids, previous, 1, mode="clip"))
+        return self._replace(ids=ids, types=None, embeds=None)
+
+    def source_mask(self, source_rows: Int[Array, "batch slots"], cached: bool) -> Mask:
+        """Each token sees all of its row's source. Beside a cache, a line holds one row, which is row 0."""
+        rows = jnp.minimum(self.rows, 0) if cached else self.rows
+        return Mask(rows, self.indices, source_rows, jnp.zeros_like(source_rows), cached=cached)
 
     def places(self, cache_slots: Size | None) -> Places:
         """Among the line's own tokens, or else among the slots of a cache."""

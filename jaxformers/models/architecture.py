@@ -4,16 +4,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 from flax import nnx
+from jaxtyping import Float
 
-from jaxformers.errors import InputError, check_choice
+from jaxformers.errors import InputError, check_choice, check_integer
 from jaxformers.layers.specs import AttentionSpec, BlockSpec, StackSpec
 from jaxformers.models.config import ACTIVATION_NAMES, SHARED_KEYS, Config, parse_config
 
 GLOBAL, LOCAL = "full_attention", "sliding_attention"
 
 Names = Mapping[str, str | tuple[str, ...]]
-"""Our module paths to PyTorch's, with `{}` for a layer's number. A tuple is joined into one matrix."""
+"""Our module paths to PyTorch's, with `{}` for a layer's number. A tuple is joined into one matrix.
+
+A path that ends in ", gated" holds in place of the plain one for a gated block.
+"""
 
 
 def usual_attention(config: Config, **changes: Any) -> AttentionSpec:
@@ -76,7 +81,7 @@ def first_layer_types(given: dict[str, Any]) -> dict[str, Any]:
 class Draw(NamedTuple):
     """How a new matrix is filled: from a normal distribution with this deviation."""
 
-    spread: float
+    spread: float | Float[np.ndarray, "outputs 1"]
     cutoff: float | None = None
     """In deviations, if the distribution is truncated."""
     zero_row: int | None = None
@@ -90,12 +95,32 @@ def usual_draw(config: Config, path: str) -> Draw:
 @dataclass(frozen=True)
 class HeadSpec:
     torch_class: str
-    build: Callable[[Config], nnx.Module]
+    """Empty if transformers has no such class."""
+    build: Callable[[Config], nnx.Module | None]
     names: Names
     """Paths inside the head. One that ends in `weight` or `bias` names that single tensor."""
     needs_pooler: bool = False
     pretrained: tuple[str, ...] = ()
     """Modules that the family's heads have in common. A new head takes them from the checkpoint, if it has them."""
+    tied_by_tensors: bool = False
+    """Whether the checkpoint's tensors, and not its config, say if the output table is the word table."""
+    bias_is_buffer: bool = False
+    """Whether PyTorch stores the bias as one row, and takes it for zero if it is absent."""
+
+
+def encoder_head(torch_class: str = "") -> HeadSpec:
+    """An encoder-decoder's first half, with nothing on top."""
+    return HeadSpec(torch_class, lambda config: None, {})
+
+
+class Decoder(NamedTuple):
+    """An encoder-decoder's second stack."""
+
+    describe: Callable[[Config], StackSpec]
+    names: Names
+    layers_key: str
+    needs_ids: bool = True
+    """Otherwise, a call without decoder_input_ids gives it the input, shifted right."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,6 +143,7 @@ class Architecture:
     """The `model_type` of each larger model that holds this one, and how to take this one's config from it."""
     describe: Callable[[Config], StackSpec]
     names: Names
+    decoder: Decoder | None = None
     layer_numbers: Callable[[Config, int], tuple[int, ...]] = lambda config, block: (block,)
     """What fills the `{}` in PyTorch's names for a block."""
     aliases: Mapping[str, str] = field(default_factory=dict)
@@ -134,6 +160,8 @@ class Architecture:
     """A pattern for stored tensors that are no weights, or belong to heads that are not implemented."""
     fits_turbo_npz: bool = False
     """Whether TurboTransformers' file can hold the backbone."""
+    overflows_float16: bool = False
+    """Whether its activations pass 65,504."""
     ignores_generation_config: bool = False
     """Whether a `Generator` leaves out the checkpoint's settings unless it is asked to follow them."""
     control_codes: tuple[str, ...] = ()
@@ -146,5 +174,15 @@ class Architecture:
         given = self.tidy({**self.defaults, **given})
         config = parse_config(given, {**SHARED_KEYS, **self.keys})
         config = replace(config, **self.derive(given))
-        self.describe(config)  # Which refuses what it cannot follow.
+        if self.decoder is not None:
+            start = check_integer("decoder_start_token_id", given["decoder_start_token_id"], 0, config.vocab_size - 1)
+            config = replace(config, decoder_start_token_id=start)
+        self.stacks(config)  # Which refuses what it cannot follow.
         return config
+
+    def stacks(self, config: Config) -> list[StackSpec]:
+        return [part.describe(config) for part in (self, self.decoder) if part is not None]
+
+    @property
+    def needs_decoder_ids(self) -> bool:
+        return self.decoder is not None and self.decoder.needs_ids

@@ -53,6 +53,7 @@ OTHER_KEYS = (
     "label2id",
     "bos_token_id",
     "eos_token_id",
+    "decoder_start_token_id",
 )
 
 
@@ -94,6 +95,7 @@ class Config:
     pad_token_id: int | None = None
     bos_token_id: int | None
     eos_token_ids: tuple[int, ...]
+    decoder_start_token_id: int | None = None
     _json: str = field(repr=False)
     _generation_json: str = field(default="null", repr=False)
 
@@ -118,6 +120,13 @@ def generation_file(config: Config) -> dict[str, Any] | None:
 
 def with_generation_file(config: Config, content: Mapping[str, Any]) -> Config:
     return replace(config, _generation_json=json.dumps(content, sort_keys=True))
+
+
+def with_tying(config: Config, tied: bool) -> Config:
+    if tied == config.tie_word_embeddings:
+        return config
+    keys = config.to_dict() | {"tie_word_embeddings": tied}
+    return replace(config, tie_word_embeddings=tied, _json=json.dumps(keys, sort_keys=True))
 
 
 def parse_config(given: Mapping[str, Any], keys: Mapping[str, tuple[str, Any]]) -> Config:

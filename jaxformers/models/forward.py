@@ -11,8 +11,10 @@ from jaxformers.kernels.compute_type import compute_type
 from jaxformers.layers.block import Hidden
 from jaxformers.layers.cache import LayerCache, empty_layer
 from jaxformers.layers.context import Context, Hook, module_name
+from jaxformers.layers.cross_attention import Source
 from jaxformers.layers.pooling import pool, pool_at
 from jaxformers.layers.sharding import heads_spec
+from jaxformers.layers.stack import Stack
 from jaxformers.layers.tokens import Tokens
 from jaxformers.models.heads import Features
 
@@ -32,6 +34,8 @@ class Pass(NamedTuple):
     """The head's, under the names that `Output` has for them."""
     cache: tuple[LayerCache, ...]
     """The keys and values of each step: the given cache with the tokens' own written in, or else those alone."""
+    encoded: Hidden | None
+    """The encoder's last hidden states, if a source was encoded in this pass."""
 
 
 def run(
@@ -39,6 +43,7 @@ def run(
     tokens: Tokens,
     *,
     cache: Sequence[LayerCache] | None = None,
+    source: Tokens | Source | None = None,
     select: str | None = None,
     key: Array | None = None,
     hooks: Mapping[str, Hook] | None = None,
@@ -47,22 +52,48 @@ def run(
     """Run `model` on `tokens`.
 
     Args:
+        source: For an encoder-decoder, whose `tokens` are then the decoder's. Without it, `tokens` are the source,
+            and the decoder is given them shifted right.
         select: A pooling, for a caller that wants hidden states and not the head's outputs.
         key: Turns dropout on.
         hooks: Functions of the activations that `activation_points` names.
         compute: The type of activations, if not the one that suits this platform.
     """
     context = Context(model.implementation, model.mesh, compute or _compute_type(model), key, hooks)
-    stack = model.backbone
-    hidden, present = stack(tokens, cache, context.at("backbone"))
+    name, stack = last_stack(model)
+    given, encoded, words = tokens, None, model.backbone.words
+    if model.decoder is not None and not isinstance(source, Source):
+        if source is None:
+            source, given = tokens, tokens.shifted(model.config.decoder_start_token_id or 0)
+        encoded, source = _encode(model, source, context)
+    hidden, present = stack(given, words, cache, source if isinstance(source, Source) else None, context.at(name))
     selected = pool(hidden, tokens.rows, tokens.row_count, select or "first")
     pooled = None if stack.pooler is None else stack.pooler(selected, context.at("backbone.pooler"))
     if stack.spec.pooled_token is not None and tokens.embeds is None:
         pooled = pool_at(hidden, tokens, stack.spec.pooled_token)
     outputs = {}
     if model.head is not None and select is None:
-        outputs = model.head(Features(hidden, pooled, tokens, stack.words), context.at("head"))
-    return Pass(hidden, selected, pooled, outputs, present)
+        outputs = model.head(Features(hidden, pooled, tokens, words), context.at("head"))
+    return Pass(hidden, selected, pooled, outputs, present, encoded)
+
+
+def encode(model: "Model", tokens: Tokens, hooks: Mapping[str, Hook] | None = None) -> Source:
+    """An encoder-decoder's first half, for any number of later calls of `run`."""
+    return _encode(model, tokens, Context(model.implementation, model.mesh, _compute_type(model), hooks=hooks))[1]
+
+
+def _encode(model: "Model", tokens: Tokens, context: Context) -> tuple[Hidden, Source]:
+    encoded, _ = model.backbone(tokens, model.backbone.words, None, None, context.at("backbone"))
+    return encoded, last_stack(model)[1].read(encoded, tokens.rows, context.at("decoder"))
+
+
+def stacks(model: "Model") -> dict[str, Stack]:
+    return {"backbone": model.backbone} | ({} if model.decoder is None else {"decoder": model.decoder})
+
+
+def last_stack(model: "Model") -> tuple[str, Stack]:
+    """The one that a head reads and a cache serves, with its name."""
+    return stacks(model).popitem()
 
 
 def word_logits(
@@ -78,19 +109,20 @@ def word_logits(
     """
     context = Context(model.implementation, model.mesh, hooks=hooks)
     if not finished:
-        hidden = model.backbone.finish(hidden, context)
+        hidden = last_stack(model)[1].finish(hidden, context)
     return model.head.score(hidden, model.backbone.words, context.at("head"))
 
 
 def empty_cache(model: "Model", lines: int, slots: int) -> tuple[LayerCache, ...]:
     sharding = NamedSharding(model.mesh, heads_spec(model.mesh, lines)) if model.mesh else None
-    attentions = [block.attention for block in model.backbone.spec.steps]
+    attentions = [block.attention for block in last_stack(model)[1].spec.steps]
     dtype = _compute_type(model)
     return tuple(empty_layer((lines, slots, spec.kv_heads, spec.depth), dtype, sharding) for spec in attentions)
 
 
 def cache_bytes_per_token(model: "Model") -> int:
-    values = sum(2 * block.attention.kv_heads * block.attention.depth for block in model.backbone.spec.steps)
+    """An encoder-decoder keeps as much again for each token of the source."""
+    values = sum(2 * block.attention.kv_heads * block.attention.depth for block in last_stack(model)[1].spec.steps)
     return values * (4 if _compute_type(model) == "float32" else 2)
 
 
@@ -112,8 +144,9 @@ def activation_points(model: "Model") -> list[str]:
 
 def names_at_run(model: "Model", path: str) -> list[str]:
     """What a stored module is called each time that it runs. A block is named by its step in the schedule."""
-    if not path.startswith("backbone.blocks."):
+    name, is_in_block, rest = path.partition(".blocks.")
+    if not is_in_block:
         return [path]
-    block, dot, inner = path.removeprefix("backbone.blocks.").partition(".")
-    schedule = model.backbone.spec.schedule
-    return [f"backbone.blocks.{step}{dot}{inner}" for step, index in enumerate(schedule) if index == int(block)]
+    block, dot, inner = rest.partition(".")
+    schedule = stacks(model)[name].spec.schedule
+    return [f"{name}.blocks.{step}{dot}{inner}" for step, index in enumerate(schedule) if index == int(block)]

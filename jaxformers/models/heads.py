@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from jaxformers.layers.block import Hidden
 from jaxformers.layers.context import Context
 from jaxformers.layers.linear import Embedding, LayerNorm, Linear, placeholder
-from jaxformers.layers.pooling import pool
+from jaxformers.layers.pooling import pool, pool_at
 from jaxformers.layers.tokens import Tokens
 from jaxformers.models.config import Config
 
@@ -59,11 +59,12 @@ class LanguageHead(_Head):
 
     points = ("features",)
 
-    def __init__(self, config: Config, *, bias: bool, transform: Transform | None = None) -> None:
+    def __init__(self, config: Config, *, bias: bool, transform: Transform | None = None, scale: float = 1.0) -> None:
         width = config.embedding_size or config.hidden_size
         super().__init__(config, transform, width)
         self.decoder = None if config.tie_word_embeddings else Embedding(config.vocab_size, width)
         self.bias = placeholder(config.vocab_size) if bias else None
+        self.scale = scale
 
     def __call__(self, features: Features, context: Context) -> dict[str, Array]:
         return {"logits": zero_padding(self.score(features.hidden, features.words, context), features.tokens)}
@@ -71,7 +72,8 @@ class LanguageHead(_Head):
     def score(
         self, hidden: Float[Array, "*rows width"], words: Embedding, context: Context
     ) -> Float[Array, "*rows vocab"]:
-        features = context.tap("features", self.transformed(hidden, context))
+        features = self.transformed(hidden, context)
+        features = context.tap("features", features if self.scale == 1 else features * self.scale)
         bias = None if self.bias is None else self.bias.get_value()
         return (self.decoder or words).project(features, bias, context)
 
@@ -81,10 +83,10 @@ def _classifier_dropout(config: Config) -> float:
 
 
 class SequenceHead(_Head):
-    """Classifies a row from the pooler's output, its "first" or "last" real token, or its "mean"."""
+    """Classifies a row from the pooler's output, its "first" or "last" token, its "mean", or an id's last place."""
 
     def __init__(
-        self, config: Config, reads: str, *, transform: Transform | None = None, drops_input: bool = False
+        self, config: Config, reads: str | int, *, transform: Transform | None = None, drops_input: bool = False
     ) -> None:
         super().__init__(config, transform)
         decoder = reads == "last"
@@ -94,7 +96,9 @@ class SequenceHead(_Head):
 
     def __call__(self, features: Features, context: Context) -> dict[str, Array]:
         x = features.pooled
-        if x is None or self.reads != "pooler":
+        if isinstance(self.reads, int):
+            x = pool_at(features.hidden, features.tokens, self.reads, "last")
+        elif x is None or self.reads != "pooler":
             x = pool(features.hidden, features.tokens.rows, features.tokens.row_count, self.reads)
         x = self.transformed(context.dropout(x, self.input_dropout), context)
         return {"logits": self.classifier(context.dropout(x, self.dropout), context.at("classifier"))}

@@ -1,6 +1,7 @@
 """A user's padded batch, checked and turned into `Tokens`."""
 
-from typing import Any, NamedTuple
+import re
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +12,10 @@ from jaxformers.kernels.checks import as_integers, check_range, is_traced
 from jaxformers.layers.cache import Cache
 from jaxformers.layers.tokens import Tokens
 from jaxformers.models.config import Config
+from jaxformers.models.registry import ARCHITECTURES
+
+if TYPE_CHECKING:
+    from jaxformers.models.model import Model
 
 
 class Inputs(NamedTuple):
@@ -19,6 +24,7 @@ class Inputs(NamedTuple):
     types: Array | None
     positions: Array | None
     embeds: Array | None
+    decoder: "Inputs | None" = None
 
 
 def id_limits(config: Config) -> dict[str, tuple[int, str]]:
@@ -67,6 +73,36 @@ def check_inputs(
         return None if values is None else jnp.broadcast_to(jnp.asarray(values, jnp.int32), real.shape)
 
     return Inputs(full(ids["input_ids"]), real, full(ids.get("token_type_ids")), full(ids.get("position_ids")), embeds)
+
+
+def with_decoder_inputs(model: "Model", inputs: Inputs, ids: Any, mask: Any) -> Inputs:
+    config = model.config
+    if ids is None and mask is not None:
+        raise InputError("decoder_attention_mask needs decoder_input_ids.")
+    if ids is None:
+        needed = ARCHITECTURES[config.model_type].needs_decoder_ids or inputs.embeds is not None
+        if model.decoder is not None and needed:
+            raise InputError(
+                f"This {config.model_type} model needs decoder_input_ids, which begin with its start token, "
+                f'{config.decoder_start_token_id}. For the encoder alone, load it with head="encoder".'
+            )
+        return inputs
+    if not takes_decoder_inputs(model):
+        raise InputError(f"A {config.model_type} model with head={model.head_name!r} takes no decoder_input_ids.")
+    try:
+        decoder = check_inputs(config, ids, mask, None, None, None, None)
+    except InputError as error:
+        raise InputError(re.sub(r"\b(input_ids|attention_mask)", r"decoder_\1", str(error))) from None
+    if decoder.ids.shape[0] != inputs.ids.shape[0]:
+        raise InputError(
+            f"decoder_input_ids has {decoder.ids.shape[0]} rows, but the input has {inputs.ids.shape[0]}. "
+            "Make them equal."
+        )
+    return inputs._replace(decoder=decoder)
+
+
+def takes_decoder_inputs(model: "Model") -> bool:
+    return model.decoder is not None and model.head_name in (None, "seq2seq-lm")
 
 
 def _check_mask(mask: Any, shape: tuple[int, ...]) -> Any:

@@ -19,9 +19,9 @@ from jaxformers.layers.cache import Cache
 from jaxformers.layers.context import Hook
 from jaxformers.layers.stack import Stack
 from jaxformers.models.config import Config
-from jaxformers.models.forward import empty_cache, run
+from jaxformers.models.forward import empty_cache, last_stack, run
 from jaxformers.models.heads import zero_padding
-from jaxformers.models.inputs import Inputs, check_inputs, to_tokens
+from jaxformers.models.inputs import Inputs, check_inputs, to_tokens, with_decoder_inputs
 from jaxformers.models.summary import summarize
 
 
@@ -44,6 +44,8 @@ class Output:
     hidden_states: tuple[Float[Array, "batch length width"], ...] | None = None
     attentions: tuple[Float[Array, "batch heads length keys"], ...] | None = None
     cache: Cache | None = None
+    encoder_last_hidden_state: Float[Array, "batch source width"] | None = None
+    """Set for an encoder-decoder, whose other states and attentions are the decoder's."""
 
 
 class Model(nnx.Module):
@@ -56,7 +58,7 @@ class Model(nnx.Module):
         config: Its sizes and labels, under BERT's names. `config.to_dict()` has the checkpoint's own.
         head_name: Such as "causal-lm", or None for a backbone alone.
         implementation, mesh: As given to `jf.load`.
-        backbone, head: The inner modules, which may change between releases.
+        backbone, decoder, head: The inner modules, which may change between releases.
 
     >>> model = jf.load("sentence-transformers/all-MiniLM-L6-v2")
     >>> jax.jit(lambda model, ids: model(ids).embedding)(model, np.array([[101, 7592, 102]])).shape
@@ -71,9 +73,10 @@ class Model(nnx.Module):
         head: Any,
         implementation: Implementation | None,
         mesh: Mesh | None = None,
+        decoder: Stack | None = None,
     ) -> None:
         self.config = config
-        self.backbone = backbone
+        self.backbone, self.decoder = backbone, decoder
         self.head_name, self.head = head_name, head
         self.implementation = implementation
         self.mesh = mesh
@@ -100,6 +103,8 @@ class Model(nnx.Module):
         position_ids: Int[ArrayLike, "batch length"] | None = None,
         *,
         inputs_embeds: Float[ArrayLike, "batch length width"] | None = None,
+        decoder_input_ids: Int[ArrayLike, "batch target"] | None = None,
+        decoder_attention_mask: Shaped[ArrayLike, "batch target"] | None = None,
         cache: Cache | None = None,
         key: Array | None = None,
         output_hidden_states: bool = False,
@@ -117,6 +122,7 @@ class Model(nnx.Module):
         inputs = check_inputs(self.config, *arguments, cache)
         if cache is not None:
             self._require_decoder()
+        inputs = with_decoder_inputs(self, inputs, decoder_input_ids, decoder_attention_mask)
         output = _compiled(self, inputs, cache, key, bool(output_hidden_states), bool(output_attentions))
         if input_ids is not None and jnp.asarray(input_ids).ndim == 1:
             unbatched = jax.tree.map(lambda x: x[0], dataclasses.replace(output, cache=None))
@@ -137,8 +143,17 @@ class Model(nnx.Module):
         return Cache(empty_cache(self, batch, length), jnp.zeros(batch, jnp.int32))
 
     def _require_decoder(self) -> None:
+        if self.decoder is not None:
+            raise InputError("A call of an encoder-decoder takes no cache. jf.Generator keeps one of its own.")
         if not self.backbone.spec.causal:
             raise InputError(f"A {self.config.model_type} model has no cache: only decoders have one.")
+
+
+def encoder_of(model: Model) -> Model:
+    """An encoder-decoder's first half, or else the model as it is."""
+    if model.decoder is None:
+        return model
+    return Model(model.config, model.backbone, "encoder", None, model.implementation, model.mesh)
 
 
 def run_padded(
@@ -153,6 +168,7 @@ def run_padded(
 ) -> Output:
     """The whole pass over a padded batch that `check_inputs` has seen."""
     hooks = dict(hooks or {})
+    stack_name, stack = last_stack(model)
 
     def keep(point: str) -> list[Array]:
         kept: list[Array] = []
@@ -161,16 +177,18 @@ def run_padded(
             kept.append(x if earlier is None else earlier(x))
             return kept[-1]
 
-        for step in range(len(model.backbone.spec.schedule)):
-            name = f"backbone.blocks.{step}.{point}"
+        for step in range(len(stack.spec.schedule)):
+            name = f"{stack_name}.blocks.{step}.{point}"
             hooks[name] = functools.partial(hook, earlier=hooks.get(name))
         return kept
 
     states = keep("input") if output_hidden_states else None
-    last = None if states is None or model.backbone.spec.reports_normed_last else keep("output")
+    last = None if states is None or stack.spec.reports_normed_last else keep("output")
     weights = keep("attention.weights") if output_attentions else None
-    tokens = to_tokens(model.config, inputs, cache)
-    result = run(model, tokens, cache=cache.layers if cache else None, key=key, hooks=hooks, compute=compute)
+    first = to_tokens(model.config, inputs, cache)
+    tokens, source = (first, None) if inputs.decoder is None else (to_tokens(model.config, inputs.decoder, None), first)
+    layers = cache.layers if cache else None
+    result = run(model, tokens, cache=layers, source=source, key=key, hooks=hooks, compute=compute)
     hidden = zero_padding(result.hidden, tokens)
     if states is not None:
         states.append(result.hidden if last is None else last[-1])
@@ -180,6 +198,7 @@ def run_padded(
         hidden_states=None if states is None else tuple(zero_padding(x, tokens) for x in states),
         attentions=None if weights is None else tuple(weights),
         cache=Cache(result.cache, cache.lengths + inputs.real.sum(-1, dtype=jnp.int32)) if cache else None,
+        encoder_last_hidden_state=None if result.encoded is None else zero_padding(result.encoded, first),
         **result.outputs,
     )
 

@@ -14,6 +14,7 @@ from jaxformers.layers.context import automatic, module_name
 from jaxformers.layers.sharding import Side, axis_size, matrix_spec, split_side
 from jaxformers.models.config import Config
 from jaxformers.models.model import Model
+from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import Unread, copy_model, named_weights
 
 
@@ -22,13 +23,15 @@ def check_mesh(mesh: Any, config: Config) -> None:
         raise InputError(f"mesh must come from jax.make_mesh or jax.sharding.Mesh, not be a {type(mesh).__name__}.")
     if not {"data", "model"} & set(mesh.axis_names):
         raise InputError(f'The mesh has the axes {mesh.axis_names}. Name one "data" or "model".')
-    heads, ways = config.num_key_value_heads or config.num_attention_heads, axis_size(mesh, "model")
-    if heads % ways:
-        kind = "attention" if heads == config.num_attention_heads else "key"
-        raise InputError(
-            f'The model has {heads} {kind} heads, which the mesh\'s "model" axis of {ways} '
-            "does not divide. Give that axis a size that does."
-        )
+    ways = axis_size(mesh, "model")
+    for stack in ARCHITECTURES[config.model_type].stacks(config):
+        attention = stack.blocks[0].attention
+        if attention.kv_heads % ways:
+            kind = "attention" if attention.kv_heads == attention.heads else "key"
+            raise InputError(
+                f'The model has {attention.kv_heads} {kind} heads, which the mesh\'s "model" axis of {ways} '
+                "does not divide. Give that axis a size that does."
+            )
 
 
 def placer(model: Model) -> Callable[[str, Any], Any]:

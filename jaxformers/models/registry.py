@@ -2,6 +2,7 @@
 
 from jaxformers.models.architecture import Architecture
 from jaxformers.models.families.albert import ALBERT
+from jaxformers.models.families.bart import BART, MARIAN
 from jaxformers.models.families.bert import BERT
 from jaxformers.models.families.clip import CLIP_TEXT
 from jaxformers.models.families.ctrl import CTRL
@@ -14,6 +15,7 @@ from jaxformers.models.families.modernbert import MODERNBERT
 from jaxformers.models.families.mpnet import MPNET
 from jaxformers.models.families.qwen import QWEN2, QWEN3
 from jaxformers.models.families.roberta import CAMEMBERT, ROBERTA, XLM_ROBERTA
+from jaxformers.models.families.t5 import MT5, T5
 
 ARCHITECTURES: dict[str, Architecture] = {
     "bert": BERT,
@@ -33,4 +35,8 @@ ARCHITECTURES: dict[str, Architecture] = {
     "qwen2": QWEN2,
     "qwen3": QWEN3,
     "gpt_neox": GPT_NEOX,
+    "t5": T5,
+    "mt5": MT5,
+    "bart": BART,
+    "marian": MARIAN,
 }

@@ -12,7 +12,9 @@ from flax import nnx
 from jaxformers.errors import CheckpointError, InputError
 from jaxformers.kernels.checks import is_traced
 from jaxformers.layers.context import module_name
+from jaxformers.models.config import Config
 from jaxformers.models.model import Model
+from jaxformers.models.registry import ARCHITECTURES
 
 DTYPES = ("float32", "bfloat16", "float16", "int8")
 _FLOAT16_OVERFLOW = 65520  # The least number that rounds to infinity.
@@ -79,6 +81,12 @@ def in_storage_dtype(path: str, weight: Any, dtype: str) -> Any:
     return weight.astype(wanted, copy=False)
 
 
+def check_dtype(config: Config, dtype: str) -> None:
+    if dtype == "float16" and ARCHITECTURES[config.model_type].overflows_float16:
+        raise InputError(f"The activations of a {config.model_type} model overflow float16. Use bfloat16.")
+
+
 def cast(model: Model, dtype: str) -> Model:
+    check_dtype(model.config, dtype)
     weights = named_weights(model)
     return with_weights(model, {path: in_storage_dtype(path, weights[path].get_value(), dtype) for path in weights})

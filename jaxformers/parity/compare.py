@@ -7,7 +7,7 @@ from jaxformers.checkpoints.agreement import OUTPUTS, TOLERANCES, Tally, padded,
 from jaxformers.checkpoints.reading.loading import load, with_dtype
 from jaxformers.errors import InputError, check_number
 from jaxformers.hub.sources import Source, open_source
-from jaxformers.models.model import Model
+from jaxformers.models.model import Model, encoder_of
 from jaxformers.parity.reference import Reference, by_layer, check_reference
 from jaxformers.parity.report import ParityReport
 from jaxformers.text.loading import has_tokenizer, tokenizer_from
@@ -46,7 +46,7 @@ def check_parity(
     model = source if isinstance(source, Model) else load(source, dtype=None if dtype == "int8" else dtype)
     model = with_dtype(model, dtype, lambda: tokenizer)
 
-    rows = trial_rows(model.config, tokenizer, texts)
+    rows = trial_rows(model, tokenizer, texts)
     rows.sort(key=lambda row: len(row["input_ids"]))
     theirs, tally = Reference(folders[-1], model), Tally()
     for start in range(0, len(rows), _BATCH):
@@ -56,6 +56,9 @@ def check_parity(
         batch: dict[str, Any] = padded(group, length)
         output = model(**batch, output_hidden_states=True)
         ours = by_layer(output.hidden_states or ()) | {name: getattr(output, name) for name in OUTPUTS}
+        if model.decoder is not None:
+            encoded = encoder_of(model)(batch["input_ids"], batch["attention_mask"], output_hidden_states=True)
+            ours = by_layer(encoded.hidden_states or (), "encoder ") | ours
         for row, actual in zip(group, unpadded(ours, group), strict=True):
             tally.add(actual, theirs(row))
     return ParityReport(model.dtype, tolerance or TOLERANCES[model.dtype], tally.differences())

@@ -12,7 +12,7 @@ from jaxformers.checkpoints.reading.keys import KEYS
 from jaxformers.checkpoints.reading.loading import model_stage, open_checkpoint
 from jaxformers.checkpoints.reading.saved import MANIFEST
 from jaxformers.checkpoints.reading.torch_files import import_extra
-from jaxformers.checkpoints.writing.to_pytorch import torch_head
+from jaxformers.checkpoints.writing.to_pytorch import torch_class
 from jaxformers.errors import CheckpointError, InputError
 from jaxformers.hub.sources import ModelFiles
 from jaxformers.models.architecture import Architecture
@@ -21,8 +21,9 @@ from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
 
 
-def by_layer(hidden_states: Sequence[Any]) -> dict[str, Any]:
-    return {f"layer {index - 1}" if index else "embeddings": state for index, state in enumerate(hidden_states)}
+def by_layer(hidden_states: Sequence[Any], prefix: str = "") -> dict[str, Any]:
+    names = ["embeddings", *(f"layer {index}" for index in range(len(hidden_states) - 1))]
+    return {prefix + name: state for name, state in zip(names, hidden_states, strict=False)}
 
 
 def check_reference(files: ModelFiles) -> None:
@@ -55,11 +56,12 @@ class Reference:
                 "Give the checkpoint that it was made from."
             )
         architecture = ARCHITECTURES[model.config.model_type]
-        head = torch_head(model)
         has_pooler = model.backbone.pooler is not None and any(n.startswith("pooler.") for n in checkpoint.tensors)
         # The part of a larger model has some of its settings from the whole.
         config = checkpoint.config.to_dict() if _is_part(files, architecture) else None
-        self._model = _load(files, (head or architecture).torch_class, config)
+        self._model = _load(files, torch_class(model) or architecture.torch_class, config)
+        if not torch_class(model):
+            self._model = self._model.get_encoder()
         self._pooling = None
         if has_pooler and getattr(self._model.base_model, "pooler", None) is None:
             self._pooling = _load(files, architecture.torch_class, config)
@@ -84,7 +86,9 @@ class Reference:
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         with torch.no_grad():
             output = self._model(**inputs, output_hidden_states=True, return_dict=True)
-            found = by_layer(output.hidden_states) | {name: output.get(name) for name in OUTPUTS}
+            found = by_layer(output.get("encoder_hidden_states", ()), "encoder ")
+            found |= by_layer(output.get("decoder_hidden_states") or output.hidden_states)
+            found |= {name: output.get(name) for name in OUTPUTS}
             found["pooler_output"] = None if self._pooling is None else self._pooling(**inputs).pooler_output
             found["embedding"] = output.get("text_embeds")
             if self._recipe is not None and self._embeds:
@@ -98,12 +102,12 @@ def _is_part(files: ModelFiles, architecture: Architecture) -> bool:
     return files.json(f"{model_stage(files).prefix}config.json").get("model_type") in architecture.part_of
 
 
-def _load(files: ModelFiles, torch_class: str, config: dict[str, Any] | None) -> Any:
+def _load(files: ModelFiles, name: str, config: dict[str, Any] | None) -> Any:
     import torch
     import transformers
 
     torch.ones(1).cos()  # If two threads make MKL's first cosine at once, it is sometimes off by 1e-4.
-    stage, kind = model_stage(files), getattr(transformers, torch_class)
+    stage, kind = model_stage(files), getattr(transformers, name)
     folder, not_config = files.folder / stage.prefix, KEYS["config_kwargs"].harmless + KEYS["config_kwargs"].refused
     changes = {key: value for key, value in stage.settings.get("config_kwargs", {}).items() if key not in not_config}
     with _quietly(files):

@@ -15,6 +15,7 @@ from jaxformers.errors import InputError
 from jaxformers.kernels.cpu.library import why_unavailable
 from jaxformers.kernels.matrices.int8 import Int8Matrix, by_panels, to_int8
 from jaxformers.layers.stack import Stack
+from jaxformers.models.forward import stacks
 from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
 from jaxformers.models.placement import on_mesh, own_mesh, placer, with_mesh
@@ -57,9 +58,13 @@ def _quantize(model: Model, rows: Rows) -> Model:
 
     tables = {path: read(path) for path in matrices if ".blocks." not in path}
     shell = copy_model(model)
-    shell.backbone.blocks = nnx.List([])
+    for stack in stacks(shell).values():
+        stack.blocks = nnx.List([])
     calibration = Calibration(shell, rows)
-    _quantize_blocks(model.backbone, calibration, read)
+    _quantize_blocks("backbone", model.backbone, calibration, read)
+    if model.decoder is not None:
+        calibration.begin_decoder()
+        _quantize_blocks("decoder", model.decoder, calibration, read)
 
     scoring = None
     if isinstance(model.head, LanguageHead):
@@ -72,20 +77,20 @@ def _quantize(model: Model, rows: Rows) -> Model:
     return model
 
 
-def _quantize_blocks(stack: Stack, calibration: Calibration, read: Callable[[str], nnx.Param]) -> None:
+def _quantize_blocks(name: str, stack: Stack, calibration: Calibration, read: Callable[[str], nnx.Param]) -> None:
     """Each block is read when it first runs, and quantized once it has run for the last time."""
     schedule = stack.spec.schedule
     totals: dict[int, dict[str, Channels]] = {}
     for step, index in enumerate(schedule):
         block = stack.blocks[index]
         matrices = {
-            path.removesuffix("weight") + "input": read(f"backbone.blocks.{index}.{path}") for path in _matrices(block)
+            path.removesuffix("weight") + "input": read(f"{name}.blocks.{index}.{path}") for path in _matrices(block)
         }
         measured = calibration.run_block(block, tuple(matrices))
         totals[index] = added(totals[index], measured) if index in totals else measured
         if index not in schedule[step + 1 :]:
             for point, weight in matrices.items():
-                weight.set_value(_calibrated(weight.get_value(), totals[index][point], f"blocks.{step}.{point}"))
+                weight.set_value(_calibrated(weight.get_value(), totals[index][point], f"{name}.blocks.{step}.{point}"))
 
 
 def quantized_weights(model: Model) -> dict[str, nnx.Param]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -10,6 +11,9 @@ from jaxformers.errors import InputError
 from jaxformers.runners.inputs import Batch, Input, Pair, one_or_many, require_texts
 from jaxformers.runners.prompts import SequenceRunner
 from jaxformers.runners.results import Result, sigmoid, softmax
+from jaxformers.runners.zero_shot import Candidates
+
+_HYPOTHESIS = "This example is {}."
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,7 +34,13 @@ class Classifier(SequenceRunner):
     """
 
     def classify(
-        self, texts: str | Iterable[Input] | Batch, pairs: str | Iterable[str] | None = None
+        self,
+        texts: str | Iterable[Input] | Batch,
+        pairs: str | Iterable[str] | None = None,
+        *,
+        candidate_labels: Iterable[str] | None = None,
+        hypothesis_template: str = _HYPOTHESIS,
+        multi_label: bool = False,
     ) -> Classification | list[Classification]:
         """One result a text, in input order. Rows past the model's limit are cut, with a warning.
 
@@ -40,6 +50,8 @@ class Classifier(SequenceRunner):
         Args:
             pairs: The second text for each of `texts`, such as the hypothesis for a premise. A cross-encoder's
                 default prompt then goes before the first.
+            candidate_labels: Your own labels, for an entailment checkpoint. Each goes into the `{}` of
+                `hypothesis_template`. Their scores sum to 1, or with `multi_label` each stands alone.
 
         >>> classifier = jf.Classifier("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
         >>> classifier.classify("A quiet, moving film.").label
@@ -49,6 +61,14 @@ class Classifier(SequenceRunner):
         for item in inputs:
             if isinstance(item, list | tuple) and item and isinstance(item[0], str):
                 raise InputError(f"{item!r:.60} is not one text. Give pairs as two lists: classify(texts, pairs).")
+        if candidate_labels is not None:
+            if pairs is not None:
+                raise InputError("With candidate_labels, each text's pair is a hypothesis. Leave pairs out.")
+            candidates = Candidates(candidate_labels, hypothesis_template, multi_label, self._model.config.labels)
+            results = self._zero_shot(inputs, candidates)
+            return results[0] if single else results
+        if multi_label or hypothesis_template != _HYPOTHESIS:
+            raise InputError("hypothesis_template and multi_label apply only with candidate_labels.")
         if pairs is not None:
             seconds, _ = one_or_many(pairs)
             if len(seconds) != len(inputs):
@@ -59,6 +79,19 @@ class Classifier(SequenceRunner):
         logits = self._logits(inputs, paired=pairs is not None)
         results = list(map(self._classification, logits))
         return results[0] if single else results
+
+    def _zero_shot(self, texts: list[Any], candidates: Candidates) -> list[Classification]:
+        require_texts("With candidate_labels, each input", texts)
+        pairs = [Pair(text, hypothesis) for text in texts for hypothesis in candidates.hypotheses]
+        logits, labels = list(self._logits(pairs, paired=True, truncation="only_first")), candidates.labels
+        results = []
+        for start in range(0, len(logits), len(labels)):
+            scores = dict(
+                zip(labels, candidates.scores(np.stack(logits[start : start + len(labels)])).tolist(), strict=True)
+            )
+            best = max(scores, key=scores.__getitem__)
+            results.append(Classification(best, scores[best], scores))
+        return results
 
     def _classification(self, logits: Float[np.ndarray, " labels"]) -> Classification:
         labels, problem = self._model.config.labels, self._model.config.problem_type

@@ -16,6 +16,7 @@ from jaxformers.hub.sources import Source
 from jaxformers.models.embedding import EmbeddingHead, Normalize, Recipe, recipe_of, unit_length
 from jaxformers.models.forward import run
 from jaxformers.models.model import Model
+from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import copy_model
 from jaxformers.runners.inputs import Batch, Input
 from jaxformers.runners.prompts import unpooled_tokens
@@ -69,6 +70,7 @@ class Embedder(Runner):
             EmbeddingHead(recipe, model.config.hidden_size),
             model.implementation,
             model.mesh,
+            None if ARCHITECTURES[model.config.model_type].needs_decoder_ids else model.decoder,
         )
 
     @property

@@ -13,18 +13,22 @@ from jaxformers.batching.rows import make_rows
 from jaxformers.batching.running import FlatModel
 from jaxformers.errors import InputError, TextsCut, check_choice
 from jaxformers.models.forward import run
+from jaxformers.models.model import Model, encoder_of
 from jaxformers.runners.inputs import Batch, Input, types_of
 from jaxformers.runners.progress import progress
 from jaxformers.runners.runner import Runner
 
 
 class Encoder(Runner):
-    """Runs any model's backbone on rows of different lengths.
+    """Runs any model's backbone, or an encoder-decoder's encoder, on rows of different lengths.
 
     >>> encoder = jf.Encoder("sentence-transformers/all-MiniLM-L6-v2")
     >>> [states.shape for states in encoder.encode(["Hello", "Hello world"], pooling=None)]
     [(3, 384), (4, 384)]
     """
+
+    def _adapted(self, model: Model) -> Model:
+        return encoder_of(model)
 
     def encode(
         self,

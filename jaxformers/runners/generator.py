@@ -18,9 +18,9 @@ from jaxformers.decoding.logprobs import TokenLogprob
 from jaxformers.decoding.options import Options
 from jaxformers.decoding.prefixes import Prefixes
 from jaxformers.decoding.rules import make_rules
-from jaxformers.decoding.scoring import next_token_scores, sliding_windows
+from jaxformers.decoding.scoring import next_token_scores, sliding_windows, target_scores
 from jaxformers.decoding.stopping import Spellings, build_stops
-from jaxformers.decoding.transcript import Transcript
+from jaxformers.decoding.transcript import Answer, Transcript
 from jaxformers.errors import InputError, check_integer
 from jaxformers.hub.sources import Source
 from jaxformers.models.model import Model
@@ -72,7 +72,7 @@ class Attribution:
 
 
 class Generator(Runner):
-    """Generates and scores text with a causal language model.
+    """Generates and scores text with a causal language model or an encoder-decoder.
 
     >>> jf.Generator("distilbert/distilgpt2").generate("One, two, three,", max_new_tokens=3).text
     ' four, five'
@@ -157,12 +157,13 @@ class Generator(Runner):
         job, prompt = self._job(parsed, replace), self._only(prompt, "stream")
         transcript = self._transcript(prompt, parsed)
         (ids,) = self._prompt_ids([prompt], control_code)
+        request = self._request(ids, 0, 0)
         # The checkpoint's own beams settle on a text only at their end.
-        comes_whole = not self._has_room(ids, parsed) or parsed.num_beams > 1
+        comes_whole = not self._has_room(request.prompt, parsed) or parsed.num_beams > 1
 
         def pieces() -> Iterator[str]:
             if not comes_whole:
-                yield from _pieces(job, ids, transcript)
+                yield from _pieces(job, request, transcript)
             elif text := transcript.add(self._continue(job, [ids])[0][0].token_ids, final=True):
                 yield text
 
@@ -172,7 +173,7 @@ class Generator(Runner):
         """For each text, an array with the log-probability of each token after the first.
 
         With `targets`, that of each token of a text's target, as what follows the text. Several targets may share
-        one text.
+        one text. An encoder-decoder needs targets, and scores their special tokens too.
 
         >>> generator = jf.Generator("distilbert/distilgpt2")
         >>> generator.score("The cat sat.").shape, generator.score("The cat", " sat.").shape
@@ -189,6 +190,9 @@ class Generator(Runner):
         if len(endings) != len(inputs):
             raise InputError(f"There are {len(inputs)} texts but {len(endings)} targets. Give one for each text.")
         prompts = self._prompt_ids(inputs, None)
+        if self._model.decoder is not None:
+            scores = self._answer_scores(prompts, endings)
+            return scores[0] if single and single_target else scores
         ends = map(self._target_ids, inputs, endings, prompts)
         rows = [[*ids, *end] for ids, end in zip(prompts, ends, strict=True)]
         scores = [row[len(ids) - 1 :] for ids, row in zip(prompts, self._scores(rows), strict=True)]
@@ -231,6 +235,8 @@ class Generator(Runner):
         return sorted(ranked, key=lambda source: -source.log_probability)
 
     def _scores(self, inputs: Iterable[Input]) -> Iterator[Float[np.ndarray, " length-1"]]:
+        if self._model.decoder is not None:
+            raise InputError("An encoder-decoder scores a target given its source. Use score(texts, targets).")
         config, program = self._model.config, functools.partial(next_token_scores, self._flat)
         inputs = list(inputs)
         with progress(len(inputs)) as advance:
@@ -238,13 +244,29 @@ class Generator(Runner):
                 rows = make_rows(config, self._to_ids(chunk)[0])
                 yield from (row[:-1] for row in self._run_rows(program, rows, per_token=True, advance=advance))
 
+    def _answer_scores(self, sources: list[list[int]], targets: list[Input]) -> list[Float[np.ndarray, " length"]]:
+        def ids_of(target: Input) -> Sequence[int]:
+            if not isinstance(target, str):
+                return target
+            return codec_of(self._require_tokenizer()).for_targets.encode_rows([target]).ids[0]
+
+        config = self._model.config
+        with own_mesh(self._model):
+            return target_scores(
+                self._flat, config, make_rows(config, sources), make_rows(config, list(map(ids_of, targets)))
+            )
+
     def _job(self, options: Options, replace: Mapping[str, Replacement] | None) -> Job:
         with own_mesh(self._model):
             stops = build_stops(options.stop_strings, self._spellings) if options.stop_strings else None
             editor = None if replace in (None, {}) else Editor(self._model, self._activation_widths, replace)
             return Job(self._model, self._flat, options, make_rules(options, stops), self._prefixes, editor)
 
-    def _has_room(self, prompt: list[int], options: Options) -> bool:
+    def _request(self, ids: list[int], number: int, sample: int) -> Request:
+        start = self._model.config.decoder_start_token_id
+        return Request(ids, number, sample) if start is None else Request([start], number, sample, source=ids)
+
+    def _has_room(self, prompt: Sequence[int], options: Options) -> bool:
         if len(prompt) >= options.max_length:
             raise InputError(
                 f"A prompt has {len(prompt)} tokens, but the checkpoint's generation_config ends a text at "
@@ -255,11 +277,11 @@ class Generator(Runner):
     def _continue(self, job: Job, prompts: list[list[int]]) -> list[list[Continuation]]:
         options, wanted = job.options, job.options.num_return_sequences
         requests = [
-            Request(prompt, index, sample)
+            self._request(prompt, index, sample)
             for index, prompt in enumerate(prompts)
-            if self._has_room(prompt, options)
             for sample in range(wanted if options.mode == "sample" else 1)
         ]
+        requests = [request for request in requests if self._has_room(request.prompt, options)]
         found: list[list[Continuation]] = [[] for _ in prompts]
         with progress(len(requests)) as advance:
             for group in group_requests(requests, options, self._model):
@@ -337,6 +359,8 @@ class Generator(Runner):
         )
 
     def _transcript(self, prompt: Prompt, options: Options) -> Transcript:
+        if self._model.decoder is not None:
+            return Answer(self._require_tokenizer(), options.eos_token_id, options.stop_strings)
         begins_text = is_conversation(prompt) or not len(prompt)
         return Transcript(self._require_tokenizer(), options.eos_token_id, options.stop_strings, begins_text)
 
@@ -352,8 +376,8 @@ class Generator(Runner):
         return super()._to_ids(inputs, max_length)
 
 
-def _pieces(job: Job, prompt: list[int], transcript: Transcript) -> Iterator[str]:
-    decoding = Decoding(job, [Request(prompt, 0, 0)])
+def _pieces(job: Job, request: Request, transcript: Transcript) -> Iterator[str]:
+    decoding = Decoding(job, [request])
     told, steps = 0, 1
     try:
         tokens = decoding.results()[0][0].token_ids

@@ -28,16 +28,20 @@ def unpooled_tokens(recipe: Recipe, prompt: str, tokenizer: Tokenizer | None) ->
 class SequenceRunner(Runner):
     _head = "sequence-classification"
 
-    def _logits(self, inputs: Sequence[Any], *, paired: bool) -> Iterator[np.ndarray]:
+    def _logits(
+        self, inputs: Sequence[Any], *, paired: bool, truncation: str = "longest_first"
+    ) -> Iterator[np.ndarray]:
         """Each input's logits. A cross-encoder's default prompt goes before the first text of a pair."""
         recipe, program = recipe_of(self._model.head), functools.partial(head_outputs, self._flat)
         if recipe is None:
-            return self._run_inputs(program, inputs, self._limit)
+            return self._run_inputs(program, inputs, self._limit, truncation=truncation)
         if paired and (prompt := recipe.default_prompt):
             inputs = [Pair(prompt + pair.first, pair.second) for pair in inputs]
             if skip := unpooled_tokens(recipe, prompt, self.tokenizer):
                 program = functools.partial(_logits_without_prompt, self._flat, skip=skip)
-        return self._run_inputs(program, inputs, self._max_length or recipe.max_length or self._limit)
+        return self._run_inputs(
+            program, inputs, self._max_length or recipe.max_length or self._limit, truncation=truncation
+        )
 
 
 @jax.jit

@@ -31,6 +31,7 @@ from jaxformers.text.tokenizer import Tokenizer, codec_of
 _RUNNERS = {
     "embedding": "jf.Embedder",
     "causal-lm": "jf.Generator",
+    "seq2seq-lm": "jf.Generator",
     "masked-lm": "jf.MaskFiller",
     "sequence-classification": "jf.Classifier",
     "token-classification": "jf.Tagger",
@@ -67,9 +68,10 @@ class Runner:
             model, name = source_or_model, "This model"
         else:
             self._source, name = source_or_model, str(source_or_model)
-            dtype, head = dtype_name(dtype), None if self._head is None else "auto"
+            dtype, checkpoint = dtype_name(dtype), open_checkpoint(open_source(source_or_model, revision))
+            bare = None if checkpoint.config.decoder_start_token_id is None else "encoder"
             # int8 is calibrated further down, with the runner's tokenizer.
-            model = read_model(open_checkpoint(open_source(source_or_model, revision)), head, dtype, mesh=mesh)
+            model = read_model(checkpoint, bare if self._head is None else "auto", dtype, mesh=mesh)
         model = self._adapted(model)
         self._check_head(model, name)
         if max_length is not None:
@@ -103,7 +105,7 @@ class Runner:
         return model
 
     def _check_head(self, model: Model, name: str) -> None:
-        if self._head in (None, model.head_name):
+        if self._head in (None, model.head_name) or (self._head, model.head_name) == ("causal-lm", "seq2seq-lm"):
             return
         has = f"the {model.head_name!r} head" if model.head_name else "no head"
         fits = f"{_RUNNERS[model.head_name]}, or " if model.head_name in _RUNNERS else ""
@@ -193,7 +195,13 @@ class Runner:
             )
 
     def _run_inputs(
-        self, program: Callable[[Packed], Any], inputs: Sequence[Any], limit: int, *, per_token: bool = False
+        self,
+        program: Callable[[Packed], Any],
+        inputs: Sequence[Any],
+        limit: int,
+        *,
+        per_token: bool = False,
+        truncation: str = "longest_first",
     ) -> Iterator[np.ndarray]:
         """Each input's result, in order, cutting texts to `limit` tokens and saying how many were cut.
 
@@ -203,7 +211,9 @@ class Runner:
         def prepare(chunk: list[Any]) -> tuple[Rows, int]:
             if isinstance(chunk[0], Pair):
                 firsts, seconds = [pair.first for pair in chunk], [pair.second for pair in chunk]
-                encoded = codec_of(self._require_tokenizer()).encode_rows(firsts, seconds, max_length=limit)
+                encoded = codec_of(self._require_tokenizer()).encode_rows(
+                    firsts, seconds, max_length=limit, truncation=truncation
+                )
                 return self._pair_rows(encoded.ids, encoded.types), encoded.truncated
             ids, cut = self._to_ids(chunk, limit)
             return self._pair_rows(ids, types_of(ids)), cut

@@ -15,6 +15,8 @@ Stages = Literal[
     "llama",
     "qwen2",
     "gpt-neox",
+    "t5",
+    "marian",
 ]
 
 
@@ -39,6 +41,7 @@ _ROBERTA = {"bos": "<s>", "eos": "</s>", "unk": "<unk>", "sep": "</s>", "pad": "
 _MPNET = _ROBERTA | {"unk": "[UNK]"}
 _ALBERT = _BERT | {"bos": "[CLS]", "eos": "[SEP]", "unk": "<unk>", "pad": "<pad>"}
 _CLIP = _GPT2 | {"bos": "<|startoftext|>", "pad": "<|endoftext|>"}
+_T5 = {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"}
 _UNUSED = ("<s>NOTUSED", "</s>NOTUSED", "<unk>NOTUSED")
 
 CLASSES = (
@@ -46,7 +49,7 @@ CLASSES = (
     TokenizerClass(("DistilBertTokenizer",), ("distilbert",), "bert", _BERT),
     TokenizerClass(("MPNetTokenizer",), ("mpnet",), "mpnet", _MPNET, mask_takes_spaces=True),
     TokenizerClass(("GPT2Tokenizer",), ("gpt2",), "gpt2", _GPT2),
-    TokenizerClass(("RobertaTokenizer",), ("roberta",), "roberta", _ROBERTA),
+    TokenizerClass(("RobertaTokenizer", "BartTokenizer"), ("roberta", "bart"), "roberta", _ROBERTA),
     TokenizerClass(("XLMRobertaTokenizer",), ("xlm-roberta",), "xlm-roberta", _ROBERTA),
     TokenizerClass(
         ("CamembertTokenizer",), ("camembert",), "camembert", _ROBERTA, more_tokens=_UNUSED, mask_takes_spaces=True
@@ -59,6 +62,8 @@ CLASSES = (
         ("Qwen2Tokenizer",), ("qwen2", "qwen3"), "qwen2", dict.fromkeys(["eos", "unk", "pad"], _GPT2["eos"])
     ),
     TokenizerClass(("GPTNeoXTokenizer",), ("gpt_neox",), "gpt-neox", _GPT2 | {"pad": "<|padding|>"}),
+    TokenizerClass(("T5Tokenizer", "MT5Tokenizer"), ("t5", "mt5"), "t5", _T5),
+    TokenizerClass(("MarianTokenizer",), ("marian",), "marian", _T5),
     TokenizerClass(("TokenizersBackend", "PreTrainedTokenizer", "PythonBackend"), ("modernbert", "mistral"), None, {}),
 )
 # For these, transformers takes the usual class whatever the files name.

@@ -27,8 +27,15 @@ class EncodedRows(NamedTuple):
 
 class Codec:
     def __init__(
-        self, pipeline: Pipeline, conventions: Conventions, chat: ChatTemplate, files: dict[str, bytes]
+        self,
+        pipeline: Pipeline,
+        conventions: Conventions,
+        chat: ChatTemplate,
+        files: dict[str, bytes],
+        targets: Pipeline | None = None,
     ) -> None:
+        """`targets` is for a tokenizer that splits the texts of its target language in another way."""
+        self.for_targets = self if targets is None else Codec(targets, conventions, chat, files)
         self.chat = chat
         self.pipeline = pipeline
         self.conventions = conventions

@@ -23,7 +23,7 @@ KEYS = {
         followed="""
             tokenizer_class model_max_length max_len truncation_side padding_side model_input_names
             do_lower_case strip_accents keep_accents tokenize_chinese_chars add_prefix_space trim_offsets
-            legacy jaxformers_lowercase chat_template sanitize_control_tokens
+            legacy extra_ids jaxformers_lowercase chat_template sanitize_control_tokens
             *_token add_bos_token add_eos_token extra_special_tokens additional_special_tokens
             model_specific_special_tokens added_tokens_decoder split_special_tokens clean_up_tokenization_spaces
             clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output
@@ -31,14 +31,14 @@ KEYS = {
         harmless="""
             chat_control_tokens response_template response_schema use_default_system_prompt
             max_length stride truncation_strategy pad_to_multiple_of pad_token_type_id
-            do_basic_tokenize never_split errors unk_id
+            do_basic_tokenize never_split errors unk_id source_lang target_lang source_spm target_spm target_vocab_file
             special_tokens_pattern token_type_ids_pattern token_type_ids_include_special_tokens
             name_or_path is_local local_files_only backend files_loaded verbose processor_class auto_map
             tokenizer slow_tokenizer_class device_map special_tokens_map_file vocab_file merges_file tokenizer_file
         """,
         refused="""
             fast_tokenizer_files gguf_file init_inputs vocab merges tokenizer_object post_processor
-            tokenizer_truncation tokenizer_padding fix_mistral_regex
+            tokenizer_truncation tokenizer_padding fix_mistral_regex separate_vocabs sp_model_kwargs
         """,
     ),
     # What differs when a key is an argument, and not in the file.

@@ -7,6 +7,7 @@ import tokenizers
 
 from jaxformers.errors import CheckpointError, InputError
 from jaxformers.hub.sources import ModelFiles, Source, open_source
+from jaxformers.text import marian, sentencepiece_files
 from jaxformers.text.backend import Spec, byte_level_spec, components, new_spec
 from jaxformers.text.chat import ChatTemplate
 from jaxformers.text.classes import BY_NAME, TokenizerClass
@@ -20,7 +21,13 @@ from jaxformers.text.template import Conventions, templates
 from jaxformers.text.tokenizer import Tokenizer
 from jaxformers.text.transformer_stage import TransformerStage, transformer_stage
 
-_VOCABULARY_FILES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("vocab.txt",))
+_VOCABULARY_FILES = (
+    ("tokenizer.json",),
+    ("vocab.json", "merges.txt"),
+    ("vocab.txt",),
+    marian.FILES,
+    *((name,) for name in sentencepiece_files.FILES),
+)
 _SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 _MORE_TEMPLATES = "additional_chat_templates"
 _USUAL_TEMPLATES = ("tool_use.jinja", "rag.jinja")
@@ -65,7 +72,8 @@ def tokenizer_from(files: ModelFiles, lowercase: bool | None = None) -> Tokenize
         raise CheckpointError(f"{files.name} is a pipeline. Name its tokenizer, as in subfolder='tokenizer'.")
     if not names:
         raise CheckpointError(
-            f"{files.name} has no tokenizer: it needs tokenizer.json, vocab.txt, or vocab.json with merges.txt."
+            f"{files.name} has no tokenizer: it needs tokenizer.json, vocab.txt, vocab.json with merges.txt, "
+            "or a SentencePiece model."
         )
     try:
         return _build(files, stage, names, lowercase)
@@ -131,9 +139,14 @@ def _build(files: ModelFiles, stage: TransformerStage, names: tuple[str, ...], l
         cleans_spaces=_cleans_spaces(config, is_bpe="merges" in spec["model"] and kind != "ctrl"),
         lowercases=bool(config.get(LOWERCASE_KEY)),
     )
-    pipeline = Pipeline(spec, None if table is None else vocab, table, splits_special=splits_special)
-    saved = _files_to_save(files, stage.prefix, names, changes)
-    return Tokenizer(Codec(pipeline, conventions, _chat_template(settings, roles, saved), saved))
+    saved, targets = _files_to_save(files, stage.prefix, names, changes), None
+    if kind == "marian":
+        refuse_keys("this Marian tokenizer", config, [LOWERCASE_KEY])
+        backends = (marian.MarianBackend(saved[name], spec, role_ids["unk"], splits_special) for name in names[:2])
+        pipeline, targets = (Pipeline(spec, backend=backend) for backend in backends)
+    else:
+        pipeline = Pipeline(spec, None if table is None else vocab, table, splits_special=splits_special)
+    return Tokenizer(Codec(pipeline, conventions, _chat_template(settings, roles, saved), saved, targets))
 
 
 def _chat_template(settings: Settings, roles: dict[str, Spec], saved: dict[str, bytes]) -> ChatTemplate:
@@ -155,6 +168,19 @@ def _read_spec(
 ) -> tuple[Spec, TokenizerClass | None]:
     """The stored tokenizer and its class, which the older files imply where nothing names it."""
     known = settings.tokenizer_class
+    if names == marian.FILES:
+        return marian.marian_spec(files.json(prefix + "vocab.json")), BY_NAME["MarianTokenizer"]
+    if known and known.stages == "marian":
+        raise ValueError(f"a Marian tokenizer is only read from {', '.join(marian.FILES)}")
+    if names[0] in sentencepiece_files.FILES:
+        if settings.config.get("tokenizer_class", "") in ("LlamaTokenizer", "LlamaTokenizerFast"):
+            known = BY_NAME["LlamaTokenizer"]  # Also for Mistral, whose generic class needs tokenizer.json.
+        content = files.path(prefix + names[0]).read_bytes()
+        spec = sentencepiece_files.sentencepiece_spec(content, known and known.stages, settings.sentinels)
+        # The file's own take the place of the class's.
+        controls = [token["content"] for token in spec["added_tokens"] if token["special"]]
+        settings.config.setdefault("additional_special_tokens", controls)
+        return spec, known
     if names == ("tokenizer.json",):
         spec = files.json(prefix + "tokenizer.json")
         if known and known.stages == "llama" and kind_of(spec) == "byte-level":

@@ -46,8 +46,9 @@ class Pipeline:
         table: np.ndarray | None = None,
         *,
         splits_special: bool = False,
+        backend: Backend | None = None,
     ) -> None:
-        self.backend = Backend(spec, splits_special)
+        self.backend = backend or Backend(spec, splits_special)
         self.kind: Kind = kind_of(spec) if table is None else "ctrl"
         self.normalizer: Spec | None = spec.get("normalizer")
         self.splitters = components(spec.get("pre_tokenizer")) + components(spec.get("piece_normalizer"))

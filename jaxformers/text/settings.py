@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from jaxformers.errors import CheckpointError
+from jaxformers.errors import CheckpointError, check_integer
 from jaxformers.hub.sources import ModelFiles
 from jaxformers.text.backend import Spec
 from jaxformers.text.classes import BY_MODEL_TYPE, BY_NAME, DISTRUSTED_MODEL_TYPES, TokenizerClass
@@ -68,6 +68,14 @@ class Settings:
             raise CheckpointError(f"the length limit is {limit!r}, but should be a positive whole number")
         return int(limit) if limit < _NO_LIMIT else None
 
+    @property
+    def sentinels(self) -> list[str]:
+        """T5's tokens for the gaps in a text."""
+        if not (self.tokenizer_class and self.tokenizer_class.stages == "t5"):
+            return []
+        count = check_integer("extra_ids", self.config.get("extra_ids", 100), 0, 100_000)
+        return [f"<extra_id_{number}>" for number in range(count)]
+
     def roles(self, defaults: dict[str, str]) -> dict[str, Spec]:
         """The special token for each of "eos", "mask" and so on."""
         named = {role: self.config.get(f"{role}_token", defaults.get(role)) for role in _ROLES}
@@ -114,6 +122,7 @@ class Settings:
         unnamed = (None if isinstance(extra, dict) else extra) or self.config.get("additional_special_tokens") or usual
         return [
             *self.named_specials().values(),
+            *self.sentinels,
             *(token for token in unnamed if token and isinstance(token, str | dict)),
         ]
 

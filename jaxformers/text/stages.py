@@ -51,6 +51,11 @@ def class_stages(
     if kind == "albert":
         template = spec.get("post_processor") or wrap("BertProcessing", "cls", "sep")
         return _unigram_stages(config, spec, 1, _albert_normalizers(config)) | {"post_processor": template}
+    if kind in ("t5", "marian"):
+        a, b, eos = {"seq": "A"}, {"seq": "B"}, {"ids": [ids["eos"]]}
+        pair = [a, eos, b, eos] if kind == "t5" else [a, b, eos]
+        stages = _unigram_stages({}, spec, 2, []) if kind == "t5" else {}
+        return stages | {"post_processor": {"type": "TemplateProcessing", "single": [a, eos], "pair": pair}}
     if kind == "clip":
         return _clip_stages(model, roles["unk"]["content"]) | {
             "post_processor": wrap("RobertaProcessing", "bos", "eos")

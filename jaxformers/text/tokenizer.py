@@ -80,10 +80,7 @@ class Tokenizer:
         if skip_special_tokens:
             row = [id for id in row if id not in self._codec.special_ids]
         text = self._codec.pipeline.decode(row)
-        if self._codec.conventions.cleans_spaces:
-            for spaced in _SPACED:
-                text = text.replace(spaced, spaced.strip())
-        return text
+        return clean_spaces(text) if self._codec.conventions.cleans_spaces else text
 
     def tokenize(self, text: str) -> list[str]:
         """The vocabulary's entry for each token of `text`, with no special tokens added.
@@ -197,6 +194,12 @@ class Tokenizer:
         check_choice("keep", keep, ("start", "end"))
         check_choice("boundary", boundary, trimming.BOUNDARIES)
         return trimming.trim(text, lambda part: len(self._codec.bare_ids([part])[0]) <= max_tokens, keep, boundary)
+
+
+def clean_spaces(text: str) -> str:
+    for spaced in _SPACED:
+        text = text.replace(spaced, spaced.strip())
+    return text
 
 
 def codec_of(tokenizer: Tokenizer) -> Codec:

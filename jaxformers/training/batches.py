@@ -8,10 +8,11 @@ import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxformers.batching.packing import Packed, bucket, fill_lines
-from jaxformers.batching.rows import ranks
+from jaxformers.batching.rows import Rows, ranks
 from jaxformers.training.examples import Examples, Masking
 from jaxformers.training.losses import IGNORED
 
@@ -29,6 +30,8 @@ class Batch(NamedTuple):
     labels: Any
     shares: Any
     """What each label's loss counts towards its part's: zero at padding, and such that the parts' mean is exact."""
+    targets: Packed | None = None
+    """For an encoder-decoder. Each is in the same line as its source."""
 
 
 class Batcher:
@@ -40,6 +43,11 @@ class Batcher:
         self._examples, self._parts, self._multiple = examples, parts, line_multiple
         self._slots = -(-len(batches[0]) // parts)
         self._starts, lengths = examples.rows.starts, examples.rows.lengths
+        if (targets := examples.targets) is not None:
+            # A line of targets is so many times shorter than one of sources, and a target counts so many times.
+            self._ratio = max(int(lengths.max() // targets.lengths.max()), 1)
+            self._target_starts, lengths = targets.starts, np.maximum(lengths, self._ratio * targets.lengths)
+        self._sizes = lengths
 
         sample = [self._rows_by_part(members) for members in batches]
         share = 1 if len(batches) < _FEW_BATCHES else 0.85
@@ -57,7 +65,7 @@ class Batcher:
     def __call__(self, members: np.ndarray, rng: np.random.Generator) -> tuple[Batch, int]:
         """The batch of these examples, and how many labels it holds."""
         by_part = self._rows_by_part(members)
-        longest = self._examples.rows.lengths[by_part[by_part >= 0]].max()
+        longest = self._sizes[by_part[by_part >= 0]].max()
         for count, length in self._shapes:
             lines = [self._lines(rows, length) for rows in by_part]
             if longest <= length and max(map(len, lines)) <= count:
@@ -67,10 +75,9 @@ class Batcher:
         shape = (count + -count % self._multiple, length)
 
         parts = [self._part(rows, own, shape, rng) for rows, own in zip(by_part, lines, strict=True)]
-        joined: list[Any] = [None if x[0] is None else np.concatenate(x) for x in zip(*parts, strict=True)]
-        *packed, labels, counted = joined
+        packed, labels, counted, targets = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
         total = int(np.sum(counted))
-        return Batch(Packed(*packed), labels, np.where(counted, self._parts / max(total, 1), 0).astype("f")), total
+        return Batch(packed, labels, np.where(counted, self._parts / max(total, 1), 0).astype("f"), targets), total
 
     def _rows_by_part(self, members: np.ndarray) -> np.ndarray:
         """[parts, rows], with -1 where a short batch has no example."""
@@ -82,36 +89,50 @@ class Batcher:
     def _lines(self, rows: np.ndarray, length: int) -> list[np.ndarray]:
         """For each line, the places in `rows` of those that it holds."""
         slots = np.flatnonzero(rows >= 0)
-        return [slots[line] for line in fill_lines(self._examples.rows.lengths[rows[slots]], length)]
+        return [slots[line] for line in fill_lines(self._sizes[rows[slots]], length)]
 
     def _part(
         self, rows: np.ndarray, lines: list[np.ndarray], shape: tuple[int, int], rng: np.random.Generator
     ) -> tuple[Any, ...]:
-        examples = self._examples
-        source, owner = np.zeros(shape, np.int64), np.full(shape, -1, np.int32)
-        indices = np.zeros(shape, np.int32)
-        for index, slots in enumerate(lines):
-            lengths = examples.rows.lengths[rows[slots]]
-            filled = (index, slice(lengths.sum()))
-            indices[filled] = ranks(lengths)
-            source[filled] = np.repeat(self._starts[rows[slots]], lengths) + indices[filled]
-            owner[filled] = np.repeat(slots, lengths)
-
-        def spread(values: Any, padding: int = 0) -> Any:
-            return None if values is None else np.where(owner >= 0, values[source], padding).astype(np.int32)
-
-        ids, present = spread(examples.rows.ids), rows[: self._slots] >= 0
-        if examples.masking is not None:
-            ids, labels = _mask(ids, owner >= 0, examples.masking, rng)
+        """The packed rows, their labels, which of those count, and any packed targets."""
+        examples, targets = self._examples, None
+        packed, places = _laid_out(examples.rows, self._starts, rows, lines, shape)
+        present = rows[: self._slots] >= 0
+        if examples.targets is not None:
+            shorter = (shape[0], shape[1] // self._ratio)
+            targets, _ = _laid_out(examples.targets, self._target_starts, rows, lines, shorter)
+            labels = np.where(targets.rows >= 0, targets.ids, IGNORED).astype(np.int32)
+        elif examples.masking is not None:
+            ids, labels = _mask(packed.ids, packed.rows >= 0, examples.masking, rng)
+            packed = packed._replace(ids=ids)
         elif examples.token_labels is not None:
-            labels = spread(examples.token_labels, IGNORED)
+            labels = np.where(packed.rows >= 0, examples.token_labels[places], IGNORED).astype(np.int32)
         elif examples.row_labels is not None:
             labels = examples.row_labels[rows]
         else:
             labels = np.arange(self._slots, dtype=np.int32)  # Each text should pick its own pair.
         if labels.dtype == np.int32:
             present = (labels != IGNORED) & (present if labels.ndim == 1 else True)
-        return ids, spread(examples.rows.positions), owner, indices, spread(examples.rows.types), labels, present
+        return packed, labels, present, targets
+
+
+def _laid_out(
+    every: Rows, starts: np.ndarray, rows: np.ndarray, lines: list[np.ndarray], shape: tuple[int, int]
+) -> tuple[Packed, np.ndarray]:
+    """Some of `every` row in their lines, and where among the ids of `every` each token came from."""
+    places, owner = np.zeros(shape, np.int64), np.full(shape, -1, np.int32)
+    indices = np.zeros(shape, np.int32)
+    for index, slots in enumerate(lines):
+        lengths = every.lengths[rows[slots]]
+        filled = (index, slice(lengths.sum()))
+        indices[filled] = ranks(lengths)
+        places[filled] = np.repeat(starts[rows[slots]], lengths) + indices[filled]
+        owner[filled] = np.repeat(slots, lengths)
+
+    def spread(values: Any) -> Any:
+        return None if values is None else np.where(owner >= 0, values[places], 0).astype(np.int32)
+
+    return Packed(spread(every.ids), spread(every.positions), owner, indices, spread(every.types)), places
 
 
 def _mask(ids: np.ndarray, real: np.ndarray, masking: Masking, rng: np.random.Generator) -> tuple[Any, Any]:

@@ -21,6 +21,7 @@ _COLUMNS = {
     "token-classification": (("text", "label"), ()),
     "masked-lm": (("text",), ("label",)),
     "causal-lm": (("text",), ("label",)),
+    "seq2seq-lm": (("source", "target"), ()),
     "embedding": (("text", "pair"), ()),
 }
 
@@ -41,12 +42,14 @@ class Examples(NamedTuple):
     token_labels: np.ndarray | None = None
     """What each token's logits should give, end to end like the rows' ids."""
     masking: Masking | None = None
+    targets: Rows | None = None
+    """What an encoder-decoder should make of each row."""
 
 
 def read_examples(model: Model, data: Any, tokenizer: Tokenizer | None, max_length: int | None) -> Examples:
     config, head = model.config, model.head_name
     columns = _columns(data, head)
-    size = len(columns["text"])
+    size = len(next(iter(columns.values())))
     if not isinstance(tokenizer, Tokenizer | None):
         raise InputError(f"tokenizer must come from jf.load_tokenizer, not be a {type(tokenizer).__name__}.")
     recipe = recipe_of(model.head) if head == "embedding" else None
@@ -54,6 +57,9 @@ def read_examples(model: Model, data: Any, tokenizer: Tokenizer | None, max_leng
     if max_length is not None:
         limit = check_integer("max_length", max_length, 1, config.max_length)
 
+    if head == "seq2seq-lm":
+        targets = _rows(config, columns["target"], None, tokenizer, limit, are_targets=True)
+        return Examples(size, _rows(config, columns["source"], None, tokenizer, limit), targets=targets)
     if head == "embedding":
         return Examples(size, _rows(config, columns["text"] + columns["pair"], None, tokenizer, limit))
     rows = _rows(config, columns["text"], columns.get("pair"), tokenizer, limit)
@@ -101,17 +107,20 @@ def _columns(data: Any, head: str | None) -> dict[str, list]:
     return {name: list(column) for name, column in data.items()}
 
 
-def _rows(config: Config, texts: list, pairs: list | None, tokenizer: Tokenizer | None, limit: int) -> Rows:
+def _rows(
+    config: Config, texts: list, pairs: list | None, tokenizer: Tokenizer | None, limit: int, are_targets: bool = False
+) -> Rows:
     if pairs is None and not any(isinstance(text, str) for text in texts):
         rows = make_rows(config, texts)
         if tokenizer is not None and seems_padded(texts, tokenizer.pad_token_id or 0):
             warnings.warn(
-                "The rows of 'text' seem padded, and padding is trained on. Give only real tokens.", stacklevel=4
+                "The rows of ids seem padded, and padding is trained on. Give only real tokens.", stacklevel=4
             )
     elif tokenizer is None:
-        raise InputError("Training on text or pairs needs tokenizer=. Or give rows of token ids as 'text'.")
+        raise InputError("Training on text or pairs needs tokenizer=. Or give rows of token ids.")
     else:
-        encoded = codec_of(tokenizer).encode_rows(texts, pairs, max_length=limit)
+        codec = codec_of(tokenizer).for_targets if are_targets else codec_of(tokenizer)
+        encoded = codec.encode_rows(texts, pairs, max_length=limit)
         if encoded.truncated:
             warnings.warn(f"{encoded.truncated} of the texts were cut to {limit} tokens.", stacklevel=4)
         rows = make_rows(config, encoded.ids, encoded.types if config.type_vocab_size > 1 else None)

@@ -66,6 +66,7 @@ def fit(
 
     Args:
         data: Columns: "text" (texts, or rows of ids) and, as the head needs them, "label" and "pair".
+            An encoder-decoder takes "source" and "target".
         validation: Columns to evaluate on after each epoch.
         learning_rate: The peak for the default optimizer: 5e-5, or 1e-3 with LoRA.
         accumulate: Runs each batch in this many parts, for the same step in less memory.

@@ -41,7 +41,7 @@ def add_lora(
     model = copy_model(model)
     model.head = jax.tree.map(jnp.copy, model.head)
     linears = _layers(model, Linear)
-    chosen = matching(layers, [path for path in linears if path.startswith("backbone.")], "linear layer")
+    chosen = matching(layers, [path for path in linears if not path.startswith("head.")], "linear layer")
     if not chosen:
         raise InputError('layers is empty. Name some, such as "attention.qkv".')
     for index, path in enumerate(sorted(chosen)):

@@ -15,11 +15,14 @@ def batch_loss(model: Model, batch: Batch, key: Array | None) -> Float[Array, ""
 
 
 def batch_metrics(model: Model, batch: Batch, key: Array | None = None) -> dict[str, Float[Array, ""]]:
-    packed, labels, shares = batch
+    packed, labels, shares, targets = batch
     embeds = model.head_name == "embedding"
     row_count = {"embedding": 2 * len(labels), "sequence-classification": len(labels)}.get(model.head_name or "", 1)
     tokens = packed.tokens()._replace(row_count=row_count)
-    logits = run(model, tokens, key=key).outputs["embedding" if embeds else "logits"]
+    source = None
+    if targets is not None:
+        source, tokens = tokens, targets.tokens().shifted(model.config.decoder_start_token_id or 0)
+    logits = run(model, tokens, source=source, key=key).outputs["embedding" if embeds else "logits"]
     if embeds:
         # The empty places of a short batch are no negatives.
         logits = jnp.where(shares[None] > 0, SIMILARITY_SCALE * cosines(*jnp.split(logits, 2)), -1e9)

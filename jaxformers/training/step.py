@@ -13,6 +13,7 @@ from jaxformers.batching.running import FlatModel
 from jaxformers.errors import InputError, check_choice, check_integer
 from jaxformers.kernels.checks import is_traced
 from jaxformers.layers.lora import has_lora
+from jaxformers.models.forward import stacks
 from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
 from jaxformers.models.weights import check_model, named_weights, with_weights
@@ -86,7 +87,8 @@ def make_update(
         model = with_weights(frozen.model, weights)
         if compute_dtype != "float32":
             _round_matrices(model, compute_dtype)
-        model.backbone.remat = bool(remat)
+        for stack in stacks(model).values():
+            stack.remat = bool(remat)
         return loss(model, batch, key)
 
     def update(weights: Weights, state: Any, frozen: FlatModel, batch: Any, key: Array | None) -> tuple[Any, Any, Any]:
@@ -109,7 +111,7 @@ def compile_update(update: Callable[..., Any], remat: bool) -> Any:
 
 def _round_matrices(model: Model, dtype: str) -> None:
     """A table that is only looked up is left alone: rounding it would save nothing."""
-    products: tuple[str, ...] = ("backbone.blocks.",)
+    products: tuple[str, ...] = ("backbone.blocks.", "decoder.blocks.")
     if isinstance(model.head, LanguageHead):
         products += ("backbone.words." if model.head.decoder is None else "head.decoder.",)
     for path, weight in named_weights(model).items():

@@ -125,7 +125,7 @@ def test_an_npz_runs_no_pickle(intact):
         ({"num_labels": 10**12}, "num_labels=1000000000000"),
         ({"hidden_size": -32}, "hidden_size=-32"),
         ({"vocab_size": 2**24, "hidden_size": 2**16, "num_hidden_layers": 512}, r"not float\[65536"),
-        ({"model_type": "t5"}, f"'t5', which is not supported. Supported: {', '.join(ARCHITECTURES)}"),
+        ({"model_type": "mamba"}, f"'mamba', which is not supported. Supported: {', '.join(ARCHITECTURES)}"),
     ],
 )
 def test_absurd_sizes_and_other_architectures_are_refused_quickly(original, tmp_path, change, named):

@@ -12,10 +12,11 @@ from jaxformers.checkpoints.writing import stablehlo, to_pytorch
 from jaxformers.models.registry import ARCHITECTURES
 from tests import tiny
 from tests.checkpoints.formats import state_of, turbo_arrays
+from tests.models.test_heads import EVERY_HEAD
 from tests.resources import reference
 
 IDS = np.array(tiny.random_rows([7, 7]))
-HEADS = [(name, head) for name, architecture in ARCHITECTURES.items() for head in (None, *architecture.heads)]
+HEADS = [(name, None) for name in ARCHITECTURES] + EVERY_HEAD
 
 
 def read_back(folder, kind):
@@ -47,7 +48,9 @@ def test_pytorch_to_here_and_back_is_bit_for_bit(tmp_path, model_type, head, dty
         assert back.config.id2label == original.config.id2label
 
 
-@pytest.mark.parametrize("model_type", [name for name in ARCHITECTURES if tiny.main_head(name).endswith("-lm")])
+@pytest.mark.parametrize(
+    "model_type", [name for name in ARCHITECTURES if tiny.main_head(name) in ("masked-lm", "causal-lm")]
+)
 def test_an_untied_model_in_shards(tmp_path, model_type, monkeypatch):
     monkeypatch.setattr(to_pytorch, "SHARD_BYTES", 20_000)
     original = tiny.build(model_type, tie_word_embeddings=False)

@@ -173,13 +173,14 @@ def test_pickled_tensors_that_are_views_of_one_storage(checkpoint, tmp_path, zip
     assert_matches(jf.load(tmp_path), original)
 
 
-@pytest.mark.parametrize("name", ["bert", "gpt2-sharded", "roberta", "distilbert"])
+@pytest.mark.parametrize("name", ["bert", "gpt2-sharded", "roberta", "distilbert", "t5", "bart", "marian"])
 def test_files_that_transformers_4_wrote_need_no_pytorch(name, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "torch", None)
     folder = shutil.copytree(FLAX / name, tmp_path / name)
     (folder / "pytorch_model.bin").write_bytes(b"passed over")
     with np.load(folder / "expected.npz") as expected:
-        tiny.assert_close(jf.load(folder)(expected["input_ids"]).logits, expected["logits"])
+        inputs = {name: ids for name, ids in expected.items() if name != "logits"}
+        tiny.assert_close(jf.load(folder)(**inputs).logits, expected["logits"])
 
 
 def test_a_pickle_without_pytorch_names_the_extra(monkeypatch, tmp_path):
@@ -209,7 +210,7 @@ def test_from_torch_copies_the_weights(checkpoint, model_type):
     for weight in trained.parameters():
         weight.data.zero_()
     output, ids = tiny.output_of(model.head_name), np.array(tiny.random_rows([7, 7]))
-    tiny.assert_close(getattr(model(ids), output), tiny.torch_outputs(original, ids)[output])
+    tiny.assert_close(getattr(model(**tiny.inputs(model, ids)), output), tiny.torch_outputs(original, ids)[output])
 
 
 def test_from_torch_refuses_what_it_cannot_copy(checkpoint):

@@ -19,7 +19,7 @@ def transformers_generate(model, prompt, tokenizer_folder=None, **options):
         output_scores=True,
         **options,
     )
-    rows = out.sequences[:, len(prompt) :].tolist()
+    rows = out.sequences[:, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
     if options.get("num_beams", 1) == 1:
         return [(rows[0], None)]
     lengths = (out.beam_indices >= 0).sum(-1).tolist()
@@ -39,3 +39,12 @@ def torch_scores(model, ids):
     with torch.no_grad():
         logits = model(torch.tensor([ids])).logits[0, :-1]
     return logits.log_softmax(-1)[range(len(ids) - 1), ids[1:]].numpy()
+
+
+@recorded
+def torch_target_scores(model, source, target):
+    """An encoder-decoder's log-probability of each token of a target."""
+    torch = reference("torch")
+    with torch.no_grad():
+        logits = model(torch.tensor([source]), labels=torch.tensor([target])).logits[0]
+    return logits.log_softmax(-1)[range(len(target)), target].numpy()

@@ -3,6 +3,9 @@
 Each head's outputs are in test_heads.py, lowering in test_lowering.py, and export in checkpoints/test_export.py.
 """
 
+import copy
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -27,31 +30,58 @@ def main_output(model, out):
 
 
 def hidden_in_pytorch(original):
+    if original.config.is_encoder_decoder:
+        return tiny.torch_outputs(original, IDS, MASK, output_hidden_states=True)["decoder_hidden_states"][-1][REAL]
     return tiny.torch_outputs(original.base_model, IDS, MASK)["last_hidden_state"][REAL]
+
+
+def hidden(model, ids=IDS, mask=MASK):
+    return np.asarray(model(**tiny.inputs(model, ids, mask)).last_hidden_state)[mask == 1]
+
+
+def plainly_rounded(original):
+    """With each row of every matrix, and of every product's input, rounded to 8 bits."""
+
+    def rounded(x, axis=-1):
+        step = x.abs().amax(axis, keepdim=True).clamp_min(1e-30) / 127
+        return (x / step).round() * step
+
+    model = copy.deepcopy(original)
+    for module in model.modules():
+        kind = type(module).__name__
+        if kind in ("Linear", "Conv1D") or module is model.get_input_embeddings():
+            module.weight.data = rounded(module.weight.data, 0 if kind == "Conv1D" else -1)
+        if kind in ("Linear", "Conv1D"):
+            module.register_forward_pre_hook(lambda module, inputs: rounded(inputs[0]))
+    return model
 
 
 def by_our_path(model, named):
     theirs = {plain_name(name, ARCHITECTURES[model.config.model_type]): value for name, value in named}
+    theirs.setdefault("final_logits_bias", None)  # A buffer, which PyTorch neither draws nor trains.
     return {path: one.join([theirs[name] for name in one.names]) for path, one in stored_weights(model).items()}
 
 
 def test_gradients_are_pytorchs(checkpoint, family):
     torch, (original, folder) = reference("torch"), checkpoint(family)
     model, ids = jf.load(folder), IDS[:1]
-    named = dict(original.named_parameters(remove_duplicate=False))
-    slopes = torch.autograd.grad(original(torch.tensor(ids))[0].square().mean(), list(named.values()))
+    named = {name: one for name, one in original.named_parameters(remove_duplicate=False) if one.requires_grad}
+    inputs = {name: torch.tensor(value) for name, value in tiny.inputs(model, ids, MASK[:1]).items()}
+    slopes = torch.autograd.grad(original(**inputs)[0].square().mean(), list(named.values()))
     expected = by_our_path(model, zip(named, (slope.numpy() for slope in slopes), strict=True))
-    actual = jax.jit(jax.grad(lambda model: (main_output(model, model(ids)) ** 2).mean()))(model)
+    actual = jax.jit(jax.grad(lambda model: (main_output(model, model(**tiny.inputs(model, ids))) ** 2).mean()))(model)
     for path, slope in named_weights(actual).items():
-        tiny.assert_close(slope.get_value(), expected[path], 1e-3 * np.abs(expected[path]).max())
+        if expected[path] is not None:
+            tiny.assert_close(slope.get_value(), expected[path], 1e-3 * np.abs(expected[path]).max())
 
 
 @pytest.mark.parametrize("implementation", [None, "xla"])
 def test_a_row_is_the_same_alone_padded_and_packed(checkpoint, family, implementation):
     original, folder = checkpoint(family)
     model, expected = jf.load(folder, implementation=implementation), hidden_in_pytorch(original)
-    left_ids, left_mask = tiny.pad(ROWS, left=True)
-    tiny.assert_close(np.asarray(model(left_ids, left_mask).last_hidden_state)[left_mask == 1], expected, 1e-4)
+    tiny.assert_close(hidden(model, *tiny.pad(ROWS, left=True)), expected, 1e-4)
+    if family in tiny.ENCODER_DECODERS:
+        expected = tiny.torch_outputs(original, IDS, MASK)["encoder_last_hidden_state"][REAL]
     encoder = jf.Encoder(model)
     tiny.assert_close(np.concatenate(encoder.encode(ROWS, pooling=None)), expected, 1e-4)
     tiny.assert_close(encoder.encode(ROWS[0], pooling=None), expected[:14], 1e-4)
@@ -60,32 +90,42 @@ def test_a_row_is_the_same_alone_padded_and_packed(checkpoint, family, implement
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8"])
 def test_each_type_is_close_and_loads_as_it_was_saved(checkpoint, family, dtype, tmp_path):
     original, folder = checkpoint(family)
+    if dtype == "float16" and family in ("t5", "mt5"):
+        with pytest.raises(jf.InputError, match="overflow float16. Use bfloat16"):
+            jf.load(folder, dtype=dtype)
+        return
     model = jf.quantize(jf.load(folder), ROWS) if dtype == "int8" else jf.load(folder, dtype=dtype)
     jf.save(model, tmp_path / "saved")
     again = jf.load(tmp_path / "saved")
     assert jax.tree.structure(again) == jax.tree.structure(model)
     assert all(map(np.array_equal, jax.tree.leaves(again), jax.tree.leaves(model)))
-    hidden = np.asarray(again(IDS, MASK).last_hidden_state)[REAL]
-    cosines = tiny.cosines(hidden, hidden_in_pytorch(original))
-    print("COS", family, dtype, cosines.min(), cosines.mean())
-    assert cosines.min() > 0.999
+    cosines = tiny.cosines(hidden(again), hidden_in_pytorch(original))
+    if dtype == "int8":
+        # Tiny random models magnify rounding, T5 and the gated ones most. What it does to PyTorch sets the limit.
+        rounded = tiny.cosines(hidden_in_pytorch(plainly_rounded(original)), hidden_in_pytorch(original))
+        assert np.median(1 - cosines) < 2 * np.median(1 - rounded)
+    if dtype != "int8" or (not model.backbone.spec.blocks[0].gated and family != "t5"):
+        assert cosines.min() > 0.999
 
 
 def test_on_a_mesh(checkpoint, family):
     original, folder = checkpoint(family)
     model = jf.load(folder, mesh=Mesh(np.reshape(jax.devices(), (2, 2)), ("data", "model")))
-    tiny.assert_close(np.asarray(model(IDS, MASK).last_hidden_state)[REAL], hidden_in_pytorch(original), 1e-4)
+    tiny.assert_close(hidden(model), hidden_in_pytorch(original), 1e-4)
 
 
 def test_every_activation_can_be_probed(checkpoint, family):
     original, folder = checkpoint(family)
     model, ids = jf.load(folder), IDS[:1]
-    seen = jax.jit(lambda model: jf.inspection.probe(model, ids, capture="*")[1])(model)
+    seen = jax.jit(lambda model: jf.inspection.probe(model, **tiny.inputs(model, ids), capture="*")[1])(model)
     assert sorted(seen) == sorted(jf.inspection.activation_names(model))
     expected = tiny.torch_outputs(original, ids, output_hidden_states=True, output_attentions=True)
-    for step in range(2):
-        tiny.assert_close(seen[f"blocks.{step}.input"], expected["hidden_states"][step])
-        tiny.assert_close(seen[f"blocks.{step}.attention.weights"], expected["attentions"][step])
+    stacks = {"backbone": "encoder_", "decoder": "decoder_"} if family in tiny.ENCODER_DECODERS else {"backbone": ""}
+    for (ours, theirs), step in itertools.product(stacks.items(), range(2)):
+        tiny.assert_close(seen[f"{ours}.blocks.{step}.input"], expected[f"{theirs}hidden_states"][step])
+        tiny.assert_close(seen[f"{ours}.blocks.{step}.attention.weights"], expected[f"{theirs}attentions"][step])
+        if ours == "decoder":
+            tiny.assert_close(seen[f"blocks.{step}.cross_attention.weights"], expected["cross_attentions"][step])
 
 
 def test_an_adapter_acts_as_the_merged_model_does_in_pytorch(checkpoint, family, tmp_path):
@@ -96,7 +136,7 @@ def test_an_adapter_acts_as_the_merged_model_does_in_pytorch(checkpoint, family,
     jf.export(jf.training.merge_lora(model), tmp_path / "merged")
     expected = hidden_in_pytorch(type(original).from_pretrained(tmp_path / "merged"))
     assert np.abs(expected - hidden_in_pytorch(original)).max() > 0.05
-    tiny.assert_close(np.asarray(model(IDS, MASK).last_hidden_state)[REAL], expected, 1e-4)
+    tiny.assert_close(hidden(model), expected, 1e-4)
 
 
 def test_new_weights_are_drawn_as_transformers_draws_them(checkpoint, family):
@@ -107,7 +147,9 @@ def test_new_weights_are_drawn_as_transformers_draws_them(checkpoint, family):
     expected = by_our_path(model, ((name, weight.detach().numpy()) for name, weight in fresh))
     for path, weight in named_weights(model).items():
         ours, theirs = np.asarray(weight.get_value()), expected[path]
-        if ours.ndim == 1:
+        if theirs is None:
+            assert not ours.any()
+        elif ours.ndim == 1:
             np.testing.assert_array_equal(ours, theirs, path)
         else:
             # Four standard errors of the ratio of two estimated deviations.

@@ -8,7 +8,12 @@ import jaxformers as jf
 from jaxformers.models.registry import ARCHITECTURES
 from tests import tiny
 
-EVERY_HEAD = [(name, head) for name, architecture in ARCHITECTURES.items() for head in architecture.heads]
+EVERY_HEAD = [
+    (name, head)
+    for name, architecture in ARCHITECTURES.items()
+    for head, spec in architecture.heads.items()
+    if spec.torch_class
+]
 
 
 @pytest.mark.parametrize(("model_type", "head"), EVERY_HEAD)
@@ -17,8 +22,10 @@ def test_every_head_matches_pytorch(checkpoint, model_type, head):
     model = jf.load(folder)
     assert model.head_name == head
     rows = tiny.random_rows([tiny.WINDOW, 9, 2])
+    if (model_type, head) == ("bart", "sequence-classification"):  # It reads the last end token.
+        rows[0][5] = rows[0][-1] = rows[1][6] = rows[2][1] = 2
     ids, mask = tiny.pad(rows, left=True)
-    output = model(ids, mask)
+    output = model(**tiny.inputs(model, ids, mask))
     for index, row in enumerate(rows):
         expected = tiny.torch_outputs(torch_model, [row])
         for name in ("start_logits", "end_logits") if head == "question-answering" else (tiny.output_of(head),):

@@ -13,7 +13,7 @@ from jaxformers.kernels.matrices.int8 import to_int8
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import DTYPES, cast, named_weights
 from jaxformers.quantization.quantize import quantized_weights
-from tests.tiny import CONFIGS, LANGUAGE_MODELS, VOCAB, main_head
+from tests.tiny import CONFIGS, LANGUAGE_MODELS, VOCAB, inputs, main_head
 
 IDS = jax.ShapeDtypeStruct((2, 20), np.int32)
 
@@ -33,7 +33,7 @@ def shapes_of(model_type, dtype, implementation=None):
 def trace(model):
     def run(model, ids):
         cache = model.init_cache(2, 24) if model.config.model_type in LANGUAGE_MODELS else None
-        return model(ids, ids > 0, cache=cache)
+        return model(**inputs(model, ids, ids > 0), cache=cache)
 
     return jax.jit(run).trace(model, IDS)
 
@@ -55,6 +55,10 @@ def check_products(text, dtype):
     "model_type", [pytest.param(name, marks=[] if name == "gpt2" else pytest.mark.slow) for name in ARCHITECTURES]
 )
 def test_no_custom_call_and_full_precision(model_type, dtype):
+    if dtype == "float16" and ARCHITECTURES[model_type].overflows_float16:
+        with pytest.raises(ValueError, match="Use bfloat16"):
+            shapes_of(model_type, dtype)
+        return
     traced = trace(shapes_of(model_type, dtype))
     for platform in ("cuda", "tpu"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()

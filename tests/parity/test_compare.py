@@ -24,7 +24,8 @@ def names(report):
 def test_every_architecture_passes(checkpoint, model_type):
     report = jf.check_parity(checkpoint(model_type).folder)
     assert report.passed and report and report.first_failure is None, report
-    assert names(report)[:3] == LAYERS and names(report)[-1] == tiny.output_of(tiny.main_head(model_type))
+    layers = [f"encoder {name}" for name in LAYERS if model_type in tiny.ENCODER_DECODERS] + LAYERS
+    assert names(report)[: len(layers)] == layers and names(report)[-1] == tiny.output_of(tiny.main_head(model_type))
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,9 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxformers.checkpoints.names import Stored, is_leftover, saved_weights, stored_weights
-from jaxformers.checkpoints.reading.filling import by_plain_name, fill, resolve_tied
+from jaxformers.checkpoints.reading.filling import by_plain_name, fill
 from jaxformers.checkpoints.reading.new_weights import with_more_words, without_later_blocks
+from jaxformers.checkpoints.reading.shared_tables import as_head_needs, resolve_tied
 from jaxformers.checkpoints.tensors import Tensor
 from jaxformers.errors import CheckpointError, InputError, check_choice, suggest
 from jaxformers.kernels.backends import Implementation
@@ -115,7 +116,15 @@ def empty_model(
         has_pooler |= architecture.heads[head].needs_pooler
     spec = architecture.describe(config)
     backbone = Stack(dataclasses.replace(spec, pooler=spec.pooler and has_pooler))
-    return Model(config, backbone, head, module, implementation)
+    decoder = None
+    if architecture.decoder is not None and runs_decoder(architecture, head, module):
+        decoder = Stack(architecture.decoder.describe(config))
+    return Model(config, backbone, head, module, implementation, decoder=decoder)
+
+
+def runs_decoder(architecture: Architecture, head: str | None, module: Any) -> bool:
+    """Like sentence-transformers, a recipe pools the encoder's states unless the decoder can do without ids."""
+    return head != "encoder" and not (isinstance(module, RecipeHead) and architecture.needs_decoder_ids)
 
 
 def assemble(
@@ -128,11 +137,18 @@ def assemble(
     overridden: Collection[str] = (),
 ) -> Model:
     """`overridden` names the keys of the config that the caller has set."""
-    config, tensors = checkpoint.config, dict(checkpoint.tensors)
-    architecture = ARCHITECTURES[config.model_type]
+    architecture = ARCHITECTURES[checkpoint.config.model_type]
     check_choice("head", head, dict.fromkeys(("auto", None, "embedding", *architecture.heads)))
     own_head = checkpoint.recipe_head or checkpoint.head
     head = own_head if head == "auto" else head
+    if architecture.decoder is not None and not _has_decoder(checkpoint.tensors):
+        head = head or "encoder"
+        if head not in ("encoder", "embedding", own_head):
+            raise CheckpointError(f"{checkpoint.name} holds an encoder alone, and the {head!r} head needs a decoder.")
+    if not checkpoint.saved_dtype:
+        config, tensors = as_head_needs(checkpoint.config, checkpoint.tensors, head)
+        checkpoint = dataclasses.replace(checkpoint, config=config, tensors=tensors)
+    config, tensors = checkpoint.config, dict(checkpoint.tensors)
 
     recipe, stages = _recipe_for(checkpoint, head, may_replace=key is not None)
     tensors |= {tensor.name: tensor for tensor in stages}
@@ -167,10 +183,15 @@ def assemble(
     else:
         tensors = resolve_tied(model, tensors, plan, checkpoint.name)
         unused = {name for name in tensors if is_leftover(name, architecture)}
+    if architecture.decoder is not None and model.decoder is None:
+        unused |= {name for name in tensors if name.startswith("decoder.")}
     if key is not None and "vocab_size" in overridden:
         check_key(key)
         tensors = with_more_words(config, tensors, plan, key)
-    if key is not None and {"num_hidden_layers", architecture.keys["num_hidden_layers"][0]} & set(overridden):
+    layer_keys = {"num_hidden_layers", architecture.keys["num_hidden_layers"][0]}
+    if architecture.decoder is not None:
+        layer_keys.add(architecture.decoder.layers_key)
+    if key is not None and layer_keys & set(overridden):
         tensors = without_later_blocks(model, tensors, saved=checkpoint.saved_dtype is not None)
     used = {name: tensor for name, tensor in tensors.items() if name in wanted or name not in unused}
     fill(model, plan, used, fresh, dtype, checkpoint.name)
@@ -216,10 +237,16 @@ def _lacks_head(checkpoint: Checkpoint, head: str | None, plan: Mapping[str, Sto
     return bool(own) and not found
 
 
+def _has_decoder(tensors: Mapping[str, Tensor]) -> bool:
+    return any(name.startswith("decoder.") for name in tensors)
+
+
 def _stored_head(config: Config, architecture: Architecture, tensors: Mapping[str, Tensor]) -> str | None:
     """The head that the config's class has, or else a language head whose tensors are there."""
     classes = config.to_dict().get("architectures")
     classes = classes if isinstance(classes, list) else []
+    if architecture.decoder is not None and not _has_decoder(tensors):
+        return "encoder"
     for name, head in architecture.heads.items():
         if head.torch_class in classes:
             return name
@@ -230,5 +257,5 @@ def _stored_head(config: Config, architecture: Architecture, tensors: Mapping[st
         return None
     name, head = language_heads[0], architecture.heads[language_heads[0]]
     modules = tuple(map(str, head.names.values()))
-    no_weights_of_its_own = len(modules) == 1 and config.tie_word_embeddings
+    no_weights_of_its_own = (len(modules) == 1 or head.bias_is_buffer) and config.tie_word_embeddings
     return name if no_weights_of_its_own or any(tensor.startswith(modules) for tensor in tensors) else None

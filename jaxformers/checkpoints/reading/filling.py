@@ -13,11 +13,9 @@ from jaxformers.checkpoints.reading.new_weights import initial_value
 from jaxformers.checkpoints.tensors import Tensor
 from jaxformers.errors import CheckpointError
 from jaxformers.models.architecture import Architecture
-from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
 from jaxformers.models.placement import placer
-from jaxformers.models.registry import ARCHITECTURES
-from jaxformers.models.weights import Unread, in_storage_dtype, named_weights
+from jaxformers.models.weights import Unread, check_dtype, in_storage_dtype, named_weights
 from jaxformers.quantization.quantize import quantized_weights
 
 _SHOWN = 12
@@ -46,6 +44,7 @@ def fill(
 
     For "int8", the float matrices that will be quantized are left `Unread`.
     """
+    check_dtype(model.config, dtype)
     wanted = {
         name: shape for path, stored in plan.items() if path not in fresh for name, shape in stored.part_shapes.items()
     }
@@ -93,29 +92,3 @@ def refuse_mismatches(source: str, **problems: list[str]) -> None:
     ]
     if lines:
         raise CheckpointError("\n  ".join([f"The tensors of {source} do not match its config.", *lines]))
-
-
-def resolve_tied(
-    model: Model, tensors: Mapping[str, Tensor], plan: Mapping[str, Stored], source: str
-) -> dict[str, Tensor]:
-    """PyTorch may store a tied table under either name or both. Put it under the one that `plan` reads."""
-    architecture, resolved = ARCHITECTURES[model.config.model_type], dict(tensors)
-    decoder = next((head.names["decoder"] for head in architecture.heads.values() if "decoder" in head.names), None)
-    if decoder is None:
-        return resolved
-    (words,), copy = plan["backbone.words.weight"].names, tensors.get(f"{decoder}.weight")
-    if model.config.tie_word_embeddings and copy is not None:
-        table = resolved.setdefault(words, copy)
-        if isinstance(model.head, LanguageHead) and table is not copy and not _equal(table, copy):
-            raise CheckpointError(
-                f"{source} ties {copy.name} to {table.name}, but they differ. "
-                'To use both, pass config={"tie_word_embeddings": False}.'
-            )
-    # BERT holds its output bias twice. PyTorch adds the decoder's.
-    if "head.bias" in plan and f"{decoder}.bias" in tensors:
-        resolved[plan["head.bias"].names[0]] = tensors[f"{decoder}.bias"]
-    return resolved
-
-
-def _equal(a: Tensor, b: Tensor) -> bool:
-    return {a.dtype, b.dtype} <= set(_WEIGHT_TYPES) and np.array_equal(a.read(), b.read())

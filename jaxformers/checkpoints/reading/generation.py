@@ -10,7 +10,7 @@ from jaxformers.models.config import Config, generation_file, with_generation_fi
 
 GENERATION_FILE = "generation_config.json"
 
-_SPECIAL_IDS = ("bos_token_id", "eos_token_id")
+_SPECIAL_IDS = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
 _SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
 _BEAMS_ONLY = ("length_penalty", "early_stopping", "num_beam_groups", "diversity_penalty")
 _GIVES_WAY_TO = {"max_length": "max_new_tokens", "min_length": "min_new_tokens"}

@@ -80,10 +80,10 @@ KEYS = {
             bos_token_id eos_token_id max_length max_new_tokens min_length min_new_tokens stop_strings
             num_return_sequences do_sample temperature top_k top_p min_p num_beams length_penalty early_stopping
             repetition_penalty no_repeat_ngram_size bad_words_ids suppress_tokens sequence_bias
-            forced_bos_token_id forced_eos_token_id renormalize_logits
+            forced_bos_token_id forced_eos_token_id renormalize_logits decoder_start_token_id
         """,
         harmless="""
-            pad_token_id decoder_start_token_id transformers_version _from_model_config _commit_hash
+            pad_token_id transformers_version _from_model_config _commit_hash
             output_attentions output_hidden_states output_scores output_logits return_dict_in_generate
             use_cache cache_implementation cache_config max_cache_len compile_config disable_compile low_memory
             continuous_batching_config prefill_chunk_size use_mtp speculation_type is_assistant num_assistant_tokens

@@ -10,6 +10,7 @@ from jaxtyping import Array
 from jaxformers.checkpoints.names import Stored
 from jaxformers.checkpoints.tensors import Tensor
 from jaxformers.models.config import Config
+from jaxformers.models.forward import stacks
 from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
 
@@ -57,8 +58,12 @@ def with_more_words(
 
 def without_later_blocks(model: Model, tensors: Mapping[str, Tensor], saved: bool) -> dict[str, Tensor]:
     """Leave out the tensors of the blocks that come after the model's own."""
-    names = ARCHITECTURES[model.config.model_type].names
-    before_number = "backbone.blocks." if saved else str(names["blocks.{}.attention.out"]).partition("{}")[0]
-    numbered = re.compile(re.escape(before_number) + r"(\d+)\.")
-    kept = len(model.backbone.blocks)
-    return {name: one for name, one in tensors.items() if not (found := numbered.match(name)) or int(found[1]) < kept}
+    architecture, kept = ARCHITECTURES[model.config.model_type], dict(tensors)
+    for owner, stack in stacks(model).items():
+        names = architecture.decoder.names if owner == "decoder" and architecture.decoder else architecture.names
+        before_number = f"{owner}.blocks." if saved else str(names["blocks.{}.attention.out"]).partition("{}")[0]
+        for name in tensors:
+            found = re.match(re.escape(before_number) + r"(\d+)\.", name)
+            if found and int(found[1]) >= len(stack.blocks):
+                del kept[name]
+    return kept

@@ -23,11 +23,11 @@ from jaxformers.checkpoints.reading.assembly import assemble
 from jaxformers.checkpoints.reading.loading import check_conversion, load, open_checkpoint
 from jaxformers.checkpoints.writing.export import FILE_WRITERS, FOLDER_WRITERS, check_exportable, prepare_file
 from jaxformers.checkpoints.writing.saved import write_saved
-from jaxformers.checkpoints.writing.stablehlo import run_exported
+from jaxformers.checkpoints.writing.stablehlo import input_names, run_exported
 from jaxformers.errors import CheckpointError, InputError
 from jaxformers.hub.sources import ModelFiles
 from jaxformers.models.model import Model
-from jaxformers.models.weights import in_storage_dtype, named_weights
+from jaxformers.models.weights import check_dtype, in_storage_dtype, named_weights
 from jaxformers.quantization.quantize import quantize
 from jaxformers.records.atomic import atomic_file, atomic_folder, check_file_target, check_folder_target
 from jaxformers.text.loading import has_tokenizer, tokenizer_files, tokenizer_from
@@ -64,7 +64,8 @@ def convert(
     config, dtype = model.config, dtype or model.dtype
     check_exportable(format, config.model_type, dtype)
     rounds = dtype != "float32" or model.dtype != "float32"
-    rows = trial_rows(config, tokenizer)
+    check_dtype(config, dtype)
+    rows, names = trial_rows(model, tokenizer), input_names(model)
     expected = _results(vars(model(**padded(rows))), rows)  # type: ignore[arg-type]
 
     progress(f"[2/4] Converting to {dtype}")
@@ -82,7 +83,7 @@ def convert(
         gc.collect()
         batch: dict[str, Any] = padded(rows)
         if format.startswith("stablehlo"):
-            outputs = run_exported(draft, config, batch)
+            outputs = run_exported(draft, names, batch)
         else:
             files = (
                 ModelFiles(output, draft) if draft.is_dir() else ModelFiles(output, draft.parent, weights=draft.name)

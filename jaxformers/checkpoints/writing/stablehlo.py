@@ -1,7 +1,7 @@
 """A model as a `jax.export` program, which runs with JAX alone."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,8 +13,7 @@ from safetensors.numpy import load_file
 
 from jaxformers.checkpoints.tensors import write_safetensors
 from jaxformers.errors import InputError
-from jaxformers.models.config import Config
-from jaxformers.models.inputs import Inputs
+from jaxformers.models.inputs import Inputs, takes_decoder_inputs
 from jaxformers.models.model import Model, run_padded
 from jaxformers.models.weights import copy_model
 from jaxformers.text.tokenizer import Tokenizer, codec_of
@@ -24,9 +23,11 @@ _PROGRAM, _WEIGHTS = "program.stablehlo", "weights.safetensors"
 _MOST_BYTES = 2_100_000_000
 
 
-def _input_names(config: Config) -> tuple[str, ...]:
-    """The program's arguments, in order: the arrays that the model's tokenizer gives."""
-    return ("input_ids", "attention_mask", "token_type_ids")[: 3 if config.type_vocab_size > 1 else 2]
+def input_names(model: Model) -> tuple[str, ...]:
+    """The program's arguments, in order: the arrays that the model's tokenizer gives, and then a decoder's."""
+    if takes_decoder_inputs(model):
+        return "input_ids", "attention_mask", "decoder_input_ids", "decoder_attention_mask"
+    return ("input_ids", "attention_mask", "token_type_ids")[: 3 if model.config.type_vocab_size > 1 else 2]
 
 
 def write_stablehlo(model: Model, stream: BinaryIO) -> None:
@@ -38,7 +39,7 @@ def write_stablehlo(model: Model, stream: BinaryIO) -> None:
         )
     weights, program = _as_function(model)
     with_constants = functools.partial(program, jax.device_get(weights))
-    stream.write(_serialize(with_constants, model.config))
+    stream.write(_serialize(with_constants, model))
 
 
 def write_stablehlo_folder(model: Model, folder: Path, tokenizer: Tokenizer | None) -> None:
@@ -48,14 +49,14 @@ def write_stablehlo_folder(model: Model, folder: Path, tokenizer: Tokenizer | No
     if tokenizer is not None:
         codec_of(tokenizer).save(folder)
     shapes = {name: jax.ShapeDtypeStruct(weight.shape, weight.dtype) for name, weight in weights.items()}
-    (folder / _PROGRAM).write_bytes(_serialize(program, model.config, shapes))
+    (folder / _PROGRAM).write_bytes(_serialize(program, model, shapes))
 
 
-def run_exported(path: Path, config: Config, batch: Mapping[str, Any]) -> dict[str, Array]:
+def run_exported(path: Path, names: Sequence[str], batch: Mapping[str, Any]) -> dict[str, Array]:
     """What either form gives for a padded batch, when it is run as a user would."""
     file, weights = (path / _PROGRAM, [load_file(path / _WEIGHTS)]) if path.is_dir() else (path, [])
     program = jax.export.deserialize(bytearray(file.read_bytes()))
-    return program.call(*weights, *(batch[name] for name in _input_names(config)))
+    return program.call(*weights, *(batch[name] for name in names))
 
 
 def _as_function(model: Model) -> tuple[dict[str, Array], Callable[..., dict[str, Array]]]:
@@ -65,17 +66,24 @@ def _as_function(model: Model) -> tuple[dict[str, Array], Callable[..., dict[str
     leaves, structure = jax.tree.flatten_with_path(portable)
     weights = {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
-    def program(given: Mapping[str, Any], ids: Array, mask: Array, types: Array | None = None) -> dict[str, Array]:
+    def program(given: Mapping[str, Any], ids: Array, mask: Array, *more: Array) -> dict[str, Array]:
         rebuilt = jax.tree.unflatten(structure, [jnp.asarray(given[name]) for name in weights])
+        inputs = Inputs(ids, mask != 0, None, None, None)
+        if takes_decoder_inputs(model):
+            inputs = inputs._replace(decoder=Inputs(more[0], more[1] != 0, None, None, None))
+        elif more:
+            inputs = inputs._replace(types=more[0])
         # The program is the same whatever machine writes it.
-        output = run_padded(rebuilt, Inputs(ids, mask != 0, types, None, None), compute="float32")
+        output = run_padded(rebuilt, inputs, compute="float32")
         return {name: value for name, value in vars(output).items() if value is not None}
 
     return weights, program
 
 
-def _serialize(program: Callable[..., Any], config: Config, *first_arguments: Any) -> bytes:
-    shape = jax.export.symbolic_shape("batch, length", constraints=[f"length <= {config.max_length}"])
-    inputs = [jax.ShapeDtypeStruct(shape, np.int32) for _ in _input_names(config)]
+def _serialize(program: Callable[..., Any], model: Model, *first_arguments: Any) -> bytes:
+    limits = [f"{length} <= {model.config.max_length}" for length in ("length", "target")]
+    batch, length, target = jax.export.symbolic_shape("batch, length, target", constraints=limits)
+    lengths = [target if name.startswith("decoder_") else length for name in input_names(model)]
+    inputs = [jax.ShapeDtypeStruct((batch, own), np.int32) for own in lengths]
     export = jax.export.export(jax.jit(program), platforms=("cpu", "cuda", "tpu"))
     return bytes(export(*first_arguments, *inputs).serialize())

@@ -12,6 +12,7 @@ from jaxformers.checkpoints.names import Stored, stage_prefixes, stored_weights
 from jaxformers.checkpoints.reading.recipes import DENSE_ACTIVATIONS, POOLING_NAMES, SETTINGS
 from jaxformers.checkpoints.tensors import write_safetensors
 from jaxformers.checkpoints.writing.saved import write_generation, write_json
+from jaxformers.errors import InputError
 from jaxformers.models.architecture import HeadSpec
 from jaxformers.models.embedding import Dense, Norm, Normalize, Recipe, RecipeHead, recipe_of
 from jaxformers.models.model import Model
@@ -28,12 +29,17 @@ _STAGE_TYPES = {Dense: "Dense", Norm: "LayerNorm", Normalize: "Normalize"}
 def write_pytorch(model: Model, folder: Path, tokenizer: Tokenizer | None) -> None:
     architecture = ARCHITECTURES[model.config.model_type]
     head = torch_head(model)
+    if not torch_class(model):
+        raise InputError(
+            f"transformers has no class for the encoder of a {model.config.model_type} model alone. "
+            "Export the whole model, or use jf.save or the format 'stablehlo'."
+        )
     plan = stored_weights(model)
     if head is not None:
         # PyTorch's classes have a pooler only where their head reads it.
         plan = {path: stored for path, stored in plan.items() if head.needs_pooler or ".pooler." not in path}
     else:
-        plan = {path: stored for path, stored in plan.items() if path.startswith("backbone.")}
+        plan = {path: stored for path, stored in plan.items() if not path.startswith("head.")}
         if model.backbone.pooler is None and architecture.describe(model.config).pooler:
             warnings.warn(
                 f"This model has no pooler. Load it with {architecture.torch_class}.from_pretrained(..., "
@@ -50,7 +56,15 @@ def write_pytorch(model: Model, folder: Path, tokenizer: Tokenizer | None) -> No
         _write_recipe(model, recipe, folder, tokenizer)
     write_generation(model, folder)
     # Last, so that even the hidden draft of a killed export does not load.
-    write_json(folder / "config.json", _config(model, (head or architecture).torch_class))
+    write_json(folder / "config.json", _config(model))
+
+
+def torch_class(model: Model) -> str:
+    """Empty if transformers has none."""
+    architecture = ARCHITECTURES[model.config.model_type]
+    if architecture.decoder is not None and model.decoder is None:
+        return architecture.heads["encoder"].torch_class
+    return (torch_head(model) or architecture).torch_class
 
 
 def torch_head(model: Model) -> HeadSpec | None:
@@ -85,17 +99,19 @@ def _tensors(model: Model, plan: Mapping[str, Stored]) -> Iterator[tuple[str, np
     architecture, weights = ARCHITECTURES[model.config.model_type], named_weights(model)
     head = torch_head(model)
     for path, stored in plan.items():
-        prefixed = path.startswith("backbone.") and (head is not None or architecture.always_prefixed)
+        prefixed = not path.startswith("head.") and (head is not None or architecture.always_prefixed)
         prefix = architecture.prefix if prefixed else ""
         parts = stored.split(np.asarray(weights[path].get_value(), model.dtype))
+        if head and path == "head.bias" and head.bias_is_buffer:
+            parts = [parts[0][None]]
         for name, part in zip(stored.names, parts, strict=True):
             yield prefix + name, np.ascontiguousarray(part)
         if head and path == "head.bias" and not model.config.tie_word_embeddings:
             yield f"{head.names['decoder']}.bias", parts[0]  # Untied, PyTorch holds this bias twice.
 
 
-def _config(model: Model, torch_class: str) -> dict[str, Any]:
-    config = model.config.to_dict() | {"architectures": [torch_class], "dtype": model.dtype}
+def _config(model: Model) -> dict[str, Any]:
+    config = model.config.to_dict() | {"architectures": [torch_class(model)], "dtype": model.dtype}
     for stale in ("torch_dtype", "num_labels", "id2label", "label2id"):
         config.pop(stale, None)
     if (model.head_name or "").endswith("classification"):

@@ -1,0 +1,46 @@
+"""A decoder's attention to what the encoder made of the source."""
+
+from typing import NamedTuple
+
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxformers.kernels.mask import Mask
+from jaxformers.layers.attention import POINTS, attend_to
+from jaxformers.layers.cache import LayerCache
+from jaxformers.layers.context import Context
+from jaxformers.layers.linear import Linear
+from jaxformers.layers.specs import AttentionSpec
+
+
+class Source(NamedTuple):
+    """An encoded source, as the decoder reads it. Each row lies in the same line as its target."""
+
+    rows: Int[Array, "batch slots"]
+    layers: tuple[LayerCache, ...]
+
+
+class CrossAttention(nnx.Module):
+    points = POINTS
+
+    def __init__(self, width: int, spec: AttentionSpec) -> None:
+        self.q = Linear(width, spec.heads * spec.depth, bias=spec.bias, sides=("outputs",))
+        # Ordered [kv_head, (key, value), depth].
+        self.kv = Linear(width, 2 * spec.kv_heads * spec.depth, bias=spec.bias, sides=("outputs",))
+        self.out = Linear(spec.heads * spec.depth, width, bias=spec.out_bias, sides=("inputs", "outputs"))
+        self.spec = spec
+
+    def read(self, encoded: Float[Array, "batch slots width"], context: Context) -> LayerCache:
+        """The source's keys and values, which serve every step and every beam."""
+        kv = self.kv(encoded, context.at("kv")).astype(context.compute_type)
+        kv = kv.reshape(*encoded.shape[:2], self.spec.kv_heads, 2, self.spec.depth)
+        return LayerCache(context.tap("key", kv[..., 0, :]), context.tap("value", kv[..., 1, :]))
+
+    def __call__(
+        self, x: Float[Array, "batch length width"], source: LayerCache, mask: Mask, context: Context
+    ) -> Float[Array, "batch length width"]:
+        spec, (batch, length, _) = self.spec, x.shape
+        query = self.q(x, context.at("q")).astype(context.compute_type)
+        query = context.tap("query", query.reshape(batch, length, spec.heads, spec.depth))
+        heads = context.tap("heads", attend_to(spec, query, source, mask, None, context))
+        return self.out(heads.reshape(batch, length, spec.heads * spec.depth), context.at("out"))
