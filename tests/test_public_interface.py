@@ -13,7 +13,7 @@ import pytest
 import jaxformers as jf
 from jaxformers.checkpoints.agreement import Difference
 from jaxformers.cli import cli
-from jaxformers.decoding.options import Options
+from jaxformers.decoding.options import CHECKPOINT_ONLY, Options
 from jaxformers.models.config import Config
 
 RECORD = Path(__file__).with_name("public_interface.txt")
@@ -97,6 +97,8 @@ def describe_flag(parameter):
 def interface():
     lines = [describe(name, value) for name, value in sorted(public().items())]
     for field in dataclasses.fields(Options):
+        if field.name in CHECKPOINT_ONLY:
+            continue
         chosen_at_each_call = field.name in ("seed", "eos_token_id")
         lines.append(f"generation option {field.name}" + ("" if chosen_at_each_call else f"={field.default!r}"))
     context = click.Context(cli)

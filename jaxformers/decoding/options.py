@@ -27,7 +27,7 @@ _OTHER_NAMES = {
     "logit_bias": "sequence_bias",
     "top_logprobs": "logprobs",
 }
-_CHECKPOINT_ONLY = ("max_length", "min_length", "renormalize_logits")
+CHECKPOINT_ONLY = ("max_length", "min_length", "renormalize_logits")
 _SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p", "seed")
 _BEAMS_ONLY = ("length_penalty", "early_stopping")
 
@@ -80,7 +80,7 @@ def parse_options(given: Mapping[str, Any], config: Config, saved: Mapping[str, 
     None leaves an option at our default, but turns `top_k` and the end token off.
     """
     defaults = dataclasses.asdict(Options())
-    offered = [name for name in defaults if name not in _CHECKPOINT_ONLY]
+    offered = [name for name in defaults if name not in CHECKPOINT_ONLY]
     if unknown := given.keys() - offered:
         name = min(unknown)
         others = [*offered, "control_code", "replace"]

@@ -21,6 +21,8 @@ HEADS = [(name, None) for name in ARCHITECTURES] + EVERY_HEAD
 
 def read_back(folder, kind):
     model, loading = kind.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
+    if kind.__name__ == "MarianModel":  # It computes its sinusoids, as we do, but reports that they were not stored.
+        loading["missing_keys"] -= {"encoder.embed_positions.weight", "decoder.embed_positions.weight"}
     assert not any(loading.values()), loading
     assert model.config.architectures == [kind.__name__]
     return model

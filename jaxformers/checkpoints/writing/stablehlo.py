@@ -81,9 +81,9 @@ def _as_function(model: Model) -> tuple[dict[str, Array], Callable[..., dict[str
 
 
 def _serialize(program: Callable[..., Any], model: Model, *first_arguments: Any) -> bytes:
-    limits = [f"{length} <= {model.config.max_length}" for length in ("length", "target")]
-    batch, length, target = jax.export.symbolic_shape("batch, length, target", constraints=limits)
-    lengths = [target if name.startswith("decoder_") else length for name in input_names(model)]
-    inputs = [jax.ShapeDtypeStruct((batch, own), np.int32) for own in lengths]
+    lengths = ["target" if name.startswith("decoder_") else "length" for name in input_names(model)]
+    scope = jax.export.SymbolicScope([f"{length} <= {model.config.max_length}" for length in dict.fromkeys(lengths)])
+    shapes = [jax.export.symbolic_shape(f"batch, {length}", scope=scope) for length in lengths]
+    inputs = [jax.ShapeDtypeStruct(shape, np.int32) for shape in shapes]
     export = jax.export.export(jax.jit(program), platforms=("cpu", "cuda", "tpu"))
     return bytes(export(*first_arguments, *inputs).serialize())
