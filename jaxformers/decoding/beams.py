@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxformers.decoding.highest import highest
 from jaxformers.decoding.rules import Rules
 from jaxformers.decoding.sampling import may_be_drawn
 from jaxformers.decoding.search import Results, Search, appended, check_stops, ruled, step_keys
@@ -55,7 +56,7 @@ def extend_beams(search: Search, logits: Float[Array, "prompts beams vocab"], ru
 
 def _best(search: Search, scores: Float[Array, "prompts beams vocab"], count: int, rules: Rules) -> Candidates:
     prompts, beams, vocab = scores.shape
-    own_best, own_ids = jax.lax.top_k(scores.reshape(-1, vocab), count)
+    own_best, own_ids = highest(scores.reshape(-1, vocab), count)
     totals = _starts(search, scores, rules)[..., None] + own_best.reshape(prompts, beams, count)
     totals, picks = jax.lax.top_k(totals.reshape(prompts, -1), count)
     return totals, picks // count, _take(own_ids.reshape(prompts, -1), picks)

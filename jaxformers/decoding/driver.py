@@ -31,6 +31,8 @@ _CACHE_BYTES = 2**30
 _MOST_BEAM_BYTES = 4 * 10**9
 # Between calls the host drops finished rows and notices Ctrl-C.
 _STEPS_PER_CALL = 16
+# An encoder-decoder's rows end one by one. Each smaller batch would be one more program, for a few steps.
+_FEWEST_DECODER_ROWS = 16
 
 
 class Request(NamedTuple):
@@ -76,7 +78,9 @@ def group_requests(requests: Sequence[Request], options: Options, model: Model) 
                 f"{needed / 1e9:.1f} GB of cache, but the limit is {_MOST_BEAM_BYTES / 1e9:g} GB. "
                 f"Use at most {max(_MOST_BEAM_BYTES // beam_bytes, 1)} beams, or a shorter prompt and max_new_tokens."
             )
-        fitting = min(_CACHE_BYTES // needed, max(32, tokens_per_batch() // 32) // options.num_beams)
+        # Each batch of translations ends with a few long rows, so fewer and larger batches waste less.
+        rows = max(min(64 * options.num_beams, 128) if source else 32, tokens_per_batch() // 32)
+        fitting = min(_CACHE_BYTES // needed, rows // options.num_beams)
         count = 2 ** (max(fitting, 1).bit_length() - 1)
         yield waiting[start : start + count]
         start += count
@@ -104,6 +108,8 @@ class Decoding:
         search = _start(requests, self._lines_for(len(requests)), job.options, job.model.config)
         prompts, shape = [request.prompt for request in requests], Shape(*search.tokens.shape)
         self._source: Source | None = None
+        fewest = 1 if job.model.decoder is None else max(_FEWEST_DECODER_ROWS // shape.beams, 1)
+        self._fewest_lines = min(self._lines_for(fewest), shape.lines)
         with own_mesh(job.model):
             if job.model.decoder is not None:
                 sources = [request.source for request in requests]
@@ -125,8 +131,17 @@ class Decoding:
             steps = min(steps, self._fit())
             lines, beams, capacity = self._search.tokens.shape
             edits = self._edits(lines * beams, capacity * beams)
+            few = lines // 2 if lines > self._fewest_lines else 0
             self._cache, self._search = loop.advance(
-                job.flat, self._cache, self._source, self._search, job.rules, edits, np.int32(steps), job.options.mode
+                job.flat,
+                self._cache,
+                self._source,
+                self._search,
+                job.rules,
+                edits,
+                np.int32(steps),
+                np.int32(few),
+                job.options.mode,
             )
 
     def results(self) -> list[list[Continuation]]:
@@ -175,9 +190,10 @@ class Decoding:
         active = np.flatnonzero(~np.asarray(self._search.done))
         longest = int(np.asarray(self._search.lengths)[active].max())
         wanted = max(capacity, capacity_for(longest + 1, self._model.config))
-        if wanted > capacity or self._lines_for(len(active)) < lines:
+        needed = max(self._lines_for(len(active)), self._fewest_lines)
+        if wanted > capacity or needed < lines:
             self.results()
-            kept = np.resize(active, self._lines_for(len(active))).astype(np.int32)
+            kept = np.resize(active, needed).astype(np.int32)
 
             def resize(x: Any) -> np.ndarray:
                 x = np.asarray(x)[kept]

@@ -42,13 +42,14 @@ def advance(
     rules: Rules,
     edits: Edits,
     steps: Int[Array, ""],
+    few: Int[Array, ""],
     mode: Mode,
 ) -> tuple[Layers, Search]:
-    """Add up to `steps` tokens to each unfinished prompt."""
+    """Add up to `steps` tokens to each unfinished prompt. It stops early once no more than `few` are unfinished."""
     model = flat.model
 
     def unfinished(state: tuple[Array, Layers, Search]) -> Array:
-        return (state[0] < steps) & ~state[2].done.all()
+        return (state[0] < steps) & ((~state[2].done).sum(dtype=jnp.int32) > few)
 
     def step(state: tuple[Array, Layers, Search]) -> tuple[Array, Layers, Search]:
         taken, cache, search = state

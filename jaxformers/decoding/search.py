@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jaxformers.decoding.highest import highest
 from jaxformers.decoding.logprobs import Logprobs
 from jaxformers.decoding.rules import Rules, apply_rules
 from jaxformers.decoding.sampling import sample
@@ -77,7 +78,7 @@ def extend_single(search: Search, logits: Float[Array, "prompts 1 vocab"], rules
             scores, jax.vmap(functools.partial(jax.random.uniform, dtype=jnp.float32))(step_keys(search)), rules
         )[:, None]
     else:
-        chosen = _best(scores)
+        chosen = highest(scores, 1)[1]
     log_probability = jnp.take_along_axis(logits[:, 0], chosen, -1) - logsumexp(logits)
     stop_states, stopped = check_stops(search.stop_states, chosen, rules)
 
@@ -104,12 +105,6 @@ def extend_single(search: Search, logits: Float[Array, "prompts 1 vocab"], rules
         logprobs=logprobs,
         results=results,
     )
-
-
-def _best(scores: Float[Array, "rows vocab"]) -> Int[Array, "rows 1"]:
-    """The first of the highest. On a CPU, two plain reductions are several times faster than argmax."""
-    ids = jnp.arange(scores.shape[-1], dtype=jnp.float32)[None]
-    return jnp.where(scores < scores.max(-1, keepdims=True), jnp.inf, ids).min(-1, keepdims=True).astype(jnp.int32)
 
 
 def step_keys(search: Search) -> Array:

@@ -21,7 +21,9 @@ def test_mpnets_buckets_are_pytorchs_at_every_distance():
     torch, encoder = reference("torch"), reference("transformers.models.mpnet.modeling_mpnet").MPNetEncoder
     distances = np.arange(-600, 601)
     expected = encoder.relative_position_bucket(torch.tensor(-distances)).numpy()
-    np.testing.assert_array_equal(distance_buckets(32, 128, causal=False)[np.clip(distances, -128, 128) + 128], expected)
+    np.testing.assert_array_equal(
+        distance_buckets(32, 128, causal=False)[np.clip(distances, -128, 128) + 128], expected
+    )
 
 
 @pytest.mark.parametrize(
