@@ -1,4 +1,4 @@
-"""BERT, GPT-2 and CTRL as fast, pure JAX functions that match PyTorch."""
+"""Transformer models as fast, pure JAX functions that match PyTorch."""
 
 import lazy_loader
 
