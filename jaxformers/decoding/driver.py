@@ -66,15 +66,14 @@ def group_requests(requests: Sequence[Request], options: Options, model: Model) 
     waiting = sorted(requests, key=lambda request: -len(request.source or request.prompt))
     start = 0
     while start < len(waiting):
-        capacity = capacity_for(options.limit(len(waiting[start].prompt)), model.config)
-        beam_bytes = capacity * cache_bytes_per_token(model)
-        source = waiting[start].source
-        needed = beam_bytes * options.num_beams + (slots_for(len(source)) if source else 0) * cache_bytes_per_token(
-            model
-        )
+        prompt, source = waiting[start].prompt, waiting[start].source
+        token_bytes = cache_bytes_per_token(model)
+        beam_bytes = capacity_for(options.limit(len(prompt)), model.config) * token_bytes
+        source_bytes = slots_for(len(source)) * token_bytes if source else 0
+        needed = beam_bytes * options.num_beams + source_bytes
         if options.num_beams > 1 and needed > _MOST_BEAM_BYTES:
             raise InputError(
-                f"num_beams={options.num_beams} on a prompt of {len(source or waiting[start].prompt)} tokens needs "
+                f"num_beams={options.num_beams} on a prompt of {len(source or prompt)} tokens needs "
                 f"{needed / 1e9:.1f} GB of cache, but the limit is {_MOST_BEAM_BYTES / 1e9:g} GB. "
                 f"Use at most {max(_MOST_BEAM_BYTES // beam_bytes, 1)} beams, or a shorter prompt and max_new_tokens."
             )
