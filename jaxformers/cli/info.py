@@ -30,10 +30,8 @@ def info() -> None:
     elif reason := library.why_unavailable():
         lines["kernels"] = f"XLA only, so int8 is slower than float32. No native kernels: {reason}"
     else:
-        lines["kernels"] = (
-            f"native ({library.select()}) for attention, layer norm, int8, float16 and products of up to 512 rows; "
-            "XLA for the rest"
-        )
+        native = f"native ({library.select()}) for attention, norms and products"
+        lines["kernels"] = f"{native}; XLA for many rows of bfloat16, and for the rest"
     if reason := cards.why_no_pallas():
         lines["pallas"] = f"no kernels: {reason}"
     else:
