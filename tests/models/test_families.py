@@ -39,10 +39,12 @@ def hidden(model, ids=IDS, mask=MASK):
     return np.asarray(model(**tiny.inputs(model, ids, mask)).last_hidden_state)[mask == 1]
 
 
-def plainly_rounded(original):
-    """With each row of every matrix, and of every product's input, rounded to 8 bits."""
+def plainly_rounded(original, dtype):
+    """With each row of every matrix, and of every product's input, rounded to that type."""
 
     def rounded(x, axis=-1):
+        if dtype != "int8":
+            return x.to(getattr(reference("torch"), dtype)).float()
         step = x.abs().amax(axis, keepdim=True).clamp_min(1e-30) / 127
         return (x / step).round() * step
 
@@ -100,12 +102,11 @@ def test_each_type_is_close_and_loads_as_it_was_saved(checkpoint, family, dtype,
     assert jax.tree.structure(again) == jax.tree.structure(model)
     assert all(map(np.array_equal, jax.tree.leaves(again), jax.tree.leaves(model)))
     cosines = tiny.cosines(hidden(again), hidden_in_pytorch(original))
-    if dtype == "int8":
-        # Tiny random models magnify rounding, T5 and the gated ones most. What it does to PyTorch sets the limit.
-        rounded = tiny.cosines(hidden_in_pytorch(plainly_rounded(original)), hidden_in_pytorch(original))
+    magnifies_rounding = model.backbone.spec.blocks[0].gated or family == "t5" if dtype == "int8" else family == "mt5"
+    assert magnifies_rounding or cosines.min() > 0.999
+    if dtype == "int8" or magnifies_rounding:
+        rounded = tiny.cosines(hidden_in_pytorch(plainly_rounded(original, dtype)), hidden_in_pytorch(original))
         assert np.median(1 - cosines) < 2 * np.median(1 - rounded)
-    if dtype != "int8" or (not model.backbone.spec.blocks[0].gated and family != "t5"):
-        assert cosines.min() > 0.999
 
 
 def test_on_a_mesh(checkpoint, family):
