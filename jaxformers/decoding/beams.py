@@ -35,6 +35,8 @@ def extend_beams(search: Search, logits: Float[Array, "prompts beams vocab"], ru
 
     # A candidate that ends becomes a result only if it would have been one of the beams.
     admitted = ends & (jnp.arange(count) < beams)[None] & ~search.done[:, None]
+    # A banned one does only if nothing else is left. Otherwise it would count towards stopping early.
+    admitted &= (scores > -jnp.inf) | ends.all(-1, keepdims=True)
     final = jnp.maximum(_per_length(scores, lengths - search.prompt_lengths, rules), _BANNED)
     final = jnp.where(admitted, final, -jnp.inf)
     finished = Results(tokens, jnp.broadcast_to(lengths[:, None], ends.shape), final, stopped, logprobs)
