@@ -67,8 +67,8 @@ def test_the_checkpoints_settings_apply(checkpoint, tmp_path):
 
 def test_an_end_token_that_a_forced_one_bans_is_no_result(checkpoint):
     original, folder = checkpoint("bart")
-    options = {"num_beams": 4, "num_return_sequences": 4, "early_stopping": True, "forced_bos_token_id": 0}
-    options |= {"sequence_bias": [[[2], 3.0]], "max_new_tokens": 12}
+    options = {"num_beams": 2, "num_return_sequences": 2, "early_stopping": True, "forced_bos_token_id": 0}
+    options |= {"eos_token_id": 1, "sequence_bias": [[[1], 20.0]], "max_new_tokens": 12}
     ours = jf.Generator(folder).generate(SOURCES[0], **options)
     assert_same_generations(ours, transformers_generate(original, SOURCES[0], **options))
 
