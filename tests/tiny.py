@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxformers.models.inputs import takes_decoder_inputs
 from tests.answers import recorded
 from tests.resources import reference
 from tests.tiny_tokenizers import NEW_TOKENIZERS, write_llama, write_marian, write_t5
@@ -111,7 +110,8 @@ def output_of(head):
 def inputs(model, ids, mask=None):
     """A call's arguments. An encoder-decoder's two halves are given the same ids, here and in `torch_outputs`."""
     given = {"input_ids": ids, "attention_mask": mask}
-    return given | {f"decoder_{name}": value for name, value in given.items() if takes_decoder_inputs(model)}
+    decodes = model.decoder is not None and model.head_name in (None, "seq2seq-lm")
+    return given | {f"decoder_{name}": value for name, value in given.items() if decodes}
 
 
 def settings(model_type, head="lm", **config):
