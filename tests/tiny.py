@@ -4,6 +4,7 @@ Biases and norm scales are random and several matrices are square, since zeros, 
 hide most conversion faults. A new family needs a line in CONFIGS, one in TOKENIZERS, and then `make answers`.
 """
 
+import copy
 import functools
 import json
 import string
@@ -138,7 +139,7 @@ def build(model_type, head="lm", seed=0, **config):
     """A PyTorch model."""
     torch, transformers = reference("torch"), reference("transformers")
     auto_class, keys = settings(model_type, head, **config)
-    config = transformers.AutoConfig.for_model(model_type, **keys)
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(keys))  # It may change them.
     kind = getattr(transformers, auto_class)
     model = (kind.from_config if auto_class.startswith("Auto") else kind._from_config)(
         config, attn_implementation="eager"
