@@ -32,7 +32,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 # Flags go in ARGS: make bench ARGS="--only gpt2 --dtypes int8"
-bench: .venv/installed .venv-bench/installed $(if $(shell command -v micromamba),.venv-llama/installed)
+bench: .venv/installed .venv-bench/installed $(if $(shell command -v cmake),.venv-llama/installed)
 	$(BIN)/python -m benchmarks --peers .venv-bench/bin/python $(ARGS)
 
 # Installs nothing, since a machine with a card may have no network: see docs/devices.md.
@@ -60,6 +60,6 @@ gpu-check:
 	.venv-bench/bin/pip uninstall --quiet --yes openvino-telemetry
 	touch $@
 
-.venv-llama/installed:
-	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge "llama.cpp=*=cpu*"
+.venv-llama/installed: | .venv/created
+	benchmarks/build-llama $(BIN)/python $(@D)
 	touch $@

@@ -8,6 +8,7 @@ from itertools import groupby
 from pathlib import Path
 
 from benchmarks.comparison import ceilings, report, roofline
+from benchmarks.comparison.cap import cap_at_avx2
 from benchmarks.comparison.driver import Run, measure
 from benchmarks.comparison.workloads import SETS, WORKLOADS, select
 from benchmarks.corpus import Corpus
@@ -34,6 +35,7 @@ def parser() -> argparse.ArgumentParser:
     add("--dtypes", nargs="+", default=["float32,int8"], help=f"of {','.join(DTYPES)} (default: float32,int8)")
     add("--engines", nargs="+", default=list(ENGINES), help=f"of {','.join(ENGINES)} (default: all)")
     add("--rounds", type=int, metavar="N", help="timed turns for each engine (default: 2 to 4, by workload)")
+    add("--avx2", action="store_true", help="hold every engine to AVX2, on a CPU that has more")
     add("--json", type=Path, metavar="FILE", help="also write every measurement here")
     return parser
 
@@ -48,9 +50,18 @@ def choices(given: list[str], known: list[str]) -> list[str]:
 
 def installed(engines: list[str]) -> list[str]:
     if "llama.cpp" in engines and not (LLAMA / "installed").exists():
-        print("llama.cpp is left out: `make bench` installs it if micromamba is on the PATH", file=sys.stderr)
+        print("llama.cpp is left out: `make bench` builds it if cmake is on the PATH", file=sys.stderr)
         return [name for name in engines if name != "llama.cpp"]
     return engines
+
+
+def capped(engines: list[str]) -> list[str]:
+    if cap_at_avx2():
+        return engines
+    for name in engines:
+        if not ENGINES[name].has_cap:
+            print(f"{name} is left out: this system cannot hide a CPU's features from it", file=sys.stderr)
+    return [name for name in engines if ENGINES[name].has_cap]
 
 
 def machine_ceilings(before: dict[str, float]) -> dict[str, float]:
@@ -69,6 +80,7 @@ def main() -> int:
         if args.rounds is not None and args.rounds < 1:
             raise ValueError(f"--rounds must be at least 1, not {args.rounds}")
         engines, dtypes = choices(args.engines, list(ENGINES)), choices(args.dtypes, list(DTYPES))
+        engines = capped(engines) if args.avx2 else engines
         corpus = Corpus(args.corpus, args.sts)
         workloads = select(args.only, has_sts=args.sts is not None)
         run = Run(args.peers, installed(engines), dtypes, args.rounds, corpus)

@@ -8,12 +8,16 @@ import tempfile
 from pathlib import Path
 
 
+def build(source: Path, output: Path, flags: tuple[str, ...] = ()) -> None:
+    """Raises OSError if there is no compiler, or if it fails."""
+    command = [*shlex.split(os.environ.get("CC", "cc")), "-O3", "-shared", "-fPIC", source, "-o", output, *flags]
+    built = subprocess.run(command, capture_output=True, text=True)
+    if built.returncode:
+        raise OSError(f"compiling {source.name} failed: {built.stderr.strip()}")
+
+
 def library(source: Path, *flags: str) -> ctypes.CDLL:
-    """Compile and load `source`. Raises OSError if there is no compiler, or if it fails."""
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch) / f"{source.stem}.so"
-        command = [*shlex.split(os.environ.get("CC", "cc")), "-O3", "-shared", "-fPIC", source, "-o", output, *flags]
-        built = subprocess.run(command, capture_output=True, text=True)
-        if built.returncode:
-            raise OSError(f"compiling {source.name} failed: {built.stderr.strip()}")
+        build(source, output, flags)
         return ctypes.CDLL(str(output))

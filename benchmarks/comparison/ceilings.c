@@ -28,6 +28,9 @@ typedef int32_t ints __attribute__((vector_size(BYTES)));
 #define DOT(sum, x) (ints) _mm512_dpbusd_epi32((__m512i)sum, (__m512i)x, (__m512i)x)
 #elif defined(__AVXVNNI__) && BYTES == 32
 #define DOT(sum, x) (ints) _mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)x, (__m256i)x)
+#elif defined(__AVX2__) && BYTES == 32
+// The three instructions that every engine uses. They are exact only if no pair of products passes 16 bits.
+#define DOT(sum, x) sum + (ints) _mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)x, (__m256i)x), _mm256_set1_epi16(1))
 #elif defined(__ARM_FEATURE_DOTPROD)
 #include <arm_neon.h>
 #define DOT(sum, x) (ints) vdotq_s32((int32x4_t)sum, (int8x16_t)x, (int8x16_t)x)

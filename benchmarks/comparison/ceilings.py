@@ -11,7 +11,7 @@ from time import perf_counter
 import numpy as np
 
 from benchmarks.compiling import library
-from benchmarks.engines import THREADS
+from benchmarks.engines import THREADS, is_capped
 
 STEPS = 5_000_000
 MEMORY_BYTES = 2**30  # far more than a processor's caches hold
@@ -21,7 +21,8 @@ TRIES = 4
 def measure() -> dict[str, float]:
     """Operations a second by precision, and bytes a second under "memory". Raises OSError without a C compiler."""
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-    loops = library(Path(__file__).with_suffix(".c"), native, "-ffp-contract=fast")
+    target = "-march=haswell" if is_capped() else native
+    loops = library(Path(__file__).with_suffix(".c"), target, "-ffp-contract=fast")
     loops.memory.restype = ctypes.c_int64
     rates = {}
     for dtype in ("float32", "int8"):

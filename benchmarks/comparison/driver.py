@@ -36,7 +36,9 @@ class Result:
     engine: str
     dtype: str
     versions: dict[str, str] = field(default_factory=dict)
+    instructions: str = ""
     load: float | None = None
+    file_bytes: int | None = None
     peak_bytes: int | None = None
     first_calls: dict[str, float] = field(default_factory=dict)
     verdicts: dict[str, Verdict] = field(default_factory=dict)
@@ -61,7 +63,9 @@ def measure(workloads: list[Workload], run: Run) -> list[Result]:
         Result(model, engine, dtype)
         for dtype in run.dtypes
         for engine in run.engines
-        if dtype in ENGINES[engine].dtypes and task in ENGINES[engine].tasks and engine in workloads[0].engines
+        if dtype in ENGINES[engine].dtypes and task in ENGINES[engine].tasks 
+        if any(engine in workload.engines for workload in workloads)
+        if dtype != "int4" or task == "Generator"
     ]
     if not results:
         return []
@@ -72,7 +76,8 @@ def measure(workloads: list[Workload], run: Run) -> list[Result]:
             python = sys.executable if result.engine == OURS else run.peers
             worker = stack.enter_context(closing(Worker(python)))
             with result.surviving("loading"):
-                result.load, result.versions = worker.ask("load", result.engine, task, checkpoint(model), result.dtype)
+                reply = worker.ask("load", result.engine, task, checkpoint(model), result.dtype)
+                result.load, result.versions, result.instructions, result.file_bytes = reply
                 loaded.append((result, worker))
 
         reference = stack.enter_context(closing(Reference(run.peers)))
@@ -142,6 +147,8 @@ def _check(
 
 
 def _runs(engine: str, workload: Workload, inputs: dict[str, Any]) -> bool:
+    if engine not in workload.engines:
+        return False
     return (engine == OURS or not workload.share_of) and (ENGINES[engine].beams or "beams" not in inputs)
 
 

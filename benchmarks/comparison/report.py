@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks.comparison.driver import LONG_CALL, Result
 from benchmarks.comparison.roofline import Pass, floor
 from benchmarks.comparison.workloads import WORKLOADS, Workload
-from benchmarks.engines import DTYPES, ENGINES, OURS, REFERENCE, THREADS
+from benchmarks.engines import DTYPES, ENGINES, OURS, REFERENCE, THREADS, is_capped
 
 Row = dict[str, str]
 
@@ -23,8 +23,8 @@ SPEED = (
 SHARES = "Where the prompt's time is subtracted, it is subtracted from both sides of the share."
 ANSWERS = "Against PyTorch in float32."
 COSTS = (
-    "Loading leaves out imports and the peers' conversions, but includes jaxformers' int8 calibration. "
-    "First calls include compiling. Peak memory is the whole process's, over all the workloads it ran."
+    "The first result is loading plus the first call, with any compiling, but without imports or conversion. "
+    "Peak memory is the whole process's, over all the workloads it ran."
 )
 
 
@@ -33,10 +33,13 @@ def setting(results: list[Result], corpus: str) -> dict[str, Any]:
     lines = info.read_text().splitlines() if info.exists() else []
     cpu = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
     notable = ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_int8", "asimddp", "i8mm")
+    instructions = {result.engine: result.instructions for result in results if result.instructions}
     flags = [flag for flag in notable if flag in cpu.get("flags", cpu.get("Features", "")).split()]
     versions = {package: number for result in results for package, number in result.versions.items()}
     return {
         "processor": ", ".join([cpu.get("model name", platform.machine()), *flags]),
+        "capped at AVX2": "yes" if is_capped() else "no",
+        "instruction sets": "; ".join(f"{engine}: {names}" for engine, names in instructions.items()),
         "threads": THREADS,
         "system": f"{platform.system()}, Python {platform.python_version()}",
         "versions": ", ".join(f"{package} {number}" for package, number in versions.items()),
@@ -52,7 +55,7 @@ def markdown(
         setting = setting | {"ceilings": ", ".join(f"{rate / 1e9:.0f} {units[k]}" for k, rate in ceilings.items())}
     failures = [f"- {r.engine} {r.dtype}, {r.model}, {failure}" for r in results for failure in r.failures]
     parts = [
-        "\n".join(f"- {key.capitalize()}: {value}" for key, value in setting.items()),
+        "\n".join(f"- {key[0].upper()}{key[1:]}: {value}" for key, value in setting.items()),
         _table("Speed", SPEED, list(_speed(results, ceilings, passes))),
         _table("Other ways to generate, jaxformers alone", SHARES, list(_shares(results))),
         _table("Answers", ANSWERS, list(_answers(results))),
@@ -85,7 +88,7 @@ def _speed(results: list[Result], ceilings: dict[str, float], passes: dict[str, 
         reference = next((median(r.times[name]) for r in references if name in r.times), None)
         row["Over fastest peer"] = f"{min(peers.values()) / ours:.2f}" if ours and peers else ""
         row["Over pytorch float32"] = f"{reference / ours:.2f}" if ours and reference else ""
-        least = floor(passes[name], row["Precision"], ceilings)
+        least = floor(passes[name], row["Precision"], ceilings, lineup[OURS].file_bytes if ours else None)
         row["Share of ceiling"] = f"{least[0] / ours:.0%} ({least[1]})" if ours and least else ""
         yield row
 
@@ -126,7 +129,7 @@ def _costs(results: list[Result]) -> Iterator[Row]:
                 "Precision": result.dtype,
                 "Engine": result.engine,
                 "Load, s": f"{result.load:.2f}",
-                "First call, s": f"{seconds:.2f}",
+                "First result, s": f"{result.load + seconds:.2f}",
                 "Peak memory, MB": f"{result.peak_bytes / 1e6:.0f}",
             }
 

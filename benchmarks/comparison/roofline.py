@@ -14,6 +14,7 @@ from benchmarks.comparison.workloads import Workload
 from benchmarks.corpus import checkpoint
 
 WEIGHT_BYTES = {"float32": 4, "int8": 1}
+MULTIPLIED_AS = {"int4": "int8"}
 
 
 @dataclass(frozen=True)
@@ -40,13 +41,18 @@ def passes(workload: Workload, inputs: dict[str, Any]) -> list[Pass]:
     return []
 
 
-def floor(passes: list[Pass], dtype: str, ceilings: dict[str, float]) -> tuple[float, str] | None:
-    """Seconds at the machine's ceilings, and the ceiling that accounts for most of them."""
-    if not passes or dtype not in ceilings:
+def floor(passes: list[Pass], dtype: str, ceilings: dict[str, float], file_bytes: int | None) -> tuple[float, str] | None:
+    """Seconds at the machine's ceilings, and the ceiling that accounts for most of them.
+
+    An int4 model is partly int8, so a pass through it is taken to read its whole file.
+    """
+    rate = ceilings.get(MULTIPLIED_AS.get(dtype, dtype))
+    if not passes or not rate or not file_bytes:
         return None
     seconds = {"compute": 0.0, "memory": 0.0}
     for one in passes:
-        compute, memory = one.operations / ceilings[dtype], one.weights * WEIGHT_BYTES[dtype] / ceilings["memory"]
+        read = one.weights * WEIGHT_BYTES[dtype] if dtype in WEIGHT_BYTES else file_bytes
+        compute, memory = one.operations / rate, read / ceilings["memory"]
         seconds["compute" if compute > memory else "memory"] += max(compute, memory)
     return sum(seconds.values()), max(seconds, key=seconds.__getitem__)
 

@@ -22,6 +22,10 @@ from benchmarks.engines import ENGINES, THREADS
 SHORT_CALL = 0.25
 
 
+Loaded = tuple[float, dict[str, str], str, int]
+"""Seconds to load, with imports and conversion left out; versions; the instruction set; the weights' bytes."""
+
+
 class WorkerError(Exception):
     """An engine raised, or its process ended."""
 
@@ -80,8 +84,7 @@ class Server:
         """Take jaxformers from another checkout. Only before `load`."""
         sys.path.insert(0, str(checkout))
 
-    def load(self, engine: str, task: str, folder: Path, dtype: str) -> tuple[float, dict[str, str]]:
-        """Seconds to load, with imports and a peer's conversion left out, and the versions in use."""
+    def load(self, engine: str, task: str, folder: Path, dtype: str) -> Loaded:
         module = importlib.import_module(f"benchmarks.engines.{ENGINES[engine].module}")
         runner = getattr(module, task)
         source = module.prepare(folder, dtype) if hasattr(module, "prepare") else folder
@@ -89,7 +92,9 @@ class Server:
         self._runner = runner(source, folder, dtype)
         seconds = perf_counter() - start
         versions = {package: version(package) for package in ENGINES[engine].packages}
-        return seconds, versions | getattr(module, "VERSIONS", {})
+        files = [source] if source.is_file() else [*source.glob("*.safetensors"), *source.glob("*.bin")]
+        size = sum(file.stat().st_size for file in files)
+        return seconds, versions | getattr(module, "VERSIONS", {}), module.instructions(), size
 
     def first_call(self, name: str, method: str, inputs: dict[str, Any]) -> tuple[float, Any]:
         self._calls[name] = method, inputs

@@ -70,10 +70,16 @@ def windows(corpus: Corpus, model: str = GPT2, count: int = 20_000) -> dict[str,
 
 bert = partial(Workload, model=BERT, task="Encoder", method="encode", check=checks.vectors, rounds=4)
 minilm = partial(Workload, model=MINILM, task="Embedder", method="embed", check=checks.vectors)
-mpnet = partial(minilm, model=MPNET, engines=(OURS, REFERENCE))
+mpnet = partial(minilm, model=MPNET, engines=(OURS, REFERENCE, "openvino"))
 modernbert = partial(bert, model=MODERNBERT, check=checks.scaled_vectors, engines=(OURS, REFERENCE))
 gpt2 = partial(Workload, model=GPT2, task="Generator", method="generate", check=checks.tokens)
-smollm2 = partial(gpt2, model=SMOLLM2, engines=(OURS, REFERENCE, "ctranslate2"))
+smollm2 = partial(gpt2, model=SMOLLM2)
+scoring = {
+    "method": "score",
+    "check": checks.perplexity,
+    "rounds": 0,
+    "engines": tuple(name for name in ENGINES if name != "openvino"),  # Its graph gives only the last logits.
+}
 t5 = partial(Workload, model=T5, task="Translator", method="translate", check=checks.translations, rounds=3)
 variant = partial(gpt2, rounds=3, rate=(64, "tokens"), share_of="gpt2/batch-1")
 
@@ -97,21 +103,19 @@ _ALL = [
     gpt2("gpt2/batch-8", prompts(batch=8), rate=(8 * 64, "tokens")),
     gpt2("gpt2/4-beams", prompts(beams=4), rate=(64, "tokens")),
     gpt2("gpt2/first-token", prompts(new=1), rounds=3),
+    gpt2("gpt2/first-token-512", prompts(length=512, new=1), rounds=3),
     variant("gpt2/top-p", prompts(top_p=0.9, top_k=50), method="sample", check=checks.lengths),
     variant("gpt2/top-p-no-top-k", prompts(top_p=0.9, top_k=0), method="sample", check=checks.lengths),
     variant("gpt2/stream", prompts(), method="stream", check=checks.text),
     variant("gpt2/window-end", prompts(length=950), prompt_alone="gpt2/first-token-950"),
     gpt2("gpt2/first-token-950", prompts(length=950, new=1), rounds=3),
-    gpt2("accuracy/gpt2-perplexity", windows, method="score", check=checks.perplexity, rounds=0),
+    gpt2("accuracy/gpt2-perplexity", windows, **scoring),
     smollm2("smollm2/batch-1", prompts(model=SMOLLM2), rounds=3, rate=(64, "tokens")),
     smollm2("smollm2/batch-8", prompts(batch=8, model=SMOLLM2), rate=(8 * 64, "tokens")),
     smollm2("smollm2/first-token-512", prompts(length=512, new=1, model=SMOLLM2), rounds=3),
     smollm2(
         "accuracy/smollm2-perplexity",
-        partial(windows, model=SMOLLM2, count=10_240),
-        method="score",
-        check=checks.perplexity,
-        rounds=0,
+        partial(windows, model=SMOLLM2, count=10_240), **scoring
     ),
     t5("t5/200-sentences", partial(to_translate, beams=1), rate=(200, "texts")),
     t5("t5/200-sentences-4-beams", partial(to_translate, beams=4), rate=(200, "texts")),
@@ -137,9 +141,11 @@ _ALL = [
 WORKLOADS = {workload.name: workload for workload in _ALL}
 # Names for several patterns at once: the headline rows, and the figures that the chart sets against them.
 SETS = {
-    "table": ["bert/16x50-*", "bert/[18]x*", "bert/ragged", "minilm", "gpt2/batch-*", "gpt2/4-beams"],
+    "encoders": ["bert/16x50-*", "bert/[18]x*", "bert/ragged", "minilm"],
+    "decoders": ["gpt2/batch-*", "gpt2/first-token-512", "smollm2"],
     "chart": ["accuracy/bert-cosine", "accuracy/gpt2-perplexity"],
 }
+SETS["table"] = [*SETS["encoders"], "mpnet", *SETS["decoders"], "gpt2/4-beams", "t5/200-sentences"]
 
 
 def select(patterns: list[str], *, has_sts: bool) -> list[Workload]:

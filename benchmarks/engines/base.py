@@ -49,7 +49,7 @@ class BatchedEncoder:
 
 
 class MeanEmbedder:
-    """all-MiniLM-L6-v2's recipe around a peer's encoder: truncate, take the mean, normalise."""
+    """MiniLM's and MPNet's recipe around a peer's encoder: truncate, take the mean, normalise."""
 
     encoder_class: type
 

@@ -7,7 +7,7 @@ import ctranslate2
 import numpy as np
 
 from benchmarks.cache import converted
-from benchmarks.engines import THREADS
+from benchmarks.engines import THREADS, cpu_features
 from benchmarks.engines.base import BatchedEncoder, MeanEmbedder, Rows
 
 _SENTENCES_AT_ONCE = 64
@@ -15,6 +15,10 @@ _SENTENCES_AT_ONCE = 64
 
 def prepare(folder: Path, dtype: str) -> Path:
     return converted(f"ctranslate2-{ctranslate2.__version__}/{folder.name}-{dtype}", _convert, folder, dtype)
+
+
+def instructions() -> str:
+    return f"its choice of {' '.join(cpu_features())}"
 
 
 def _convert(folder: Path, dtype: str, path: Path) -> None:

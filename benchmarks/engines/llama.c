@@ -9,6 +9,12 @@ struct llama_model *open_model(const char *path) {
     return llama_model_load_from_file(path, params);
 }
 
+int quantize(const char *from, const char *to, enum llama_ftype type) {
+    struct llama_model_quantize_params params = llama_model_quantize_default_params();
+    params.ftype = type;
+    return llama_model_quantize(from, to, &params);
+}
+
 // A context for `rows` sequences and `tokens` in all.
 struct llama_context *open_context(struct llama_model *model, int rows, int tokens, int threads, bool encoder) {
     struct llama_context_params params = llama_context_default_params();

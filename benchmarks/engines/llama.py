@@ -1,39 +1,43 @@
-"""llama.cpp, called in this process through libllama. Int8 is Q8_0, from its own quantizer."""
+"""llama.cpp, built for this machine and called through libllama. Its own quantizer makes Q8_0 and Q4_0."""
 
 import ctypes
 import json
 import re
-import subprocess
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.cache import converted
 from benchmarks.compiling import library
-from benchmarks.engines import LLAMA, THREADS
+from benchmarks.engines import LLAMA, THREADS, is_capped
 from benchmarks.engines.base import MeanEmbedder, Rows
 
 PACK_TOKENS = 256  # the best of 128, 256 and 512 on paragraphs
 PACK_ROWS = 64
+WINDOW = 1024  # tokens for each row of a decoder
+FILE_TYPES = {"int8": 7, "int4": 2, "Q4_K_M": 15}  # from llama.h
 
-_BUILD = "-".join(next(LLAMA.glob("conda-meta/llama.cpp-*.json")).stem.split("-")[1:])
+_BUILD = next(LLAMA.glob("*.tar.gz")).name.removesuffix(".tar.gz")
+VERSIONS = {"llama.cpp": f"from {_BUILD}"}
 
-_lib = library(
-    Path(__file__).with_suffix(".c"), f"-I{LLAMA}/include", f"-L{LLAMA}/lib", f"-Wl,-rpath,{LLAMA}/lib", "-lllama"
-)
+if is_capped():  # A library of this name is loaded only once, so this one stands in for the machine's own.
+    ctypes.CDLL(str(LLAMA / "avx2/bin/libggml-cpu.so"))
+_HEADERS = [f"-I{LLAMA}/source/include", f"-I{LLAMA}/source/ggml/include"]
+_LINKING = [f"-L{LLAMA}/native/bin", f"-Wl,-rpath,{LLAMA}/native/bin", "-lllama"]
+_lib = library(Path(__file__).with_suffix(".c"), *_HEADERS, *_LINKING)
 _lib.open_model.restype = _lib.open_context.restype = ctypes.c_void_p
 _lib.forward.restype = ctypes.POINTER(ctypes.c_float)
 _lib.llama_print_system_info.restype = ctypes.c_char_p
 
-# A packaged build may use far fewer instruction sets than the processor has, so the report names them.
-_FEATURES = re.findall(r"(\w+) = 1", _lib.llama_print_system_info().decode())
-VERSIONS = {"llama.cpp": f"{_BUILD} ({' '.join(_FEATURES)})"}
+
+def instructions() -> str:
+    return " ".join(re.findall(r"(\w+) = 1", _lib.llama_print_system_info().decode()))
 
 
 def prepare(folder: Path, dtype: str) -> Path:
-    stem = f"llama.cpp-{_BUILD}/{folder.name}"
+    stem = f"{_BUILD}/{folder.name}"
     full = converted(f"{stem}-float32.gguf", _export, folder)
-    return converted(f"{stem}-int8.gguf", _quantize, full) if dtype == "int8" else full
+    return full if dtype == "float32" else converted(f"{stem}-{dtype}.gguf", _quantize, full, dtype)
 
 
 def _export(folder: Path, path: Path) -> None:
@@ -42,8 +46,9 @@ def _export(folder: Path, path: Path) -> None:
     export(folder, path)
 
 
-def _quantize(full: Path, path: Path) -> None:
-    subprocess.run([LLAMA / "bin" / "llama-quantize", full, path, "Q8_0"], check=True)
+def _quantize(full: Path, dtype: str, path: Path) -> None:
+    if _lib.quantize(bytes(full), bytes(path), FILE_TYPES[dtype]):
+        raise RuntimeError(f"llama.cpp could not quantize {full}")
 
 
 def _handle(address: int | None) -> ctypes.c_void_p:
@@ -128,8 +133,11 @@ class Generator:
             scores.append(logits[np.arange(len(logits)), row[1:]] - np.log(np.exp(logits).sum(-1)))
         return scores
 
+    def logits(self, row: list[int]) -> np.ndarray:
+        return self._context(1).forward([row]).copy()
+
     def _context(self, rows: int) -> Context:
         if rows not in self.contexts:
-            tokens = rows * self.config["n_positions"]
+            tokens = rows * WINDOW
             self.contexts[rows] = Context(self.model, rows, tokens, self.config["vocab_size"], encoder=False)
         return self.contexts[rows]

@@ -6,14 +6,18 @@ import numpy as np
 import onnxruntime
 
 from benchmarks.cache import converted
-from benchmarks.engines import THREADS
+from benchmarks.engines import THREADS, cpu_features, saturates
 from benchmarks.engines.base import BatchedEncoder, MeanEmbedder, Rows, padded
 
 
 def prepare(folder: Path, dtype: str) -> Path:
     stem = f"onnxruntime-{onnxruntime.__version__}/{folder.name}"
     fused = converted(f"{stem}-float32.onnx", _export, folder)
-    return converted(f"{stem}-int8.onnx", _quantize, fused) if dtype == "int8" else fused
+    return converted(f"{stem}-int{8 - saturates()}.onnx", _quantize, fused) if dtype == "int8" else fused
+
+
+def instructions() -> str:
+    return f"its choice of {' '.join(cpu_features())}"
 
 
 def _export(folder: Path, path: Path) -> None:
@@ -32,6 +36,7 @@ def _quantize(fused: Path, path: Path) -> None:
         # Quantizing the embeddings too would cost accuracy and gain no speed.
         op_types_to_quantize=["MatMul", "Attention"],
         per_channel=True,
+        reduce_range=saturates(),
         # Shape inference cannot see through the fused operators.
         extra_options={"DefaultTensorType": TensorProto.FLOAT},
     )

@@ -1,16 +1,38 @@
 """jaxformers, through its public runners with their defaults."""
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import jaxformers as jf
+from benchmarks.cache import converted
+from benchmarks.engines import is_capped
+from jaxformers.kernels.cpu import library
 
 Rows = list[list[int]]
 
 # The package loads its names lazily. Touching them here keeps imports out of the load time, as for peers.
 _RUNNERS = jf.Encoder, jf.Embedder, jf.Generator, jf.Classifier, jf.Reranker
+_INSTRUCTION_SET = library.select("avx2" if is_capped() else "")
+_PACKAGE = Path(jf.__file__).parent
+
+
+def instructions() -> str:
+    return _INSTRUCTION_SET or "XLA alone"
+
+
+def prepare(folder: Path, dtype: str) -> Path:
+    """Like the peers, a quantized model is converted beforehand."""
+    if not dtype.startswith("int"):
+        return folder
+    recipe = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_PACKAGE.glob("quantization/*.*"))))
+    return converted(f"jaxformers-{recipe.hexdigest()[:16]}/{folder.name}-{dtype}", _quantize, folder, dtype)
+
+
+def _quantize(folder: Path, dtype: str, path: Path) -> None:
+    jf.save(jf.load(folder, dtype=dtype), path, tokenizer=jf.load_tokenizer(folder))
 
 
 class Encoder:
@@ -51,6 +73,9 @@ class Generator:
 
     def score(self, rows: Rows) -> list[np.ndarray]:
         return [np.asarray(scores) for scores in self.runner.score(rows)]
+
+    def logits(self, row: list[int]) -> np.ndarray:
+        return np.asarray(self.runner.model(row).logits)
 
 
 class Translator:

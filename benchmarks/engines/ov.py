@@ -1,12 +1,17 @@
-"""OpenVINO, with the latency hint on every core. Int8 is NNCF's post-training quantization for transformers."""
+"""OpenVINO, with the latency hint on every core.
 
+In int8, an encoder has NNCF's post-training quantization for transformers, and a decoder its weight compression.
+"""
+
+import json
+import re
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.cache import converted
-from benchmarks.engines import THREADS
+from benchmarks.engines import THREADS, saturates
 from benchmarks.engines.base import BatchedEncoder, MeanEmbedder, Rows, padded
 
 # OpenVINO and NNCF start reporting as they are imported, and fall back to stubs without this package.
@@ -19,31 +24,34 @@ CALIBRATION = Path(__file__).parents[2] / "jaxformers" / "quantization" / "calib
 GRAPH = "model.xml"
 
 
+_INSTRUCTIONS: set[str] = set()
+
+
+def instructions() -> str:
+    return " ".join(sorted(_INSTRUCTIONS))
+
+
 def prepare(folder: Path, dtype: str) -> Path:
     stem = f"openvino-{openvino.__version__.partition('-')[0]}/{folder.name}"
-    graph = converted(f"{stem}-float32", _export, folder)
-    return converted(f"{stem}-int8", _quantize, graph, folder) if dtype == "int8" else graph
+    decodes = json.loads((folder / "config.json").read_text())["model_type"] in ("gpt2", "llama")
+    graph = converted(f"{stem}-float32", _export, folder, decodes)
+    if dtype == "float32":
+        return graph
+    if decodes:
+        return converted(f"{stem}-int8", _compress, graph)
+    return converted(f"{stem}-int{8 - saturates()}", _quantize, graph, folder)
 
 
-def _export(folder: Path, path: Path) -> None:
-    import torch
-    from transformers import BertModel
+def _export(folder: Path, decodes: bool, path: Path) -> None:
+    from benchmarks.engines import ov_export
 
-    class Traceable(torch.nn.Module):
-        """transformers' BERT, with the mask built here, since its own mask code does not survive tracing."""
+    _save(ov_export.decoder(folder) if decodes else ov_export.encoder(folder), path)
 
-        def __init__(self) -> None:
-            super().__init__()
-            self.bert = BertModel.from_pretrained(folder, add_pooling_layer=False, attn_implementation="sdpa")
 
-        def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-            x = self.bert.embeddings(input_ids, token_type_ids=torch.zeros_like(input_ids))
-            bias = (1.0 - attention_mask[:, None, None, :].float()) * -10000.0
-            return self.bert.encoder(x, attention_mask=bias).last_hidden_state
+def _compress(graph: Path, path: Path) -> None:
+    import nncf
 
-    example = torch.ones(2, 8, dtype=torch.int64)
-    shapes = [("input_ids", [-1, -1]), ("attention_mask", [-1, -1])]
-    _save(openvino.convert_model(Traceable().eval(), example_input=(example, example.clone()), input=shapes), path)
+    _save(nncf.compress_weights(openvino.Core().read_model(graph / GRAPH)), path)
 
 
 def _quantize(graph: Path, folder: Path, path: Path) -> None:
@@ -57,6 +65,8 @@ def _quantize(graph: Path, folder: Path, path: Path) -> None:
     samples = [_inputs([tokenizer.encode(line).ids], None) for line in lines]
     model = openvino.Core().read_model(graph / GRAPH)
     options = {"model_type": nncf.ModelType.TRANSFORMER, "subset_size": len(samples)}
+    if saturates():
+        options["advanced_parameters"] = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)
     _save(nncf.quantize(model, nncf.Dataset(samples), **options), path)
 
 
@@ -69,13 +79,20 @@ def _inputs(rows: Rows, pad_to: int | None) -> dict[str, np.ndarray]:
     return dict(zip(("input_ids", "attention_mask"), padded(rows, pad_to), strict=True))
 
 
+def _request(source: Path, dtype: str) -> openvino.InferRequest:
+    config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": THREADS, "ENABLE_HYPER_THREADING": True}
+    if dtype == "float32":
+        # Otherwise it computes in bfloat16 wherever the processor can, and keeps a cache of bytes.
+        config |= {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
+    compiled = openvino.Core().compile_model(source / GRAPH, "CPU", config)
+    for node in compiled.get_runtime_model().get_ops():
+        _INSTRUCTIONS.update(re.findall(r"avx\d+(?:_amx)?|acl", node.get_rt_info()["primitiveType"].astype(str)))
+    return compiled.create_infer_request()
+
+
 class Encoder(BatchedEncoder):
     def __init__(self, source: Path, folder: Path, dtype: str) -> None:
-        config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": THREADS, "ENABLE_HYPER_THREADING": True}
-        if dtype == "float32":
-            # Otherwise it computes in bfloat16 wherever the processor can. Between int8 products it may.
-            config["INFERENCE_PRECISION_HINT"] = "f32"
-        self.request = openvino.Core().compile_model(source / GRAPH, "CPU", config).create_infer_request()
+        self.request = _request(source, dtype)
 
     def forward(self, rows: Rows, pad_to: int | None) -> np.ndarray:
         return self.request.infer(_inputs(rows, pad_to), share_inputs=True)[0]
@@ -83,3 +100,22 @@ class Encoder(BatchedEncoder):
 
 class Embedder(MeanEmbedder):
     encoder_class = Encoder
+
+
+class Generator:
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        self.request = _request(source, dtype)
+        self.end = json.loads((folder / "config.json").read_text())["eos_token_id"]
+
+    def generate(self, prompts: Rows, new: int) -> Rows:
+        self.request.reset_state()
+        ids, start, steps = np.array(prompts), 0, []
+        beams = np.arange(len(ids), dtype=np.int32)
+        for _ in range(new):
+            positions = np.tile(np.arange(start, start := start + ids.shape[1]), (len(ids), 1))
+            bias = np.where(np.arange(start) > positions[:, None, :, None], np.float32(-1e30), np.float32(0))
+            logits = self.request.infer([ids, positions, bias, beams], share_inputs=True, share_outputs=True)[0][:, -1]
+            logits[:, self.end] = -np.inf
+            steps.append(logits.argmax(-1))
+            ids = steps[-1][:, None]
+        return np.transpose(steps).tolist()

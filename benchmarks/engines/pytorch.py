@@ -22,6 +22,10 @@ torch.set_num_threads(THREADS)
 torch.ones(1).cos()
 
 
+def instructions() -> str:
+    return torch.backends.cpu.get_cpu_capability()
+
+
 def options(dtype: str) -> dict[str, Any]:
     return {"dtype": getattr(torch, dtype)}
 
@@ -77,6 +81,10 @@ class Generator:
             logits = self.model(ids[None], use_cache=False).logits[0, :-1].float()
             scores.append(logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].numpy())
         return scores
+
+    @torch.inference_mode()
+    def logits(self, row: list[int]) -> np.ndarray:
+        return self.model(torch.tensor([row]), use_cache=False).logits[0].float().numpy()
 
 
 class Translator:
