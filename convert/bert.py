@@ -11,7 +11,7 @@ import jaxformers as jf
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("source", help="a Hugging Face name or a folder")
 parser.add_argument("output", help="the folder to write")
-parser.add_argument("--dtype", default="float32", help="float32, bfloat16, float16 or int8")
+parser.add_argument("--dtype", default="float32", help="float32, bfloat16, float16, int8 or int4")
 arguments = parser.parse_args()
 
 # The checkpoint's own head comes along. head=None would keep the backbone alone.

@@ -10,7 +10,7 @@ import jaxformers as jf
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("source", help="a Hugging Face name or a folder")
 parser.add_argument("output", help="the folder to write")
-parser.add_argument("--dtype", default="bfloat16", help="float32, bfloat16, float16 or int8")
+parser.add_argument("--dtype", default="bfloat16", help="float32, bfloat16, float16, int8 or int4")
 arguments = parser.parse_args()
 
 model = jf.load(arguments.source, dtype=arguments.dtype)

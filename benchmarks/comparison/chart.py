@@ -23,7 +23,7 @@ ENGINES = {
     "openvino": ("OpenVINO", "#cc79a7"),
     "llama.cpp": ("llama.cpp", "#e69f00"),
 }
-MARKERS = {"float32": "o", "bfloat16": "s", "float16": "D", "int8": "^"}
+MARKERS = {"float32": "o", "bfloat16": "s", "float16": "D", "int8": "^", "int4": "v"}
 EXACT = 1e-6  # A logarithmic axis has no zero, so smaller cosine errors are drawn here.
 
 
@@ -77,7 +77,7 @@ def draw(results: list[dict]) -> Figure:
     keys = [(label, "o", colour, colour) for name, (label, colour) in ENGINES.items() if name in drawn]
     keys += [(dtype, marker, "black", "white") for dtype, marker in MARKERS.items() if dtype in drawn]
     handles = [Line2D([], [], label=text, marker=m, color=edge, mfc=face, ls="") for text, m, edge, face in keys]
-    figure.legend(handles=handles, loc="outside lower center", ncols=8, frameon=False, handletextpad=0, columnspacing=1)
+    figure.legend(handles=handles, loc="outside lower center", ncols=9, frameon=False, handletextpad=0, columnspacing=1)
     return figure
 
 

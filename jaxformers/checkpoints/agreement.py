@@ -12,7 +12,7 @@ from jaxformers.models.model import Model
 from jaxformers.text.tokenizer import Tokenizer
 
 # For float32, on the largest error. For the others, which round every product, on the relative error.
-TOLERANCES = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.05, "int8": 0.25}
+TOLERANCES = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.05, "int8": 0.25, "int4": 0.5}
 # GPT-2 has activations near 3000, where float32 itself moves in steps of 2.4e-4.
 _LARGE = 100
 OUTPUTS = ("pooler_output", "embedding", "logits", "start_logits", "end_logits")

@@ -14,7 +14,8 @@ from safetensors.numpy import save_file
 from jaxformers.errors import CheckpointError
 from jaxformers.hub.sources import ModelFiles
 
-_DTYPE_NAMES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8"}
+DTYPE_NAMES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8"}
+_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def read_safetensors(files: ModelFiles, file: str) -> list[Tensor]:
 
     def describe(name: str) -> Tensor:
         view = opened.get_slice(name)
-        dtype = _DTYPE_NAMES.get(view.get_dtype(), view.get_dtype())
+        dtype = DTYPE_NAMES.get(view.get_dtype(), view.get_dtype())
         return Tensor(name, tuple(view.get_shape()), dtype, functools.partial(opened.get_tensor, name))
 
     return list(map(describe, opened.keys()))
@@ -56,3 +57,14 @@ def write_safetensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str
     except SafetensorError as error:
         raise OSError(f"Could not write {path.name}: {error}") from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # It comes out readable by its owner alone.
+
+
+def refuse_mismatches(source: str, **problems: list[str]) -> None:
+    """Raise one error that lists every kind of mismatch."""
+    lines = [
+        f"{len(names)} {kind}: {'; '.join(names[:_SHOWN])}" + ("; ..." if len(names) > _SHOWN else "")
+        for kind, names in problems.items()
+        if names
+    ]
+    if lines:
+        raise CheckpointError("\n  ".join([f"The tensors of {source} do not match its config.", *lines]))

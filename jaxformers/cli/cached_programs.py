@@ -12,8 +12,8 @@ import jax
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from jaxformers import __version__
-from jaxformers.cli import fingerprints
-from jaxformers.cli.cache import Cache, check, remove
+from jaxformers.cache import fingerprints
+from jaxformers.cache.folder import Cache, check, remove
 
 
 @contextlib.contextmanager

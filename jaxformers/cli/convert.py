@@ -28,7 +28,7 @@ _CALIBRATION_TEXTS = 256
 )
 @click.option("--dtype", type=DTYPE, help="The weights' type (default: float32, or as saved).")
 @click.option("--head", default="auto", show_default=True, help='A head\'s name, or "none" for the backbone alone.')
-@click.option("--calibration", metavar="FILE", help="For int8: your own texts, as plain text, CSV, TSV or JSON Lines.")
+@click.option("--calibration", metavar="FILE", help="For int8 or int4: texts, as plain text, CSV, TSV or JSON Lines.")
 @click.option("--column", multiple=True, metavar="NAME", help="The calibration file's column (default: text).")
 @click.option("--encoding", metavar="NAME", help="The calibration file's encoding (default: UTF-8).")
 @click.option("--revision", help="A branch, tag or commit on the Hub.")
@@ -51,8 +51,8 @@ def convert(
     SOURCE is a Hugging Face name, a folder (safetensors, pytorch_model.bin, flax_model.msgpack or jaxformers'
     own), or a TurboTransformers .npz file.
     """
-    if calibration is not None and dtype != "int8":
-        raise InputError("--calibration is for int8. Add --dtype int8, or leave it out.")
+    if calibration is not None and dtype not in ("int8", "int4"):
+        raise InputError("--calibration is for int8 and int4. Add one as --dtype, or leave it out.")
     if calibration is None and any(reading.values()):
         raise InputError("--column and --encoding describe the calibration file. Add --calibration FILE.")
     texts = None if calibration is None else _calibration_texts(calibration, output, reading)

@@ -43,7 +43,7 @@ def info() -> None:
 
 
 def _describe_cache() -> str:
-    from jaxformers.cli.cache import user_cache
+    from jaxformers.cache.folder import user_cache
 
     cache = user_cache()
     return f"{cache.folder} ({cache.size() / 1e6:.1f} of {cache.limit / 1e6:g} MB)" if cache else "off"

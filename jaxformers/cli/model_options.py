@@ -15,7 +15,7 @@ T = TypeVar("T")
 # Enough that a runner tokenizes one part while it computes another, and few enough that progress shows.
 _CHUNK_CHARACTERS, _CHUNK_ROWS = 600_000, 4096
 
-DTYPE = click.Choice(["float32", "bfloat16", "float16", "int8"])
+DTYPE = click.Choice(["float32", "bfloat16", "float16", "int8", "int4"])
 
 
 class ModelChoice(NamedTuple):

@@ -13,19 +13,13 @@ R = TypeVar("R", bound="Runner")
 
 
 def open_runner(kind: type[R], model: ModelChoice, **options: Any) -> R:
-    from jaxformers.cli.cache import user_cache
-    from jaxformers.cli.cached_int8 import int8_runner
-
     keep_programs(model.source, model.dtype)
-    options |= {"max_length": model.max_length}
-    if model.dtype == "int8" and (cache := user_cache()):
-        return int8_runner(kind, model.source, cache, model.revision, **options)
-    return kind(model.source, dtype=model.dtype, revision=model.revision, **options)
+    return kind(model.source, dtype=model.dtype, revision=model.revision, max_length=model.max_length, **options)
 
 
 def keep_programs(*job: object) -> None:
     """Use the cache for compiled programs until the running command ends. `job` tells its uses apart."""
-    from jaxformers.cli.cache import user_cache
+    from jaxformers.cache.folder import user_cache
     from jaxformers.cli.cached_programs import cached_programs
 
     if cache := user_cache():

@@ -24,6 +24,7 @@ from jaxformers.models.config import Config
 from jaxformers.models.forward import cache_bytes_per_token, empty_cache
 from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh
+from jaxformers.models.weights import is_quantized
 
 _FIRST_CAPACITY = 128
 _CACHE_BYTES = 2**30
@@ -165,7 +166,7 @@ class Decoding:
         lines, beams, capacity = self._search.tokens.shape
         length = int(np.asarray(self._search.prompt_lengths)[0])
         # A step sums in another order than a prompt's pass, and int8's rounding would magnify that last bit.
-        if beams == 1 and self._model.dtype != "int8":
+        if beams == 1 and not is_quantized(self._model):
             length = int(np.asarray(self._search.lengths)[0]) - 1  # The newest token has not been read.
         fits = capacity * cache_bytes_per_token(self._model) <= BUDGET_BYTES
         # A call that Ctrl-C cut short may have given its cache away.

@@ -28,7 +28,7 @@ def split_joined(qkv: Joined) -> tuple[Queries, Keys, Keys]:
     return jax.lax.collapse(qkv[:, :, :, :-2], 2, 4), qkv[:, :, :, -2], qkv[:, :, :, -1]
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "implementation"))
+@functools.partial(jax.jit, static_argnames=("scale", "coarse", "implementation"))
 def attention(
     query: Queries | Joined,
     key: Keys | Joined,
@@ -37,12 +37,14 @@ def attention(
     bias: RelativeBias | None = None,
     *,
     scale: float,
+    coarse: bool = False,
     implementation: Implementation | None = None,
 ) -> Queries:
     """Each query's average of the values that it sees, in float32. A query that sees none gives zeros.
 
     Consecutive query heads share a key head. With 16-bit operands the weights are rounded to that type too,
-    but the scores and the softmax stay in float32.
+    but the scores and the softmax stay in float32. `coarse` lets a CPU multiply in 16-bit integers, which errs by
+    about 1e-4 of the operands' lengths: far less than the quantized product that made them did.
     """
     queries, depth, dtype = query.shape[1], query.shape[-1], query.dtype.name
     fusing_pays = isinstance(queries, int) and queries >= _FEWEST_FUSED_QUERIES and depth <= DEEPEST_HEAD
@@ -59,5 +61,5 @@ def attention(
             return reference(query, key, value, mask, bias)
         return dispatch(implementation, reference, query, key, value, mask, pallas=pallas, cudnn=fused)
 
-    native = functools.partial(calls.attention, scale=scale) if query.dtype == jnp.float32 else None
+    native = functools.partial(calls.attention, scale=scale, coarse=coarse) if query.dtype == jnp.float32 else None
     return dispatch(implementation, from_parts, query, key, value, mask, bias, native=native)

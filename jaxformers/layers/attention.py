@@ -59,7 +59,7 @@ class Attention(nnx.Module):
             seen = by_heads(_remember, context.mesh, batch)((past, seen), places.slots)
 
         mask = dataclasses.replace(places.mask, causal=spec.causal, window=spec.window)
-        heads = context.tap("heads", attend_to(spec, query, seen, mask, places.bias, context, qkv))
+        heads = context.tap("heads", attend_to(spec, query, seen, mask, places.bias, context, self.qkv.is_quantized, qkv))
         return self.out(heads.reshape(batch, length, spec.heads * spec.depth), context.at("out")), seen
 
 
@@ -70,6 +70,7 @@ def attend_to(
     mask: Mask,
     bias: Array | None,
     context: Context,
+    coarse: bool,
     qkv: Array | None = None,
 ) -> Array:
     """Each head's result. `qkv` is the one product, if any, that the queries and the new keys came from."""
@@ -95,7 +96,7 @@ def attend_to(
             value = qkv
 
     def fused(operands: tuple[Array, Array, Array], mask: Mask, bias: Array | None) -> Array:
-        return attention(*operands, mask, bias, scale=scale, implementation=context.implementation)
+        return attention(*operands, mask, bias, scale=scale, coarse=coarse, implementation=context.implementation)
 
     return by_heads(fused, context.mesh, lines, tables=1)((query, key, value), mask, bias)
 

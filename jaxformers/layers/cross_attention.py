@@ -42,5 +42,5 @@ class CrossAttention(nnx.Module):
         spec, (batch, length, _) = self.spec, x.shape
         query = self.q(x, context.at("q")).astype(context.compute_type)
         query = context.tap("query", query.reshape(batch, length, spec.heads, spec.depth))
-        heads = context.tap("heads", attend_to(spec, query, source, mask, None, context))
+        heads = context.tap("heads", attend_to(spec, query, source, mask, None, context, self.q.is_quantized))
         return self.out(heads.reshape(batch, length, spec.heads * spec.depth), context.at("out"))

@@ -9,6 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxformers.kernels.activations import ACTIVATIONS
+from jaxformers.kernels.matrices import Matrix
 from jaxformers.kernels.norm import layer_norm
 from jaxformers.layers.context import Context, Hook
 from jaxformers.layers.sharding import Side, by_lines, look_up, product, within_heads
@@ -37,6 +38,10 @@ class Linear(nnx.Module):
         self.weight = placeholder(outputs, inputs)
         self.bias = placeholder(outputs) if bias else None
         self.activation, self.sides = activation, sides
+
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.weight.get_value(), Matrix)
 
     def __call__(
         self, x: Float[Array, "*rows inputs"], context: Context, before_activation: Hook | None = None

@@ -15,8 +15,10 @@ from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from jaxformers.errors import InputError, check_integer
 from jaxformers.kernels.backends import Implementation
+from jaxformers.kernels.matrices.int4 import Int4Matrix
 from jaxformers.layers.cache import Cache
 from jaxformers.layers.context import Hook
+from jaxformers.layers.linear import Linear
 from jaxformers.layers.stack import Stack
 from jaxformers.models.config import Config
 from jaxformers.models.forward import empty_cache, last_stack, run
@@ -83,8 +85,12 @@ class Model(nnx.Module):
 
     @property
     def dtype(self) -> str:
-        """The type of the weight matrices."""
-        return str(self.backbone.words.weight.get_value().dtype)
+        """The type of the weight matrices. An int4 model keeps some of them in int8."""
+        dtype = str(self.backbone.words.weight.get_value().dtype)
+        products = (module for _, module in nnx.iter_modules(self) if isinstance(module, Linear))
+        if dtype == "int8" and any(isinstance(product.weight.get_value(), Int4Matrix) for product in products):
+            return "int4"
+        return dtype
 
     def __repr__(self) -> str:
         return summarize(self)

@@ -11,12 +11,14 @@ from flax import nnx
 
 from jaxformers.errors import CheckpointError, InputError
 from jaxformers.kernels.checks import is_traced
+from jaxformers.kernels.matrices import Matrix
 from jaxformers.layers.context import module_name
 from jaxformers.models.config import Config
 from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
 
-DTYPES = ("float32", "bfloat16", "float16", "int8")
+QUANTIZED = ("int8", "int4")
+DTYPES = ("float32", "bfloat16", "float16", *QUANTIZED)
 _FLOAT16_OVERFLOW = 65520  # The least number that rounds to infinity.
 
 
@@ -53,6 +55,10 @@ def with_weights(model: Model, values: Mapping[str, Any]) -> Model:
     return model
 
 
+def is_quantized(model: Model) -> bool:
+    return isinstance(model.backbone.words.weight.get_value(), Matrix)
+
+
 def check_model(model: Any) -> None:
     if not isinstance(model, Model):
         raise InputError(f"Expected a model from jf.load, not {type(model).__name__}.")
@@ -65,7 +71,7 @@ def check_key(key: Any) -> None:
 
 def storage_dtype(weight: Any, dtype: str) -> np.dtype:
     """Matrices take a float model's type. Biases and norms are too small to be worth rounding."""
-    return jnp.dtype(dtype if len(weight.shape) == 2 and dtype != "int8" else "float32")
+    return jnp.dtype(dtype if len(weight.shape) == 2 and dtype not in QUANTIZED else "float32")
 
 
 def in_storage_dtype(path: str, weight: Any, dtype: str) -> Any:

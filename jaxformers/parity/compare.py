@@ -8,6 +8,7 @@ from jaxformers.checkpoints.reading.loading import load, with_dtype
 from jaxformers.errors import InputError, check_number
 from jaxformers.hub.sources import Source, open_source
 from jaxformers.models.model import Model, encoder_of
+from jaxformers.models.weights import QUANTIZED
 from jaxformers.parity.reference import Reference, by_layer, check_reference
 from jaxformers.parity.report import ParityReport
 from jaxformers.text.loading import has_tokenizer, tokenizer_from
@@ -43,7 +44,7 @@ def check_parity(
         raise InputError("PyTorch needs files to read. Give the checkpoint's name or folder as reference=.")
     check_reference(folders[-1])
     tokenizer = tokenizer or next((tokenizer_from(files) for files in folders if has_tokenizer(files)), None)
-    model = source if isinstance(source, Model) else load(source, dtype=None if dtype == "int8" else dtype)
+    model = source if isinstance(source, Model) else load(source, dtype=None if dtype in QUANTIZED else dtype)
     model = with_dtype(model, dtype, lambda: tokenizer)
 
     rows = trial_rows(model, tokenizer, texts)

@@ -8,19 +8,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from jaxformers.batching.packing import Packed, pack
 from jaxformers.batching.rows import Rows, make_rows
 from jaxformers.errors import InputError
-from jaxformers.kernels.backends import Implementation
 from jaxformers.layers.block import Block, Hidden
-from jaxformers.layers.context import Context, Hook
+from jaxformers.layers.context import Hook
 from jaxformers.layers.tokens import Places
 from jaxformers.models.config import Config
-from jaxformers.models.forward import last_stack, word_logits
+from jaxformers.models.forward import word_logits
 from jaxformers.models.model import Model
+from jaxformers.quantization.flows import Flow, batches_of, begin, begin_decoder, shell_of, through
 from jaxformers.text.tokenizer import Tokenizer, codec_of
 
 
@@ -78,35 +76,22 @@ def added(first: Any, second: Any) -> Any:
     return jax.tree.map(lambda a, b: np.add(a, b, dtype=np.float64), first, second)
 
 
-class _Flow(NamedTuple):
-    """One batch, between two blocks."""
-
-    x: Hidden
-    places: Places
-    encoded: Hidden | None = None
-
-
 class Calibration:
-    """The rows on their way through a model, a block at a time, so that only one block need be in memory.
+    """Only the block that is being measured need be in memory."""
 
-    `shell` is the model without its blocks.
-    """
-
-    def __init__(self, shell: Model, rows: Rows) -> None:
-        self._shell = shell
-        self._packed = [batch.packed for batch in pack(rows, shell.config.max_length, full_lines_only=True)]
-        self._batches = [_begin(shell, packed) for packed in self._packed]
+    def __init__(self, model: Model, rows: Rows) -> None:
+        self._shell, self._packed = shell_of(model), batches_of(rows, model)
+        self._batches = [begin(self._shell, packed) for packed in self._packed]
 
     def begin_decoder(self) -> None:
-        """Each text is its own target."""
         pairs = zip(self._packed, self._batches, strict=True)
-        self._batches = [_begin_decoder(self._shell, packed, flow.x) for packed, flow in pairs]
+        self._batches = [begin_decoder(self._shell, packed, flow.x) for packed, flow in pairs]
 
     def run_block(self, block: Block, points: tuple[str, ...]) -> dict[str, Channels]:
         """Go on through `block`, and give the statistics of its named activations."""
         measures = []
         for index, flow in enumerate(self._batches):
-            x, measured = _run_block(block, flow, points, self._shell.implementation, self._shell.mesh)
+            x, measured = _run_block(self._shell, block, flow, points)
             self._batches[index] = flow._replace(x=x)
             measures.append(jax.device_get(measured))
         return functools.reduce(added, measures)
@@ -116,40 +101,14 @@ class Calibration:
         return functools.reduce(added, [jax.device_get(_run_head(self._shell, flow)) for flow in self._batches])
 
 
-@jax.jit
-def _begin(shell: Model, packed: Packed) -> _Flow:
-    context, tokens = Context(shell.implementation, shell.mesh), packed.tokens()
-    stack = shell.backbone
-    return _Flow(stack.embed(tokens, stack.words, context), stack.places(tokens, None, context))
-
-
-@jax.jit
-def _begin_decoder(shell: Model, packed: Packed, last_output: Hidden) -> _Flow:
-    context, (_, stack) = Context(shell.implementation, shell.mesh), last_stack(shell)
-    tokens = packed.tokens().shifted(shell.config.decoder_start_token_id or 0)
-    places = stack.places(tokens, None, context)._replace(source_mask=tokens.source_mask(tokens.rows, cached=False))
-    return _Flow(
-        stack.embed(tokens, shell.backbone.words, context), places, shell.backbone.finish(last_output, context)
-    )
-
-
-@functools.partial(jax.jit, static_argnames=("points", "implementation", "mesh"))
-def _run_block(
-    block: Block,
-    flow: _Flow,
-    points: tuple[str, ...],
-    implementation: Implementation | None,
-    mesh: Mesh | None,
-) -> tuple[Hidden, dict[str, Channels]]:
+@functools.partial(jax.jit, static_argnames="points")
+def _run_block(shell: Model, block: Block, flow: Flow, points: tuple[str, ...]) -> tuple[Hidden, dict[str, Channels]]:
     hooks, measured = _recorders(points, flow.places)
-    context, source = Context(implementation, mesh, hooks=hooks), None
-    if block.cross_attention is not None and flow.encoded is not None:
-        source = block.cross_attention.read(flow.encoded, context.at("cross_attention"))
-    return block(flow.x, flow.places, None, context, source)[0], measured
+    return through(shell, block, flow, hooks), measured
 
 
 @jax.jit
-def _run_head(shell: Model, flow: _Flow) -> Channels:
+def _run_head(shell: Model, flow: Flow) -> Channels:
     hooks, measured = _recorders(("head.features",), flow.places)
     word_logits(shell, flow.x, finished=False, hooks=hooks)
     return measured["head.features"]

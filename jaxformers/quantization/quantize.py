@@ -11,26 +11,29 @@ import numpy as np
 from flax import nnx
 
 from jaxformers.batching.rows import Rows
-from jaxformers.errors import InputError
+from jaxformers.errors import InputError, check_choice
 from jaxformers.kernels.cpu.library import why_unavailable
-from jaxformers.kernels.matrices.int8 import Int8Matrix, by_panels, to_int8
+from jaxformers.kernels.matrices.int8 import Int8Matrix, to_int8
+from jaxformers.kernels.matrices.quantized import by_rows
 from jaxformers.layers.stack import Stack
-from jaxformers.models.forward import stacks
 from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
 from jaxformers.models.placement import on_mesh, own_mesh, placer, with_mesh
-from jaxformers.models.weights import Unread, copy_model, named_weights
+from jaxformers.models.weights import QUANTIZED, Unread, copy_model, is_quantized, named_weights
 from jaxformers.quantization.calibration import Calibration, Channels, added, calibration_rows
+from jaxformers.quantization.flows import matrices_of
+from jaxformers.quantization.narrowing import narrowed
 from jaxformers.text.tokenizer import Tokenizer
 
 
-def quantize(model: Model, calibration: Iterable[Any] | None = None, *, tokenizer: Tokenizer | None = None) -> Model:
-    """An int8 copy of `model`, with the same forward pass.
+def quantize(model: Model, calibration: Iterable[Any] | None = None, *, tokenizer: Tokenizer | None = None, dtype: str = "int8") -> Model:
+    """A quantized copy of `model`, with the same forward pass.
 
     Args:
         calibration: Texts, or batches of ids, like those that the model will see; a thousand or two tokens
             are enough. The default is a short, varied text that comes with the package.
         tokenizer: Needed for texts, the default included.
+        dtype: "int8", or "int4", which is meant for decoders and takes about a minute for 100 million weights.
 
     >>> name = "sentence-transformers/all-MiniLM-L6-v2"
     >>> jf.quantize(jf.load(name), tokenizer=jf.load_tokenizer(name)).dtype
@@ -38,16 +41,23 @@ def quantize(model: Model, calibration: Iterable[Any] | None = None, *, tokenize
     """
     if not isinstance(model, Model):
         raise InputError(f"quantize takes a model from jf.load, not {type(model).__name__}.")
-    if model.dtype == "int8":
-        raise InputError("This model is int8 already. To calibrate anew, start from its float weights.")
-    rows = calibration_rows(calibration, tokenizer, model.config)
-    with own_mesh(placed := with_mesh(model)):
-        quantized = _quantize(placed, rows)
+    check_choice("dtype", dtype, QUANTIZED)
+    if model.dtype in (dtype, "int4"):
+        raise InputError(f"This model is {model.dtype} already. To calibrate anew, start from its float weights.")
+    return quantize_on(model, calibration_rows(calibration, tokenizer, model.config), dtype)
+
+
+def quantize_on(model: Model, rows: Rows, dtype: str) -> Model:
+    with own_mesh(quantized := with_mesh(model)):
+        if not is_quantized(quantized):
+            quantized = _to_int8(quantized, rows)
+        if dtype == "int4":
+            quantized = narrowed(quantized, rows)
     warn_if_slow()
     return on_mesh(quantized, model.mesh)
 
 
-def _quantize(model: Model, rows: Rows) -> Model:
+def _to_int8(model: Model, rows: Rows) -> Model:
     model = copy_model(model)
     matrices, place = quantized_weights(model), placer(model)
 
@@ -57,10 +67,7 @@ def _quantize(model: Model, rows: Rows) -> Model:
         return matrices[path]
 
     tables = {path: read(path) for path in matrices if ".blocks." not in path}
-    shell = copy_model(model)
-    for stack in stacks(shell).values():
-        stack.blocks = nnx.List([])
-    calibration = Calibration(shell, rows)
+    calibration = Calibration(model, rows)
     _quantize_blocks("backbone", model.backbone, calibration, read)
     if model.decoder is not None:
         calibration.begin_decoder()
@@ -84,7 +91,7 @@ def _quantize_blocks(name: str, stack: Stack, calibration: Calibration, read: Ca
     for step, index in enumerate(schedule):
         block = stack.blocks[index]
         matrices = {
-            path.removesuffix("weight") + "input": read(f"{name}.blocks.{index}.{path}") for path in _matrices(block)
+            path.removesuffix("weight") + "input": read(f"{name}.blocks.{index}.{path}") for path in matrices_of(block)
         }
         measured = calibration.run_block(block, tuple(matrices))
         totals[index] = added(totals[index], measured) if index in totals else measured
@@ -100,12 +107,7 @@ def quantized_weights(model: Model) -> dict[str, nnx.Param]:
     depends on them directly.
     """
     tables = ("backbone.words.weight", "head.decoder.weight")
-    return {path: weight for path, weight in _matrices(model).items() if ".blocks." in path or path in tables}
-
-
-def _matrices(module: nnx.Module) -> dict[str, nnx.Param]:
-    weights = named_weights(module).items()
-    return {path: weight for path, weight in weights if path.endswith(".weight") and len(weight.get_value().shape) == 2}
+    return {path: weight for path, weight in matrices_of(model).items() if ".blocks." in path or path in tables}
 
 
 def _calibrated(weight: jax.Array, channels: Channels | None, name: str) -> Int8Matrix:
@@ -123,7 +125,7 @@ def _calibrated(weight: jax.Array, channels: Channels | None, name: str) -> Int8
 
 @jax.jit
 def _column_sizes(weight: jax.Array) -> jax.Array:
-    return jnp.sqrt(by_panels(lambda rows: jnp.square(rows).sum(0), weight).sum(0) / len(weight))
+    return jnp.sqrt(by_rows(lambda rows: jnp.square(rows).sum(0), weight).sum(0) / len(weight))
 
 
 def _floored(sizes: np.ndarray, share_of_median: float) -> np.ndarray:

@@ -65,19 +65,19 @@ class Runner:
         if isinstance(source_or_model, Model):
             if revision is not None:
                 raise InputError(f"revision={revision!r} is for Hub names, but this model is loaded already.")
-            model, name = source_or_model, "This model"
+            model, name, checkpoint = source_or_model, "This model", None
         else:
             self._source, name = source_or_model, str(source_or_model)
             dtype, checkpoint = dtype_name(dtype), open_checkpoint(open_source(source_or_model, revision))
             bare = None if checkpoint.config.decoder_start_token_id is None else "encoder"
-            # int8 is calibrated further down, with the runner's tokenizer.
+            # Calibration comes further down, with the runner's tokenizer.
             model = read_model(checkpoint, bare if self._head is None else "auto", dtype, mesh=mesh)
         model = self._adapted(model)
         self._check_head(model, name)
         if max_length is not None:
             max_length = check_integer("max_length", max_length, 1, model.config.max_length)
         self._max_length = max_length
-        model = with_dtype(model, dtype, lambda: self.tokenizer)
+        model = with_dtype(model, dtype, lambda: self.tokenizer, checkpoint)
         self._model = self._whole_model = with_mesh(model, mesh)
         if max_length is not None and self._cuts_nothing:
             self._model = copy_model(self._model)

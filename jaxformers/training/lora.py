@@ -16,7 +16,15 @@ from jaxformers.layers.lora import LoraLinear, has_lora
 from jaxformers.models.model import Model
 from jaxformers.models.patterns import matching
 from jaxformers.models.placement import on_mesh
-from jaxformers.models.weights import check_key, check_model, copy_model, in_storage_dtype, named_weights, with_weights
+from jaxformers.models.weights import (
+    check_key,
+    check_model,
+    copy_model,
+    in_storage_dtype,
+    is_quantized,
+    named_weights,
+    with_weights,
+)
 from jaxformers.records.atomic import check_file_target
 from jaxformers.training.step import trainable
 from jaxformers.training.storage import read_tensors, write_tensors
@@ -54,9 +62,9 @@ def add_lora(
 def merge_lora(model: Model) -> Model:
     """A plain model with the adapters added into its matrices, ready to save or export."""
     _check_adapted(model)
-    if model.dtype == "int8":
+    if is_quantized(model):
         raise InputError(
-            "LoRA cannot be merged into int8 weights. Use save_lora, then load_lora on the float model, "
+            f"LoRA cannot be merged into {model.dtype} weights. Use save_lora, then load_lora on the float model, "
             "then merge_lora and jf.quantize."
         )
     model = copy_model(model)

@@ -16,7 +16,7 @@ from jaxformers.layers.lora import has_lora
 from jaxformers.models.forward import stacks
 from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
-from jaxformers.models.weights import check_model, named_weights, with_weights
+from jaxformers.models.weights import check_model, is_quantized, named_weights, with_weights
 
 Weights = dict[str, Array]
 Loss = Callable[[Model, Any, Any], Float[Array, ""]]
@@ -33,8 +33,8 @@ def trainable(model: Model) -> Weights:
     if has_lora(model):
         has_task = model.head_name in _TASK_HEADS
         weights = {k: v for k, v in weights.items() if ".lora_" in k or (has_task and k.startswith("head."))}
-    elif model.dtype == "int8":
-        raise InputError("An int8 model's weights are integers, and cannot be trained. Use jf.training.add_lora.")
+    elif is_quantized(model):
+        raise InputError(f"An {model.dtype} model's weights are integers, and cannot be trained. Use jf.training.add_lora.")
     return {path: weight.get_value().astype(jnp.float32) for path, weight in weights.items()}
 
 
@@ -116,7 +116,7 @@ def _round_matrices(model: Model, dtype: str) -> None:
         products += ("backbone.words." if model.head.decoder is None else "head.decoder.",)
     for path, weight in named_weights(model).items():
         value = weight.get_value()
-        if path.startswith(products) and path.endswith(".weight") and model.dtype != "int8" and value.ndim == 2:
+        if path.startswith(products) and path.endswith(".weight") and not is_quantized(model) and value.ndim == 2:
             weight.set_value(value.astype(dtype))
 
 

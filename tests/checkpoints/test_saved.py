@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import chex
+import jax
 import numpy as np
 import pytest
 
@@ -16,8 +17,9 @@ import jaxformers as jf
 from tests.tiny import assert_close
 
 RELEASED = sorted((Path(__file__).parents[1] / "fixtures").glob("saved-v*"))
-INT8, FLOAT32 = RELEASED[0] / "int8", RELEASED[0] / "float32"
-TOLERANCES = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.05, "int8": 0.1}
+FOLDERS = {f"{folder.parent.name}-{folder.name}": folder for release in RELEASED for folder in release.glob("*/")}
+INT8, FLOAT32, INT4 = (FOLDERS[name] for name in ("saved-v1-int8", "saved-v1-float32", "saved-v2-int4"))
+TOLERANCES = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.05, "int8": 0.1, "int4": 0.5}
 
 
 def contents(folder):
@@ -25,10 +27,10 @@ def contents(folder):
 
 
 @pytest.mark.filterwarnings("ignore:.*cut to the model's limit")
-@pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("release", RELEASED, ids=lambda path: path.name)
-def test_released_folders_open_and_give_pytorchs_answers(release, dtype):
-    expected, folder = json.loads((release / "pytorch.json").read_text()), release / dtype
+@pytest.mark.parametrize("name", sorted(FOLDERS))
+def test_released_folders_open_and_give_pytorchs_answers(name):
+    folder = FOLDERS[name]
+    expected, dtype = json.loads(folder.with_name("pytorch.json").read_text()), folder.name
     model = jf.load(folder)
     if model.head_name == "embedding":
         values = jf.Embedder(folder).embed(expected["text"])
@@ -38,27 +40,46 @@ def test_released_folders_open_and_give_pytorchs_answers(release, dtype):
     assert_close(values, expected[dtype], TOLERANCES[dtype])
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES)
-def test_a_round_trip_is_exact(dtype, tmp_path):
-    source = RELEASED[-1] / dtype
+@pytest.mark.parametrize("name", sorted(FOLDERS))
+def test_a_round_trip_is_exact_and_keeps_the_format_version(name, tmp_path):
+    source = FOLDERS[name]
     model = jf.load(source)
     jf.save(model, tmp_path / "new" / "model", tokenizer=jf.load_tokenizer(source))
     again = jf.load(tmp_path / "new" / "model")
     chex.assert_trees_all_equal(again, model, strict=True)
     assert np.array_equal(again([[5, 6, 7]]).last_hidden_state, model([[5, 6, 7]]).last_hidden_state)
     assert contents(tmp_path / "new" / "model").keys() == contents(source).keys()
+    version = json.loads((tmp_path / "new" / "model" / "jaxformers.json").read_text())["format_version"]
+    assert name.startswith(f"saved-v{version}-")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize("source", [INT8, INT4], ids=["int8", "int4"])
+def test_quantized_matrices_are_the_files_own_pages(source, tmp_path):
+    jf.save(jf.load(source), tmp_path / "model")
+    model = jf.load(tmp_path / "model")
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(tmp_path) in line]
+    spans = [range(*(int(edge, 16) for edge in line.split()[0].split("-"))) for line in lines]
+    addresses = [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(model) if leaf.dtype == np.uint8]
+    assert len(addresses) == 9 and all(any(address in span for span in spans) for address in addresses)
+
+    before = model([[5, 6, 7]]).logits
+    jf.save(jf.load(FLOAT32), tmp_path / "model", overwrite=True)
+    assert np.array_equal(model([[5, 6, 7]]).logits, before)
 
 
 def test_a_saved_folder_takes_another_dtype_or_no_head():
     assert jf.load(FLOAT32, dtype="int8").dtype == "int8" and jf.load(INT8, head=None).head is None
     with pytest.raises(ValueError, match="int8 model cannot become float32"):
         jf.load(INT8, dtype="float32")
+    with pytest.raises(ValueError, match="int4 model cannot become int8"):
+        jf.load(INT4, dtype="int8")
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format version 2.*up to 1"),
+        ({"format_version": 3}, "format version 3.*up to 2"),
         ({"block_size": 64}, "block_size=64"),
         ({"head": "x"}, "'x'"),
     ],
@@ -95,7 +116,7 @@ for step in itertools.count():
             lines = itertools.count()
             def trace(frame, event, argument):
                 code = frame.f_code
-                if code.co_filename.endswith(("atomic.py", "tensors.py")) or code.co_name == "write_json":
+                if code.co_filename.endswith(("atomic.py", "quantized_files.py")) or code.co_name == "write_json":
                     if code.co_name != "<dictcomp>" and next(lines) == step:
                         os.kill(os.getpid(), signal.SIGKILL)
                     return trace

@@ -12,10 +12,12 @@ from jaxformers.kernels.attention import attention
 from jaxformers.kernels.cpu import library
 from jaxformers.kernels.linear import linear
 from jaxformers.kernels.mask import Mask
+from jaxformers.kernels.matrices.int4 import Int4Matrix
 from jaxformers.kernels.matrices.int8 import to_int8
 from jaxformers.kernels.norm import layer_norm
 
 ACTIVATIONS = ("identity", "relu", "gelu", "gelu_tanh")
+QUANTIZED = ("int8", "int4")
 needs_native = pytest.mark.skipif(bool(library.why_unavailable()), reason="the native kernels are not built")
 each_back_end = pytest.mark.parametrize("implementation", ["xla", pytest.param("native", marks=needs_native)])
 
@@ -25,6 +27,10 @@ class Case(NamedTuple):
     operands: tuple
     options: dict
 
+    @property
+    def is_coarse(self):
+        return self.options.get("coarse", False)
+
     def run(self, implementation):
         return np.asarray(self.kernel(*self.operands, **self.options, implementation=implementation))
 
@@ -33,12 +39,16 @@ def normal(rng, *shape):
     return rng.normal(size=shape).astype(np.float32)
 
 
-def int8_case(rng, rows, inputs, outputs, activation, extreme=False):
+def quantized_case(rng, rows, inputs, outputs, activation, dtype, extreme=False):
     # Small integers and powers of two keep the rotation exact, so that no last bit can flip a rounding.
     x = rng.integers(-500, 500, (rows, inputs)).astype(np.float32) / 64
     center = rng.integers(-8, 8, inputs).astype(np.float32)
     gain = 2.0 ** rng.integers(-2, 3, inputs).astype(np.float32)
     matrix = to_int8(normal(rng, outputs, inputs) / inputs**0.5, center, gain)
+    if dtype == "int4":
+        layout = Int4Matrix.layout(outputs, inputs)
+        values = rng.integers(0, 256, layout["values"].shape, np.uint8)
+        matrix = Int4Matrix(values, matrix.scales.astype(jnp.bfloat16), center, gain, matrix.offset)
     if extreme:
         # One spike rotates to 127 in every place, and meets weights at either end of their range.
         x = np.tile(center, (rows, 1))
@@ -144,10 +154,12 @@ def all_cases():
     rng = np.random.default_rng(0)
     sizes = [(1, 1, 1), (1, 768, 130), (2, 127, 63), (7, 129, 65), (129, 3100, 70), (33, 385, 129), (50, 17, 1)]
     sizes += [tuple(rng.integers(1, (40, 400, 200)).tolist()) for _ in range(4)]
-    cases = {"int8-extreme": int8_case(rng, 5, 256, 64, "identity", extreme=True)}
+    cases = {f"{dtype}-extreme": quantized_case(rng, 25, 256, 64, "identity", dtype, extreme=True) for dtype in QUANTIZED}
+    # A last half block, and enough rows that each thread has its own.
+    cases |= {f"{dtype}-bands": quantized_case(rng, 300, 192, 130, "relu", dtype) for dtype in QUANTIZED}
     for index, size in enumerate(sizes):
         activation, dtype = ACTIVATIONS[index % 4], ("float32", "bfloat16", "float16")[index % 3]
-        cases[f"int8-{size}"] = int8_case(rng, *size, activation)
+        cases |= {f"{kind}-{size}": quantized_case(rng, *size, activation, kind) for kind in QUANTIZED}
         cases[f"{dtype}-{size}"] = float_case(rng, *size, activation, dtype)
     for size in [(1, 1, 1, 1), (1, 129, 12, 64), (2, 50, 3, 7), (9, 31, 2, 80), (127, 127, 3, 20), (129, 129, 4, 32)]:
         cases[f"attention-{size}"] = attention_case(rng, *size)
@@ -171,12 +183,17 @@ def all_cases():
     for index, lengths in enumerate([(1,), (3,), (43, 5, 1, 7, 16, 17, 33, 2), (65, 32, 9, 9, 48)]):
         group = (2, 1, 3, 1)[index]
         cases[f"joined-{lengths}"] = joined_case(rng, lengths, 32 - index, group, causal=index > 2, cached=index % 2)
+    for name, case in list(cases.items()):
+        if case.kernel is attention and case.operands[0].shape[1] > 2:
+            cases[f"coarse-{name}"] = case._replace(options=case.options | {"coarse": True})
     for size in [(1, 1), (2, 127), (129, 769)]:
         cases[f"norm-{size}"] = norm_case(rng, *size)
     cases["rms-norm"] = norm_case(rng, 3, 77, centres=False)
     return {name: (case, case.run("xla")) for name, case in cases.items()}
 
 
-def assert_matches(actual, expected, name):
-    scale = np.abs(expected).max()
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=5e-6 * max(scale, 1), err_msg=name, equal_nan=False)
+def assert_matches(actual, expected, name, case):
+    # In coarse attention, each of a chunk's 128 weights is rounded to a 32,000th of their sum: 1e-4 together.
+    # Five such deviations cover every element here.
+    scale, share = np.abs(expected).max(), 5e-4 if case.is_coarse else 5e-6
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=share * max(scale, 1), err_msg=name, equal_nan=False)

@@ -45,7 +45,7 @@ int main(int count, char** arguments) {
   const OneThread workers;
   const Kernels& kernels = INSTRUCTION_SET;
   if (kernel == "attention") {
-    // batch, queries, keys, heads, kv_heads, depth, scale, causal, window, then whether each operand is joined
+    // batch, queries, keys, heads, kv_heads, depth, scale, causal, window, then whether each operand is joined, then coarse
     const int64_t group = size(3) / size(4), depth = size(5);
     auto heads = [&](int index, int64_t start, int64_t parts) {
       return size(9 + index) ? Heads{floats(index) + start * depth, (group + 2) * depth} : Heads{floats(index), parts * depth};
@@ -53,12 +53,14 @@ int main(int count, char** arguments) {
     auto ints = [&](int index) { return reinterpret_cast<const int32_t*>(files[index].data()); };
     const Mask mask{ints(3), ints(4), ints(5), ints(6), ints(7), n[7] != 0, int32_t(n[8])};
     kernels.attention({size(0), size(1), size(2), size(3), size(4), depth, heads(0, 0, group), heads(1, group, 1),
-                       heads(2, group + 1, 1), mask, floats(8), int64_t(files[8].size() / sizeof(float)) / size(3) / 2, float(n[6]), out.data()}, workers);
+                       heads(2, group + 1, 1), mask, floats(8), int64_t(files[8].size() / sizeof(float)) / size(3) / 2, float(n[6]), n[12] != 0, out.data()}, workers);
   } else if (kernel == "layer_norm") {
     kernels.layer_norm({size(0), size(1), floats(0), floats(3), floats(1), floats(2), float(n[2]), n[3] != 0, out.data()}, workers);
   } else {
     const Product p{size(0), size(1), size(2), floats(0), floats(files.size() - 1), Activation(size(3)), out.data()};
-    if (kernel == "int8") kernels.int8_product(p, {files[1].data(), floats(2), floats(3), floats(4), floats(5)}, workers);
+    auto smoothing = [&] { return Smoothing{floats(3), floats(4), floats(5)}; };
+    if (kernel == "int8") kernels.int8_product(p, {files[1].data(), floats(2), smoothing()}, workers);
+    else if (kernel == "int4") kernels.int4_product(p, {files[1].data(), (const uint16_t*)floats(2), smoothing()}, workers);
     else kernels.float_product(p, files[1].data(), FloatType(size(4)), workers);
   }
   std::fwrite(out.data(), sizeof(float), out.size(), stdout);

@@ -33,13 +33,13 @@ def test_with_a_compiler_the_install_built_the_kernels():
     assert library.why_unavailable() is None
 
 
-@pytest.mark.parametrize("instruction_set", ["avx512_vnni", "avx2", "arm_dotprod"])
+@pytest.mark.parametrize("instruction_set", ["avx512_vnni", "avx_vnni", "avx2", "arm_dotprod"])
 def test_each_instruction_set_matches_the_reference(instruction_set):
     if not library.select(instruction_set):
         pytest.skip(f"this CPU or build lacks {instruction_set}")
     try:
         for name, (case, expected) in all_cases().items():
-            assert_matches(case.run("native"), expected, name)
+            assert_matches(case.run("native"), expected, name, case)
     finally:
         library.select()
 
@@ -128,12 +128,14 @@ def _valid_calls():
         return np.zeros(shape, dtype)
 
     int8 = [zeros(1, 1, 32, 64, 4, dtype=np.uint8), zeros(1, 1, 64), zeros(8), zeros(8), zeros(4)]
+    int4 = [zeros(1, 1, 8, 64, 4, dtype=np.uint8), zeros(1, 1, 64, dtype=jax.numpy.bfloat16), *int8[2:]]
     product, heads = {"activation": np.int32(0)}, [zeros(1, 2, 2, 3 * 4), *[zeros(1, 4, 2, 4)] * 2]
     mask = [zeros(*shape, dtype=np.int32) for shape in [(1, 2), (1, 2), (1, 4), (1, 4), (1, 2, 2)]]
-    masking = {"causal": np.bool_(True), "window": np.int32(0), "scale": np.float32(1)}
+    masking = {"causal": np.bool_(True), "window": np.int32(0), "scale": np.float32(1), "coarse": np.bool_(False)}
     norming = {"epsilon": np.float32(1), "centres": np.bool_(True)}
     return [
         ("int8_product", (2, 4), [zeros(2, 8), zeros(4), *int8], product),
+        ("int4_product", (2, 4), [zeros(2, 8), zeros(4), *int4], product),
         ("float_product", (2, 4), [zeros(2, 8), zeros(4), zeros(4, 8)], product),
         ("attention", (1, 2, 2, 4), [*heads, *mask, zeros(2, 5)], masking),
         ("layer_norm", (2, 8), [zeros(2, 8), zeros(2, 8), zeros(8), zeros(8)], norming),

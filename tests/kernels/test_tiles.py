@@ -33,12 +33,12 @@ def describe(case, expected):
     if case.kernel is attention:
         mask, joined = case.operands[3], [int(operand.ndim == 5) for operand in case.operands[:3]]
         sizes = [*first.shape[:2], second.shape[1], expected.shape[2], second.shape[2], first.shape[-1]]
-        return "attention", [*sizes, case.options["scale"], int(mask.causal), mask.window or 0, *joined]
+        return "attention", [*sizes, case.options["scale"], int(mask.causal), mask.window or 0, *joined, int(case.is_coarse)]
     if case.kernel is layer_norm:
         return "layer_norm", [*first.shape, case.options["epsilon"], int(case.options["centres"])]
     numbers = [*first.shape, second.shape[0], ACTIVATIONS.index(case.options["activation"])]
-    if second.dtype == "int8":
-        return "int8", numbers
+    if str(second.dtype) in ("int8", "int4"):
+        return second.dtype, numbers
     return "float", [*numbers, ("float32", "bfloat16", "float16").index(str(second.dtype))]
 
 
@@ -53,17 +53,19 @@ def check_all_cases(command, folder):
             [*command, kernel, *map(str, [expected.size, *numbers]), "--", *files], capture_output=True
         )
         assert (ran.returncode, ran.stderr.decode()) == (0, ""), name
-        assert_matches(np.frombuffer(ran.stdout, np.float32).reshape(expected.shape), expected, name)
+        assert_matches(np.frombuffer(ran.stdout, np.float32).reshape(expected.shape), expected, name, case)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SETS.get(platform.machine(), {}))
 def test_clean_under_sanitizers(name, tmp_path):
-    runs_here = library.select(name)
+    flags, runs_here = SETS[platform.machine()][name], library.select(name)
+    if name == "avx_vnni" and not runs_here:  # AVX-512 has the same instructions, in another encoding.
+        flags, runs_here = [*flags, '-DVEX=""'], library.select("avx512_vnni")
     library.select()
     if not runs_here or not shutil.which("g++"):
         pytest.skip(f"needs g++ and a CPU with {name}")
-    flags = [*SETS[platform.machine()][name], "-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    flags = [*flags, "-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     check_all_cases([build(tmp_path, "g++", name, flags)], tmp_path)
 
 

@@ -65,6 +65,15 @@ def test_int8_runs_natively_under_a_mesh(checkpoint, shape):
         assert "jaxformers_int8_product" in jax.jit(lambda m: m(IDS).logits).lower(model).as_text()
 
 
+def test_int4_splits_as_int8_does(checkpoint, tmp_path):
+    alone = jf.quantize(jf.load(checkpoint("gpt2", **WIDE).folder), ROWS, dtype="int4")
+    jf.save(alone, tmp_path / "int4")
+    spread = jf.load(tmp_path / "int4", mesh=make_mesh("model"))
+    assert cosines(spread(IDS).logits, alone(IDS).logits).min() > 0.999
+    values = [leaf for leaf in jax.tree.leaves(spread.backbone.blocks) if leaf.dtype == np.uint8]
+    assert all(4 * leaf.addressable_shards[0].data.size == leaf.size for leaf in values)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_each_device_holds_its_share_and_no_matrix_is_gathered(checkpoint, dtype):
     model = jf.load(checkpoint("gpt2", **WIDE).folder, dtype=dtype, mesh=make_mesh("model"))

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -45,6 +46,8 @@ class Checkpoint:
     """The head that the recipe is for."""
     saved_dtype: str | None = None
     """Set for a folder from `jf.save`, whose tensors have our names rather than PyTorch's."""
+    read_from: Mapping[Path, object] = dataclasses.field(default_factory=dict)
+    """The files of the config and the tensors, each with its fingerprint when it was opened."""
 
     @classmethod
     def from_pytorch(cls, name: str, config: Config, tensors: list[Tensor]) -> "Checkpoint":

@@ -9,17 +9,17 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxformers.checkpoints.names import Stored, plain_name
+from jaxformers.checkpoints.quantized_files import CALIBRATED
 from jaxformers.checkpoints.reading.new_weights import initial_value
-from jaxformers.checkpoints.tensors import Tensor
+from jaxformers.checkpoints.tensors import Tensor, refuse_mismatches
 from jaxformers.errors import CheckpointError
 from jaxformers.models.architecture import Architecture
 from jaxformers.models.model import Model
 from jaxformers.models.placement import placer
-from jaxformers.models.weights import Unread, check_dtype, in_storage_dtype, named_weights
+from jaxformers.models.weights import QUANTIZED, Unread, check_dtype, in_storage_dtype, named_weights
 from jaxformers.quantization.quantize import quantized_weights
 
-_SHOWN = 12
-_WEIGHT_TYPES = ("float64", "float32", "float16", "bfloat16", "calibrated int8")
+_WEIGHT_TYPES = ("float64", "float32", "float16", "bfloat16", *CALIBRATED)
 
 
 def by_plain_name(tensors: Iterable[Tensor], architecture: Architecture, source: str) -> dict[str, Tensor]:
@@ -42,7 +42,7 @@ def fill(
 ) -> None:
     """Give every weight its value, once all of `tensors` are known to fit. Those in `fresh` are drawn anew.
 
-    For "int8", the float matrices that will be quantized are left `Unread`.
+    For int8 and int4, the float matrices that will be quantized are left `Unread`.
     """
     check_dtype(model.config, dtype)
     wanted = {
@@ -59,7 +59,7 @@ def fill(
         unknown=[tensor.name for name, tensor in tensors.items() if name not in wanted],
     )
     place = placer(model)
-    quantized = quantized_weights(model) if dtype == "int8" else {}
+    quantized = quantized_weights(model) if dtype in QUANTIZED else {}
 
     def read(path: str) -> Any:
         stored = plan[path]
@@ -76,19 +76,8 @@ def fill(
 
     # Largest first: the passing second copy of a big table is gone before the rest has arrived.
     for path, weight in sorted(named_weights(model).items(), key=lambda item: -item[1].get_value().size):
-        if path in quantized and (path in fresh or tensors[plan[path].names[0]].dtype != "calibrated int8"):
+        if path in quantized and (path in fresh or tensors[plan[path].names[0]].dtype not in CALIBRATED):
             weight.set_value(Unread(plan[path].shape, functools.partial(read, path)))
         else:
             # Waiting keeps host copies from piling up behind transfers that have not finished.
             weight.set_value(jax.block_until_ready(place(path, read(path))))
-
-
-def refuse_mismatches(source: str, **problems: list[str]) -> None:
-    """Raise one error that lists every kind of mismatch."""
-    lines = [
-        f"{len(names)} {kind}: {'; '.join(names[:_SHOWN])}" + ("; ..." if len(names) > _SHOWN else "")
-        for kind, names in problems.items()
-        if names
-    ]
-    if lines:
-        raise CheckpointError("\n  ".join([f"The tensors of {source} do not match its config.", *lines]))

@@ -10,6 +10,7 @@ from jaxformers.checkpoints.reading.loading import dtype_name
 from jaxformers.checkpoints.reading.torch_files import torch_tensors
 from jaxformers.errors import InputError
 from jaxformers.models.model import Model
+from jaxformers.models.weights import QUANTIZED
 
 
 def from_torch(torch_model: Any, *, dtype: str | None = None) -> Model:
@@ -28,8 +29,8 @@ def from_torch(torch_model: Any, *, dtype: str | None = None) -> Model:
             f"from_torch takes a transformers model, not a {name}. For a name, a folder, or a "
             "sentence-transformers model that you have saved, use jf.load."
         )
-    if (dtype := dtype_name(dtype)) == "int8":
-        raise InputError("int8 needs calibrating. Call jf.quantize(jf.from_torch(model), tokenizer=...).")
+    if (dtype := dtype_name(dtype)) in QUANTIZED:
+        raise InputError(f"{dtype} needs calibrating. Call jf.quantize(jf.from_torch(model), tokenizer=...).")
     # The config's own list names the class that was saved, which need not be this one.
     classes = [kind.__name__ for kind in type(torch_model).__mro__ if kind.__module__.startswith("transformers.")]
     given = torch_model.config.to_dict() | {"architectures": classes[:1]}

@@ -16,7 +16,7 @@ from jaxformers.hub.sources import Source, open_source
 from jaxformers.models.config import Config
 from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
-from jaxformers.models.weights import check_key
+from jaxformers.models.weights import QUANTIZED, check_key
 
 _WRITTEN_BY_A_LIBRARY = {"architectures", "transformers_version", "text_config"}
 
@@ -34,8 +34,8 @@ def init(config: Mapping[str, Any] | Source, *, key: Array, head: str | None = N
     (1, 3, 100)
     """
     check_key(key)
-    if (dtype := dtype_name(dtype)) == "int8":
-        raise InputError("int8 needs calibrating. Call jf.quantize on the float model.")
+    if (dtype := dtype_name(dtype)) in QUANTIZED:
+        raise InputError(f"{dtype} needs calibrating. Call jf.quantize on the float model.")
     parsed = _read(config)
     check_choice("head", head, dict.fromkeys((None, "embedding", *ARCHITECTURES[parsed.model_type].heads)))
     model = empty_model(parsed, head, None, has_pooler=head is None, implementation=None)

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxformers.checkpoints.reading.assembly import Checkpoint, assemble, read_config
+from jaxformers.checkpoints.reading.calibrated import WatchedFiles, calibrated
 from jaxformers.checkpoints.reading.formats import list_tensors, weights_file
 from jaxformers.checkpoints.reading.generation import read_generation, with_generation, with_special_ids
 from jaxformers.checkpoints.reading.recipes import cross_encoder_keys, read_recipe, recipe_head
@@ -19,8 +20,8 @@ from jaxformers.errors import CheckpointError, InputError, check_choice
 from jaxformers.hub.sources import ModelFiles, Source, open_source
 from jaxformers.kernels.backends import Implementation, check_model_implementation
 from jaxformers.models.model import Model
-from jaxformers.models.weights import DTYPES, cast
-from jaxformers.quantization.quantize import quantize, warn_if_slow
+from jaxformers.models.weights import DTYPES, QUANTIZED, cast
+from jaxformers.quantization.quantize import warn_if_slow
 from jaxformers.text.loading import has_tokenizer, tokenizer_files, tokenizer_from
 from jaxformers.text.tokenizer import Tokenizer
 from jaxformers.text.transformer_stage import TransformerStage, transformer_stage
@@ -42,8 +43,8 @@ def load(
 
     Args:
         head: "auto" for the checkpoint's own, None for the backbone alone, or a head's name.
-        dtype: "float32", "bfloat16", "float16" or "int8", which calibrates first. The default is float32,
-            but a folder from `jf.save` loads as it was saved.
+        dtype: "float32", "bfloat16", "float16", "int8" or "int4". The last two calibrate once, and keep the
+            result in the user's cache. The default is float32, but a folder from `jf.save` loads as it was saved.
         config: Keys of the checkpoint's config to override.
         revision: A branch, tag or commit on the Hub.
         subfolder: Where the model is in `source`, such as a diffusion pipeline's "text_encoder".
@@ -59,27 +60,34 @@ def load(
     check_model_implementation(implementation)
     files = open_source(source, revision, subfolder)
     checkpoint = open_checkpoint(files, config)
-    calibrates = dtype == "int8" and checkpoint.saved_dtype != "int8"
+    calibrates = dtype in QUANTIZED and checkpoint.saved_dtype not in (dtype, "int4")
     text_files = tokenizer_files(source, revision, subfolder) if calibrates and subfolder else files
     if calibrates and not has_tokenizer(text_files):
         raise CheckpointError(
-            f"{files.name} has no tokenizer to calibrate int8 with. Load it in float32, and give jf.quantize "
+            f"{files.name} has no tokenizer to calibrate {dtype} with. Load it in float32, and give jf.quantize "
             "a tokenizer= or batches of token ids."
         )
     model = read_model(checkpoint, head, dtype, key, implementation, mesh, config or ())
-    return quantize(model, tokenizer=tokenizer_from(text_files)) if calibrates else model
+    # With a key, some weights may be random.
+    return with_dtype(model, dtype, lambda: tokenizer_from(text_files), checkpoint if key is None else None)
 
 
 def read_model(checkpoint: Checkpoint, head: str | None, dtype: str | None, *more: Any, **named: Any) -> Model:
-    """What `assemble` gives, by default in the saved type. For "int8", a float model must go on to `quantize`."""
+    """What `assemble` gives, by default in the saved type. To be quantized, it must go on to `with_dtype`."""
     check_conversion(checkpoint.saved_dtype, dtype)
     model = assemble(checkpoint, head, dtype or checkpoint.saved_dtype or "float32", *more, **named)
-    if model.dtype == "int8":
+    if model.dtype in QUANTIZED:
         warn_if_slow()
     return model
 
 
 def open_checkpoint(files: ModelFiles, overrides: Mapping[str, Any] | None = None) -> Checkpoint:
+    watched = WatchedFiles(**vars(files))
+    checkpoint = _open(watched, overrides)
+    return dataclasses.replace(checkpoint, read_from=dict(watched.opened))
+
+
+def _open(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Checkpoint:
     if MANIFEST in files and not files.weights:
         return open_saved(files, overrides)
     if files.weights or ("bert.npz" in files and weights_file(files) == "bert.npz"):
@@ -119,13 +127,18 @@ def _open_pytorch(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Che
     return dataclasses.replace(checkpoint, read_recipe=reader, recipe_head=head)
 
 
-def with_dtype(model: Model, dtype: str | None, tokenizer: Callable[[], Tokenizer | None]) -> Model:
-    """`model` in another type. The tokenizer is asked for only if calibration needs it."""
+def with_dtype(model: Model, dtype: str | None, tokenizer: Callable[[], Tokenizer | None], origin: Checkpoint | None = None) -> Model:
+    """`model` in another type. The tokenizer is asked for only if calibration needs it.
+
+    `origin` is the checkpoint that all its weights came from, if a calibration may be cached.
+    """
     dtype = dtype_name(dtype)
     check_conversion(model.dtype, dtype)
     if dtype is None or dtype == model.dtype:
         return model
-    return quantize(model, tokenizer=tokenizer()) if dtype == "int8" else cast(model, dtype)
+    if dtype in QUANTIZED:
+        return calibrated(model, dtype, tokenizer(), origin.read_from if origin else {})
+    return cast(model, dtype)
 
 
 def dtype_name(dtype: Any) -> str | None:
@@ -136,5 +149,5 @@ def dtype_name(dtype: Any) -> str | None:
 
 
 def check_conversion(has: str | None, wanted: str | None) -> None:
-    if has == "int8" and wanted not in (None, "int8"):
-        raise InputError(f"An int8 model cannot become {wanted} again. Load the checkpoint that it was made from.")
+    if has in QUANTIZED and wanted not in (None, has, "int4"):
+        raise InputError(f"An {has} model cannot become {wanted} again. Load the checkpoint that it was made from.")

@@ -1,33 +1,27 @@
 """Reading a folder from `jf.save`. docs/precision.md describes the format."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-import numpy as np
-
+from jaxformers.checkpoints.quantized_files import CALIBRATED, read_weights
 from jaxformers.checkpoints.reading.assembly import Checkpoint, read_config
-from jaxformers.checkpoints.reading.filling import refuse_mismatches
 from jaxformers.checkpoints.reading.generation import read_generation, with_generation
-from jaxformers.checkpoints.tensors import Tensor, read_safetensors
 from jaxformers.errors import CheckpointError, InputError, check_choice, check_integer
 from jaxformers.hub.sources import ModelFiles
 from jaxformers.kernels.activations import ACTIVATIONS
-from jaxformers.kernels.matrices.int8 import BLOCK, Int8Matrix, to_int8
+from jaxformers.kernels.matrices.quantized import BLOCK
 from jaxformers.layers.pooling import POOLINGS
 from jaxformers.models.config import Config
 from jaxformers.models.embedding import Dense, Norm, Normalize, Recipe, Stage
 from jaxformers.models.registry import ARCHITECTURES
-from jaxformers.models.weights import DTYPES
+from jaxformers.models.weights import DTYPES, QUANTIZED
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "jaxformers.json"
 WEIGHTS = "weights.safetensors"
 # In the manifest, a classifier whose recipe changes its scores. Releases that would skip the recipe refuse this name.
 CROSS_ENCODER = "cross-encoder"
 STAGE_KINDS = {Dense: "dense", Norm: "layer_norm", Normalize: "normalize"}
-_INT8_PARTS = tuple(field.name for field in dataclasses.fields(Int8Matrix))
 
 
 def open_saved(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Checkpoint:
@@ -41,7 +35,8 @@ def open_saved(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Checkp
     try:
         check_integer("format_version", version, 1, FORMAT_VERSION)
         check_choice("dtype", manifest["dtype"], DTYPES)
-        check_choice("block_size", manifest["block_size"], (BLOCK if manifest["dtype"] == "int8" else None,))
+        quantized = manifest["dtype"] in QUANTIZED
+        check_choice("block_size", manifest["block_size"], (BLOCK if quantized else None,))
         config = read_config(dict(manifest["config"]), None, files.name)
         head, recipe = manifest["head"], None
         own_heads = ARCHITECTURES[config.model_type].heads
@@ -54,8 +49,9 @@ def open_saved(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Checkp
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else error
         raise CheckpointError(f"{MANIFEST} in {files.name} cannot be used: {problem}") from None
-    tensors = _join_int8(read_safetensors(files, WEIGHTS), files.name)
-    if any(tensor.dtype == "calibrated int8" for tensor in tensors.values()) != (manifest["dtype"] == "int8"):
+    tensors = read_weights(files, WEIGHTS)
+    held = {CALIBRATED.get(tensor.dtype) for tensor in tensors.values()}
+    if next((dtype for dtype in ("int4", "int8") if dtype in held), None) != (manifest["dtype"] if quantized else None):
         raise CheckpointError(f"{MANIFEST} in {files.name} says {manifest['dtype']}, but {WEIGHTS} is not.")
     config = with_generation(read_config(config.to_dict(), overrides, files.name), read_generation(files))
     head = "sequence-classification" if head == CROSS_ENCODER else head
@@ -63,31 +59,6 @@ def open_saved(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Checkp
         return Checkpoint(files.name, config, tensors, head, saved_dtype=manifest["dtype"])
     own = None if recipe.poolings else head
     return Checkpoint(files.name, config, tensors, own, lambda: (recipe, []), head, manifest["dtype"])
-
-
-def _join_int8(tensors: list[Tensor], source: str) -> dict[str, Tensor]:
-    """Present the parts of each int8 matrix as one tensor, once they are known to fit together."""
-    named = {tensor.name: tensor for tensor in tensors}
-    for path in [name.removesuffix(".values") for name in named if name.endswith(".values")]:
-        refuse_mismatches(source, missing=[name for part in _INT8_PARTS if (name := f"{path}.{part}") not in named])
-        parts = {part: named.pop(f"{path}.{part}") for part in _INT8_PARTS}
-        shape = (int(np.prod(parts["offset"].shape)), int(np.prod(parts["center"].shape)))
-        sizes = (tuple(max(size, 1) for size in shape), (max(shape[1], 1),), (max(shape[1], 1),))
-        expected = vars(jax.eval_shape(to_int8, *(jax.ShapeDtypeStruct(size, np.float32) for size in sizes)))
-        refuse_mismatches(
-            source,
-            misshapen=[
-                f"{t.name} is {t.dtype}{list(t.shape)}, not {expected[part].dtype}{list(expected[part].shape)}"
-                for part, t in parts.items()
-                if (t.shape, t.dtype) != (expected[part].shape, str(expected[part].dtype))
-            ],
-        )
-
-        def read(parts: dict[str, Tensor] = parts) -> Any:
-            return Int8Matrix(**{part: tensor.read() for part, tensor in parts.items()})
-
-        named[path] = Tensor(path, shape, "calibrated int8", read)
-    return named
 
 
 def _recipe_from_json(saved: Mapping[str, Any], config: Config, embeds: bool) -> Recipe:

@@ -27,7 +27,7 @@ from jaxformers.checkpoints.writing.stablehlo import input_names, run_exported
 from jaxformers.errors import CheckpointError, InputError
 from jaxformers.hub.sources import ModelFiles
 from jaxformers.models.model import Model
-from jaxformers.models.weights import check_dtype, in_storage_dtype, named_weights
+from jaxformers.models.weights import QUANTIZED, check_dtype, in_storage_dtype, named_weights
 from jaxformers.quantization.quantize import quantize
 from jaxformers.records.atomic import atomic_file, atomic_folder, check_file_target, check_folder_target
 from jaxformers.text.loading import has_tokenizer, tokenizer_files, tokenizer_from
@@ -69,14 +69,14 @@ def convert(
     expected = _results(vars(model(**padded(rows))), rows)  # type: ignore[arg-type]
 
     progress(f"[2/4] Converting to {dtype}")
-    if dtype != "int8":
+    if dtype not in QUANTIZED:
         _cast_in_place(model, dtype)
-    elif model.dtype == "int8" and calibration is not None:
-        raise InputError(f"{source} is int8 already. To calibrate anew, start from its float weights.")
-    elif model.dtype != "int8":
+    elif model.dtype == dtype and calibration is not None:
+        raise InputError(f"{source} is {dtype} already. To calibrate anew, start from its float weights.")
+    elif model.dtype != dtype:
         if tokenizer is None:
-            raise InputError(f"{source} has no tokenizer to calibrate int8 with. Put its files in that folder.")
-        model = quantize(model, calibration, tokenizer=tokenizer)
+            raise InputError(f"{source} has no tokenizer to calibrate {dtype} with. Put its files in that folder.")
+        model = quantize(model, calibration, tokenizer=tokenizer, dtype=dtype)
 
     def check(draft: Path) -> tuple[Difference, ...]:
         progress("[4/4] Checking the result against its source")

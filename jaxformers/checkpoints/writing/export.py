@@ -11,6 +11,7 @@ from jaxformers.errors import InputError, check_choice
 from jaxformers.hub.sources import Source
 from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
+from jaxformers.models.weights import QUANTIZED
 from jaxformers.records.atomic import atomic_file, atomic_folder, check_file_target
 from jaxformers.text.tokenizer import Tokenizer
 
@@ -48,10 +49,10 @@ def export(
 
 def check_exportable(format: str, model_type: str | None, dtype: str | None) -> None:
     """Either of `model_type` and `dtype` may be None, while it is not yet known."""
-    if dtype == "int8" and format in ("pytorch", "turbo-npz"):
+    if dtype in QUANTIZED and format in ("pytorch", "turbo-npz"):
         raise InputError(
-            f"The format {format!r} cannot hold an int8 model. Export the float model that it was made from, "
-            "or keep int8 with jf.save or the format 'stablehlo'."
+            f"The format {format!r} cannot hold an {dtype} model. Export the float model that it was made from, "
+            f"or keep {dtype} with jf.save or the format 'stablehlo'."
         )
     if format == "turbo-npz" and model_type and not ARCHITECTURES[model_type].fits_turbo_npz:
         raise InputError(f"The format 'turbo-npz' holds only BERT, not {model_type}. Use 'pytorch' or 'stablehlo'.")

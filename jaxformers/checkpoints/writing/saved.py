@@ -4,18 +4,17 @@ import json
 from pathlib import Path
 from typing import Any
 
+from jaxformers.checkpoints.quantized_files import write_weights
 from jaxformers.checkpoints.reading.generation import GENERATION_FILE
-from jaxformers.checkpoints.reading.saved import CROSS_ENCODER, FORMAT_VERSION, MANIFEST, STAGE_KINDS, WEIGHTS
-from jaxformers.checkpoints.tensors import write_safetensors
+from jaxformers.checkpoints.reading.saved import CROSS_ENCODER, MANIFEST, STAGE_KINDS, WEIGHTS
 from jaxformers.errors import InputError
 from jaxformers.hub.sources import Source
-from jaxformers.kernels.matrices import as_matrix
-from jaxformers.kernels.matrices.int8 import BLOCK
+from jaxformers.kernels.matrices.quantized import BLOCK
 from jaxformers.layers.lora import has_lora
 from jaxformers.models.config import generation_file
 from jaxformers.models.embedding import Recipe, recipe_of
 from jaxformers.models.model import Model
-from jaxformers.models.weights import check_model, named_weights
+from jaxformers.models.weights import check_model, is_quantized, named_weights
 from jaxformers.records.atomic import atomic_folder
 from jaxformers.text.tokenizer import Tokenizer, codec_of
 
@@ -35,19 +34,17 @@ def save(model: Model, folder: Source, *, tokenizer: Tokenizer | None = None, ov
 
 
 def write_saved(model: Model, folder: Path, tokenizer: Tokenizer | None) -> None:
-    tensors: dict[str, Any] = {}
-    for path, weight in named_weights(model).items():
-        tensors |= {path + ending: part for ending, part in as_matrix(weight.get_value()).tensors().items()}
     recipe = recipe_of(model.head)
     manifest = {
-        "format_version": FORMAT_VERSION,
+        # The lowest version that can hold the model, so that earlier releases open all that they can.
+        "format_version": 2 if model.dtype == "int4" else 1,
         "dtype": model.dtype,
-        "block_size": BLOCK if model.dtype == "int8" else None,
+        "block_size": BLOCK if is_quantized(model) else None,
         "head": CROSS_ENCODER if _scores_need_recipe(model, tokenizer) else model.head_name,
         "recipe": None if recipe is None else _recipe_to_json(recipe),
         "config": model.config.to_dict(),
     }
-    write_safetensors(folder / WEIGHTS, tensors)
+    write_weights(folder / WEIGHTS, {path: weight.get_value() for path, weight in named_weights(model).items()})
     if tokenizer is not None:
         codec_of(tokenizer).save(folder)
     write_generation(model, folder)

@@ -31,13 +31,16 @@ INLINE Floats gelu_tanh(Floats x) {
   return x / (1 + exp2(exponent > 126 ? splat(126) : exponent));
 }
 
-// Ends a product: adds the bias to `width` sums of one row, applies the activation and stores them.
-INLINE void finish(const Product& p, const float* sums, int64_t row, int64_t column, int64_t width) {
+// Ends a product: adds the bias to `width` sums of each of some rows, applies the activation and stores them.
+INLINE void finish(const Product& p, const float* sums, int64_t stride, int64_t row, int64_t rows, int64_t column,
+                   int64_t width) {
   const float* bias = p.bias ? p.bias + column : nullptr;
-  float* out = p.out + row * p.outputs + column;
+  const int64_t outputs = p.outputs;
+  float* out = p.out + row * outputs + column;
   auto with = [&](auto activation) INLINED {
     each_vector(width, [&](int64_t at, int64_t count) INLINED {
-      store(out + at, activation(load(sums + at, count) + (bias ? load(bias + at, count) : Floats{})), count);
+      const Floats added = bias ? load(bias + at, count) : Floats{};
+      for (int64_t r = 0; r < rows; ++r) store(out + r * outputs + at, activation(load(sums + r * stride + at, count) + added), count);
     });
   };
   switch (p.activation) {

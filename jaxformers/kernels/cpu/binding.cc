@@ -6,7 +6,9 @@
 #include <string>
 #include <vector>
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -21,7 +23,8 @@ namespace {
 
 template <size_t kRank>
 using F32 = ffi::Buffer<ffi::F32, kRank>;
-using Int8Values = ffi::Buffer<ffi::U8, 5>;
+using Values = ffi::Buffer<ffi::U8, 5>;
+using Int4Scales = ffi::Buffer<ffi::BF16, 3>;
 template <size_t kRank>
 using S32 = ffi::Buffer<ffi::S32, kRank>;
 
@@ -33,7 +36,11 @@ std::vector<const Kernels*> supported() {
   if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
     sets.push_back(&avx512_vnni);
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back(&avx2);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    unsigned a, b, c, d;
+    if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4) sets.push_back(&avx_vnni);
+    sets.push_back(&avx2);
+  }
 #elif defined(__APPLE__)
   sets.push_back(&arm_dotprod);
 #else
@@ -90,18 +97,35 @@ Product check_product(Checks& check, F32<2> x, F32<1> bias, int32_t activation, 
   return {rows, inputs, outputs, x.typed_data(), check.optional("bias", bias, {outputs}), Activation(activation), out.typed_data()};
 }
 
-ffi::Error int8_product(ffi::ThreadPool pool, F32<2> x, F32<1> bias, Int8Values values, F32<3> scales,
-                        F32<1> center, F32<1> gain, F32<1> offset, int32_t activation, ffi::Result<F32<2>> out) {
-  Checks check;
-  const Product p = check_product(check, x, bias, activation, *out);
-  const int64_t panels = (p.outputs + kPanel - 1) / kPanel, blocks = (p.inputs + kBlock - 1) / kBlock;
-  check.shape("values", values, {panels, blocks, kBlock / 4, kPanel, 4});
-  check.shape("scales", scales, {panels, blocks, kPanel});
+int64_t parts_of(int64_t size, int64_t part) { return (size + part - 1) / part; }
+
+Smoothing check_smoothing(Checks& check, const Product& p, F32<1> center, F32<1> gain, F32<1> offset) {
   check.shape("center", center, {p.inputs});
   check.shape("gain", gain, {p.inputs});
   check.shape("offset", offset, {p.outputs});
-  const Int8Matrix w{values.typed_data(), scales.typed_data(), center.typed_data(), gain.typed_data(), offset.typed_data()};
+  return {center.typed_data(), gain.typed_data(), offset.typed_data()};
+}
+
+ffi::Error int8_product(ffi::ThreadPool pool, F32<2> x, F32<1> bias, Values values, F32<3> scales, F32<1> center,
+                        F32<1> gain, F32<1> offset, int32_t activation, ffi::Result<F32<2>> out) {
+  Checks check;
+  const Product p = check_product(check, x, bias, activation, *out);
+  const int64_t panels = parts_of(p.outputs, kPanel), blocks = parts_of(p.inputs, kBlock);
+  check.shape("values", values, {panels, blocks, kBlock / 4, kPanel, 4});
+  check.shape("scales", scales, {panels, blocks, kPanel});
+  const Int8Matrix w{values.typed_data(), scales.typed_data(), check_smoothing(check, p, center, gain, offset)};
   return check.then(out->element_count(), [&](const Kernels& k) { k.int8_product(p, w, PoolWorkers(pool)); });
+}
+
+ffi::Error int4_product(ffi::ThreadPool pool, F32<2> x, F32<1> bias, Values values, Int4Scales scales,
+                        F32<1> center, F32<1> gain, F32<1> offset, int32_t activation, ffi::Result<F32<2>> out) {
+  Checks check;
+  const Product p = check_product(check, x, bias, activation, *out);
+  const int64_t panels = parts_of(p.outputs, kPanel);
+  check.shape("values", values, {panels, parts_of(p.inputs, kHalf), kHalf / 8, kPanel, 4});
+  check.shape("scales", scales, {panels, parts_of(p.inputs, kBlock), kPanel});
+  const Int4Matrix w{values.typed_data(), scales.typed_data(), check_smoothing(check, p, center, gain, offset)};
+  return check.then(out->element_count(), [&](const Kernels& k) { k.int4_product(p, w, PoolWorkers(pool)); });
 }
 
 ffi::Error float_product(ffi::ThreadPool pool, F32<2> x, F32<1> bias, ffi::AnyBuffer weight, int32_t activation,
@@ -120,7 +144,7 @@ ffi::Error float_product(ffi::ThreadPool pool, F32<2> x, F32<1> bias, ffi::AnyBu
 // the other two: a key head's queries, then its key, then its value.
 ffi::Error attention(ffi::ThreadPool pool, F32<4> query, F32<4> key, F32<4> value, S32<2> query_rows,
                      S32<2> query_indices, S32<2> key_rows, S32<2> key_indices, S32<3> ancestry, F32<2> bias,
-                     bool causal, int32_t window, float scale, ffi::Result<F32<4>> out) {
+                     bool causal, int32_t window, float scale, bool coarse, ffi::Result<F32<4>> out) {
   const auto sizes = out->dimensions();
   const int64_t batch = sizes[0], queries = sizes[1], heads = sizes[2], depth = sizes[3];
   const int64_t keys = key.dimensions()[1], kv_heads = key.dimensions()[2], group = kv_heads ? heads / kv_heads : 0;
@@ -145,7 +169,7 @@ ffi::Error attention(ffi::ThreadPool pool, F32<4> query, F32<4> key, F32<4> valu
   const Attention a{batch, queries, keys, heads, kv_heads, depth,
                     part("query", query, queries, 0, group), part("key", key, keys, group, 1),
                     part("value", value, keys, group + 1, 1), mask,
-                    check.optional("bias", bias, {heads, 2 * reach + 1}), reach, scale, out->typed_data()};
+                    check.optional("bias", bias, {heads, 2 * reach + 1}), reach, scale, coarse, out->typed_data()};
   return check.then(out->element_count(), [&](const Kernels& k) { k.attention(a, PoolWorkers(pool)); });
 }
 
@@ -179,7 +203,10 @@ extern "C" int jaxformers_ffi_major() { return XLA_FFI_API_MAJOR; }
 extern "C" int jaxformers_ffi_minor() { return XLA_FFI_API_MINOR; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_int8_product, int8_product,
-                              on_pool().Arg<F32<2>>().Arg<F32<1>>().Arg<Int8Values>().Arg<F32<3>>()
+                              on_pool().Arg<F32<2>>().Arg<F32<1>>().Arg<Values>().Arg<F32<3>>()
+                                  .Arg<F32<1>>().Arg<F32<1>>().Arg<F32<1>>().Attr<int32_t>("activation").Ret<F32<2>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_int4_product, int4_product,
+                              on_pool().Arg<F32<2>>().Arg<F32<1>>().Arg<Values>().Arg<Int4Scales>()
                                   .Arg<F32<1>>().Arg<F32<1>>().Arg<F32<1>>().Attr<int32_t>("activation").Ret<F32<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_float_product, float_product,
                               on_pool().Arg<F32<2>>().Arg<F32<1>>().Arg<ffi::AnyBuffer>()
@@ -187,7 +214,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_float_product, float_product,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_attention, attention,
                               on_pool().Arg<F32<4>>().Arg<F32<4>>().Arg<F32<4>>()
                                   .Arg<S32<2>>().Arg<S32<2>>().Arg<S32<2>>().Arg<S32<2>>().Arg<S32<3>>().Arg<F32<2>>()
-                                  .Attr<bool>("causal").Attr<int32_t>("window").Attr<float>("scale").Ret<F32<4>>());
+                                  .Attr<bool>("causal").Attr<int32_t>("window").Attr<float>("scale")
+                                  .Attr<bool>("coarse").Ret<F32<4>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_layer_norm, layer_norm,
                               on_pool().Arg<F32<2>>().Arg<F32<2>>().Arg<F32<1>>().Arg<F32<1>>()
                                   .Attr<float>("epsilon").Attr<bool>("centres").Ret<F32<2>>());

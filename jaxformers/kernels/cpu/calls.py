@@ -53,7 +53,7 @@ def linear(x: Array, weight: Weight, bias: Array | None, *, activation: str) -> 
     return y if fused == activation else ACTIVATIONS[activation](y)
 
 
-def attention(query: Array, key: Array, value: Array, mask: Mask, bias: Array | None, *, scale: float) -> Array:
+def attention(query: Array, key: Array, value: Array, mask: Mask, bias: Array | None, *, scale: float, coarse: bool) -> Array:
     batch, queries = query.shape[:2]
     kv_heads, depth = key.shape[2], key.shape[-1]
     heads = kv_heads * (query.shape[3] - 2) if query.ndim == 5 else query.shape[2]
@@ -64,6 +64,7 @@ def attention(query: Array, key: Array, value: Array, mask: Mask, bias: Array | 
     ancestry = np.zeros((0, 0, 0), np.int32) if mask.ancestry is None else mask.ancestry
     table = np.zeros((0, 0), np.float32) if bias is None else bias
     attributes = {"causal": np.bool_(mask.causal), "window": np.int32(mask.window or 0), "scale": np.float32(scale)}
+    attributes["coarse"] = np.bool_(coarse)
     return _call("attention", (batch, queries, heads, depth), *operands, *places, ancestry, table, **attributes)
 
 

@@ -73,7 +73,7 @@ void few_rows_product(const Product& p, const Weight* weight, const Workers& wor
           });
     }
     for (int64_t row = share.row; row < share.row_end; ++row)
-      finish(p, p.out + row * p.outputs + first, row, first, end - first);
+      finish(p, p.out + row * p.outputs + first, 0, row, 1, first, end - first);
   });
 }
 
@@ -103,7 +103,7 @@ INLINE void strip_tile(const Product& p, const float* strip, int64_t row, int64_
     each_vector(width, [&](int64_t at, int64_t count) INLINED {
       store(out + at, load(spilled[r] + at) + (start ? load(out + at, count) : Floats{}), count);
     });
-    if (start + size == p.inputs) finish(p, out, row + r, column, width);
+    if (start + size == p.inputs) finish(p, out, 0, row + r, 1, column, width);
   }
 }
 

@@ -6,9 +6,11 @@
 
 namespace jaxformers {
 
-// An int8 matrix is [panels, blocks, kBlock / 4, kPanel, 4]: see int8.py.
+// int8.py and int4.py describe the layouts of the quantized matrices.
 constexpr int64_t kPanel = 64;
-constexpr int64_t kBlock = 128;
+constexpr int64_t kBlock = 128, kHalf = kBlock / 2;
+// What each four-bit code stands for, plus 128.
+constexpr uint8_t kInt4Levels[16] = {1, 32, 53, 70, 84, 97, 110, 122, 134, 146, 159, 172, 186, 203, 224, 255};
 
 enum class Activation : int32_t { kIdentity, kRelu, kGelu, kGeluTanh };
 enum class FloatType : int32_t { kFloat32, kBfloat16, kFloat16 };
@@ -22,9 +24,20 @@ struct Product {
   float* out;
 };
 
+struct Smoothing {
+  const float *center, *gain, *offset;
+};
+
 struct Int8Matrix {
   const uint8_t* values;
-  const float *scales, *center, *gain, *offset;
+  const float* scales;
+  Smoothing smoothing;
+};
+
+struct Int4Matrix {
+  const uint8_t* values;
+  const uint16_t* scales;  // bfloat16
+  Smoothing smoothing;
 };
 
 // [batch, tokens, kv_heads, ...], with `step` floats from one key head's part to the next.
@@ -50,6 +63,7 @@ struct Attention {
   const float* bias;  // [heads, 2 * reach + 1], by a query's index less the key's, from -reach up. May be null.
   int64_t reach;
   float scale;
+  bool coarse;  // Whether the products may take 16-bit integers.
   float* out;
 };
 
@@ -79,12 +93,13 @@ class Workers {
 struct Kernels {
   const char* name;
   void (*int8_product)(const Product&, const Int8Matrix&, const Workers&);
+  void (*int4_product)(const Product&, const Int4Matrix&, const Workers&);
   void (*float_product)(const Product&, const void* weight, FloatType, const Workers&);
   void (*attention)(const Attention&, const Workers&);
   void (*layer_norm)(const Norm&, const Workers&);
 };
 
 // tiles.cc is compiled once for each instruction set. Only call one that this CPU has.
-extern const Kernels avx512_vnni, avx2, arm_dotprod;
+extern const Kernels avx512_vnni, avx_vnni, avx2, arm_dotprod;
 
 }  // namespace jaxformers

@@ -5,10 +5,11 @@ import functools
 import re
 import warnings
 from pathlib import Path
+from typing import Any
 
 import jax
 
-_TARGETS = ("int8_product", "float_product", "attention", "layer_norm")
+_TARGETS = ("int8_product", "int4_product", "float_product", "attention", "layer_norm")
 # A plain shared library needs no CPython ABI, so one build serves every Python.
 _PATH = Path(__file__).with_name("libjaxformers.so")
 _HEADER = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
@@ -22,6 +23,7 @@ def _load() -> ctypes.CDLL | str:
     try:
         library = ctypes.CDLL(str(_PATH))
         built_for = (library.jaxformers_ffi_major(), library.jaxformers_ffi_minor())
+        handlers = {f"jaxformers_{target}": getattr(library, f"jaxformers_{target}") for target in _TARGETS}
     except (OSError, AttributeError) as error:
         return f"they do not load ({error}); install again"
     library.jaxformers_select.restype = ctypes.c_char_p
@@ -33,7 +35,7 @@ def _load() -> ctypes.CDLL | str:
         jax.devices("cpu")
     except RuntimeError:
         return "JAX runs without its CPU back end"
-    if not (_could_accept(built_for) and _register(library)):
+    if not (_could_accept(built_for) and _register(handlers)):
         reason = (
             f"they were built for version {built_for[0]}.{built_for[1]} of XLA's custom-call interface, which the "
             "installed jaxlib does not take; install a newer jaxformers, or the jaxlib that it was built with"
@@ -53,12 +55,11 @@ def _could_accept(built_for: tuple[int, int]) -> bool:
     return len(version) == 2 and built_for[0] == int(version["MAJOR"]) and built_for[1] <= int(version["MINOR"])
 
 
-def _register(library: ctypes.CDLL) -> bool:
+def _register(handlers: dict[str, Any]) -> bool:
     """XLA also has an oldest version that it takes, which only its refusal tells."""
     try:
-        for target in _TARGETS:
-            name = f"jaxformers_{target}"
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+        for name, handler in handlers.items():
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
     except jax.errors.JaxRuntimeError:
         return False
     return True

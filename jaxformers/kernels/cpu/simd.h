@@ -31,22 +31,38 @@ typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
-typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 typedef float Four __attribute__((vector_size(16)));
 
 // dot4 adds to each lane the products of four stored weights with four activations. A weight is stored
 // plus 128; where kSeesOffset, dot4 multiplies it as it is and the caller takes the excess off.
+// Where kSaturates, a sum of two of those products must fit 16 bits. dot2 is the same for two 16-bit integers.
+// to_bytes narrows four vectors to one. look_up takes each byte from a table of 16, which in_each_part makes.
 // sum4 gives the sums of four vectors.
 #if defined(__AVX512VNNI__)
 
 constexpr int kTileRows = 6, kTileVectors = 4;
-constexpr bool kSeesOffset = true;
-INLINE Ints dot4(Ints sum, Ints w, Ints x) { return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x); }
+constexpr bool kSeesOffset = true, kSaturates = false, kHasDot2 = true;
+// Given the intrinsics, GCC copies every sum to another register and back.
+INLINE Ints dot4(Ints sum, Ints w, Ints x) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+  return sum;
+}
+INLINE Ints dot2(Ints sum, Ints a, Ints b) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
+INLINE bool any(Ints x) { return _mm512_test_epi32_mask((__m512i)x, (__m512i)x); }
+INLINE Bits in_each_part(const uint8_t* table) { return (Bits)_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table)); }
+INLINE Bits look_up(Bits table, Bits codes) { return (Bits)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes); }
 INLINE Ints nearest(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
 INLINE Floats from_float16(Halves x) { return _mm512_cvtph_ps((__m256i)x); }
 INLINE Floats from_bfloat16(Halves x) { return (Floats)((Bits)_mm512_cvtepu16_epi32((__m256i)x) << 16); }
-INLINE Floats from_bytes(Bytes x) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32((__m128i)x)); }
-INLINE Bytes to_bytes(Ints x) { return (Bytes)_mm512_cvtepi32_epi8((__m512i)x); }
+INLINE Ints to_bytes(const Ints (&x)[4]) {
+  const __m512i mixed = _mm512_packs_epi16(_mm512_packs_epi32((__m512i)x[0], (__m512i)x[1]), _mm512_packs_epi32((__m512i)x[2], (__m512i)x[3]));
+  return (Ints)_mm512_permutexvar_epi32((__m512i)Ints{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}, mixed);
+}
 INLINE float largest(Floats x) { return _mm512_reduce_max_ps(x); }
 INLINE float total(Floats x) { return _mm512_reduce_add_ps(x); }
 INLINE Four sum4(Floats a, Floats b, Floats c, Floats d) {
@@ -59,21 +75,46 @@ INLINE Four sum4(Floats a, Floats b, Floats c, Floats d) {
 
 #elif defined(__AVX2__)
 
-constexpr int kTileRows = 4, kTileVectors = 2;
-constexpr bool kSeesOffset = false;
+constexpr int kTileVectors = 2;
+constexpr bool kSeesOffset = true, kHasDot2 = true;
+#if defined(AVX_VNNI)
+// The assembler needs no flag for these. Without the prefix they are AVX-512's, which lets its CPUs test this code.
+#ifndef VEX
+#define VEX "%{vex%} "
+#endif
+constexpr int kTileRows = 6;
+constexpr bool kSaturates = false;
 INLINE Ints dot4(Ints sum, Ints w, Ints x) {
-  // With the weight's sign moved to the activation, a pair reaches at most 2 * 128 * 127: no saturation.
-  __m256i weight = (__m256i)((Bits)w ^ 0x80808080u);
-  __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weight), _mm256_sign_epi8((__m256i)x, weight));
-  return sum + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  asm(VEX "vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
+  return sum;
 }
+INLINE Ints dot2(Ints sum, Ints a, Ints b) {
+  asm(VEX "vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+#else
+constexpr int kTileRows = 4;
+constexpr bool kSaturates = true;
+INLINE Ints dot2(Ints sum, Ints a, Ints b) {
+  sum += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  asm("" : "+x"(sum));  // Or GCC adds up a whole unrolled loop's products first, and runs out of registers.
+  return sum;
+}
+INLINE Ints dot4(Ints sum, Ints w, Ints x) {
+  return dot2(sum, (Ints)_mm256_maddubs_epi16((__m256i)w, (__m256i)x), (Ints)_mm256_set1_epi16(1));
+}
+#endif
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
+INLINE bool any(Ints x) { return !_mm256_testz_si256((__m256i)x, (__m256i)x); }
+INLINE Bits in_each_part(const uint8_t* table) { return (Bits)_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table)); }
+INLINE Bits look_up(Bits table, Bits codes) { return (Bits)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes); }
 INLINE Ints nearest(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
 INLINE Floats from_float16(Halves x) { return _mm256_cvtph_ps((__m128i)x); }
 INLINE Floats from_bfloat16(Halves x) { return (Floats)((Bits)_mm256_cvtepu16_epi32((__m128i)x) << 16); }
-INLINE Floats from_bytes(Bytes x) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)x))); }
-INLINE Bytes to_bytes(Ints x) {
-  __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
-  return (Bytes)_mm_packs_epi16(shorts, shorts)[0];
+INLINE Ints to_bytes(const Ints (&x)[4]) {
+  const __m256i mixed = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]), _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]));
+  return (Ints)_mm256_permutevar8x32_epi32(mixed, (__m256i)Ints{0, 4, 1, 5, 2, 6, 3, 7});
 }
 INLINE float largest(Floats x) {
   __m128 four = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
@@ -89,18 +130,30 @@ INLINE float total(Floats x) { return sum4(x, x, x, x)[0]; }
 #else
 
 constexpr int kTileRows = 4, kTileVectors = 4;
-constexpr bool kSeesOffset = false;
+constexpr bool kSeesOffset = false, kSaturates = false, kHasDot2 = false;
+Ints dot2(Ints sum, Ints a, Ints b);
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
+INLINE bool any(Ints x) { return vmaxvq_u32((Bits)x); }
+INLINE Bits in_each_part(const uint8_t* table) { return (Bits)vld1q_u8(table); }
+INLINE Bits look_up(Bits table, Bits codes) { return (Bits)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes); }
 INLINE Ints dot4(Ints sum, Ints w, Ints x) { return vdotq_s32(sum, (int8x16_t)((Bits)w ^ 0x80808080u), (int8x16_t)x); }
 INLINE Ints nearest(Floats x) { return vcvtnq_s32_f32(x); }
 INLINE Floats from_float16(Halves x) { return vcvt_f32_f16((float16x4_t)x); }
 INLINE Floats from_bfloat16(Halves x) { return (Floats)vshll_n_u16(x, 16); }
-INLINE Floats from_bytes(Bytes x) { return __builtin_convertvector(x, Floats); }
-INLINE Bytes to_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
+INLINE Ints to_bytes(const Ints (&x)[4]) {
+  auto halves = [](Ints a, Ints b) { return (int8x16_t)vuzp1q_s16((int16x8_t)a, (int16x8_t)b); };
+  return (Ints)vuzp1q_s8(halves(x[0], x[1]), halves(x[2], x[3]));
+}
 INLINE float largest(Floats x) { return vmaxvq_f32(x); }
 INLINE float total(Floats x) { return vaddvq_f32(x); }
 INLINE Four sum4(Floats a, Floats b, Floats c, Floats d) { return vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)); }
 
 #endif
+
+// From 2^23 to 2^24, floats are the integers. So a small integer added to these bits is added to this float, and back.
+constexpr float kMagic = 12582912;
+constexpr int32_t kMagicBits = 0x4b400000;
 
 INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -136,7 +189,8 @@ INLINE void transpose(Floats (&x)[kLanes]) {
 }
 
 // Stops the compiler from loading a vector again for each of its uses.
-INLINE Floats in_register(Floats x) {
+template <typename Vector>
+INLINE Vector in_register(Vector x) {
 #if defined(__x86_64__)
   asm("" : "+v"(x));
 #endif

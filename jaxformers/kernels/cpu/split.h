@@ -15,9 +15,11 @@ class Split {
  public:
   Split(const Product& p, int64_t panels, int64_t tile_rows, int64_t row_bytes, const Workers& workers)
       : rows_(p.rows), panels_(panels) {
-    const int64_t bands = ceil_div(rows_ * row_bytes, 400 * 1024);
+    // With enough rows to repay reading all the weights, each thread has its own, which then stay in its cache.
+    const int64_t owners = max(min(workers.count(), rows_ / 128), 1);
+    const int64_t bands = ceil_div(rows_ * row_bytes, 400 * 1024 * owners) * owners;
     band_ = ceil_div(ceil_div(rows_, bands), tile_rows) * tile_rows;
-    runs_ = min(panels, ceil_div(6 * workers.count(), bands));
+    runs_ = min(panels, ceil_div(12 * workers.count(), bands));
   }
 
   int64_t tasks() const { return ceil_div(rows_, band_) * runs_; }

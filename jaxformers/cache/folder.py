@@ -1,7 +1,7 @@
-"""The commands' cache folder: what JAX's own cache does not do, which is checksums and one limit on everything.
+"""The cache folder: what JAX's own cache does not do, which is checksums and one limit on everything.
 
-An entry is a folder, of compiled programs or of an int8 model. There is no lock. Files are checked before each use,
-so the worst that another process can cause is a miss.
+An entry is a folder: of compiled programs, quantized matrices, or a file's digest. There is no lock. Files are checked
+before each use, so the worst that another process can cause is a miss.
 """
 
 import contextlib
@@ -16,28 +16,42 @@ from pathlib import Path
 
 import platformdirs
 
+from jaxformers.cache import fingerprints
 from jaxformers.errors import InputError
 
 _DEFAULT_MEGABYTES = "4000"
 # The folder may be one that the user keeps other things in, so nothing but these names is ever removed.
-_OURS = re.compile(r"\.?(programs?|int8)-[0-9a-f]{64}(\.\w+\.partial)?")
+_OURS = re.compile(r"\.?(programs?|int8|int4|digest)-[0-9a-f]{64}(\.\w+\.partial)?")
 # JAX rewrites the last two, if it has been given a size limit.
 _UNCHECKED = (".crc", "-atime", ".lockfile")
 
 
 @dataclass(frozen=True)
 class Cache:
-    """No method raises for the state of the folder: a command works without its cache, only later."""
+    """No method raises for the state of the folder: everything works without the cache, only later."""
 
     folder: Path
     limit: int
     """In bytes."""
 
     def entry(self, kind: str, *depends_on: object) -> Path:
-        """The place of a "programs" or "int8" entry, from everything that could change its content."""
+        """The place of an entry, from everything that could change its content."""
         with contextlib.suppress(OSError):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # Programs are code that will be run.
         return self.folder / f"{kind}-{hashlib.sha256(ascii(depends_on).encode()).hexdigest()}"
+
+    def digest(self, file: Path) -> str:
+        """The SHA-256 of a file, which is read only if it has changed since it was last asked about."""
+        note = self.entry("digest", fingerprints.file(file)) / "sha256"
+        with contextlib.suppress(OSError):
+            if check(note.parent) and len(known := note.read_text("latin-1")) == 64:
+                return known
+        with file.open("rb") as stream:
+            digest = hashlib.file_digest(stream, "sha256").hexdigest()
+        with contextlib.suppress(OSError):
+            note.parent.mkdir(exist_ok=True)
+            note.write_text(digest)
+        return digest
 
     def size(self) -> int:
         return sum(size for _, size, _ in self._entries())

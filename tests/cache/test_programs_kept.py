@@ -1,4 +1,4 @@
-"""The commands' cache: the folder itself, compiled programs, and calibrated models."""
+"""The cache folder itself, and the commands' compiled programs."""
 
 import errno
 import os
@@ -14,18 +14,13 @@ import pytest
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 import jaxformers as jf
-from jaxformers.cli import cached_int8, fingerprints, main
-from jaxformers.cli.cache import Cache, check, user_cache
+from jaxformers.cache import fingerprints
+from jaxformers.cache.folder import Cache, check, user_cache
+from jaxformers.cli import main
 from jaxformers.cli.cached_programs import cached_programs
-from jaxformers.quantization import quantize
+from tests.cache.damage import flip, replace_folder_by_file, truncate
 
 EMBEDDER = Path(__file__).parents[1] / "fixtures" / "saved-v1" / "float32"
-
-
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAXFORMERS_CACHE", str(tmp_path / "cache"))
-    return user_cache()
 
 
 @pytest.fixture
@@ -51,21 +46,6 @@ def write(folder, size, file="data"):
     folder.mkdir(parents=True)
     (folder / file).write_bytes(bytes(size))
     return folder
-
-
-def flip(path):
-    content = bytearray(path.read_bytes())
-    content[-9] ^= 0x40
-    path.write_bytes(content)
-
-
-def truncate(path):
-    os.truncate(path, path.stat().st_size // 2)
-
-
-def replace_folder_by_file(path):
-    shutil.rmtree(path.parent)
-    path.parent.touch()
 
 
 def truncate_before_its_checksum(path):
@@ -169,7 +149,7 @@ def test_a_users_own_jax_settings_win(cache, jax_settings, setting, value, tmp_p
     assert cache.size() == 0
 
 
-def test_the_library_keeps_nothing_and_a_second_command_compiles_nothing(cache, tmp_path):
+def test_the_library_keeps_no_program_and_a_second_command_compiles_nothing(cache, tmp_path):
     (tmp_path / "in.txt").write_text("the cat")
     code = f"""
 import pathlib, jax
@@ -202,84 +182,3 @@ def test_a_command_runs_without_a_usable_folder(jax_settings, tmp_path, monkeypa
     assert "embedding" in out and "cache" not in err
 
 
-@pytest.fixture
-def source(tmp_path):
-    return shutil.copytree(EMBEDDER, tmp_path / "model")
-
-
-@pytest.fixture(scope="module")
-def expected():
-    return jf.Embedder(EMBEDDER, dtype="int8")
-
-
-@pytest.fixture
-def calibrates(cache, source, expected, monkeypatch):
-    """Whether opening the model in int8 now calibrates. Either way, the weights must be the library's."""
-    calls, real = [], quantize.Calibration
-    monkeypatch.setattr(quantize, "Calibration", lambda *arguments: calls.append(1) or real(*arguments))
-
-    def calibrates():
-        calls.clear()
-        found = cached_int8.int8_runner(jf.Embedder, str(source), cache)
-        assert np.array_equal(found.embed("the cat"), expected.embed("the cat"))
-        return bool(calls)
-
-    return calibrates
-
-
-def test_a_model_is_calibrated_once_and_again_if_its_entry_is_damaged(cache, source, calibrates):
-    assert calibrates()
-    (source / "vectors.npy").touch()
-    assert not calibrates()
-    for damage in (flip, truncate, Path.unlink, replace_folder_by_file):
-        damage(*cache.folder.glob("int8-*/weights.safetensors"))
-        assert [calibrates(), calibrates()] == [True, False]
-
-
-@pytest.mark.parametrize("file", ["weights.safetensors", "jaxformers.json", "tokenizer.json", "tokenizer_config.json"])
-def test_a_rewritten_file_is_noticed_even_with_its_old_size_and_date(source, calibrates, file):
-    calibrates()
-    status = (source / file).stat()
-    (source / file).write_bytes((source / file).read_bytes())
-    os.utime(source / file, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert calibrates()
-
-
-@pytest.mark.parametrize("changed", ["package", "processor"])
-def test_another_jaxformers_or_cpu_calibrates_again(calibrates, changed, monkeypatch):
-    calibrates()
-    monkeypatch.setattr(fingerprints, changed, lambda: "another")
-    assert calibrates()
-
-
-@pytest.mark.parametrize("file", ["__init__.py", "quantization/calibration.txt"])
-def test_the_version_and_calibration_text_are_part_of_the_fingerprint(file, tmp_path, monkeypatch):
-    path = tmp_path / file
-    path.parent.mkdir(exist_ok=True)
-    shutil.copy(Path(jf.__file__).parent / file, path)
-    monkeypatch.setattr(jf, "__file__", str(tmp_path / "__init__.py"))
-    before = fingerprints.package.__wrapped__()
-    flip(path)
-    assert fingerprints.package.__wrapped__() != before
-
-
-def test_an_entry_evicted_while_it_is_opened_is_a_miss(calibrates, monkeypatch):
-    calibrates()
-    monkeypatch.setattr(cached_int8, "load", lambda entry: shutil.rmtree(entry) or jf.load(entry))
-    assert calibrates()
-
-
-def test_a_full_disk_leaves_nothing_behind(cache, calibrates, monkeypatch):
-    def write_half(model, draft, tokenizer):
-        (draft / "data").write_bytes(b"half")
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(cached_int8, "write_saved", write_half)
-    assert calibrates() and list(cache.folder.iterdir()) == []
-
-
-def test_a_kept_model_does_not_hide_which_checkpoint_is_unfit(cache, source):
-    cached_int8.int8_runner(jf.Embedder, str(source), cache)
-    with pytest.raises(ValueError, match="model has the 'embedding' head") as raised:
-        cached_int8.int8_runner(jf.Generator, str(source), cache)
-    assert str(source) in str(raised.value)
