@@ -63,7 +63,7 @@ def measure(workloads: list[Workload], run: Run) -> list[Result]:
         Result(model, engine, dtype)
         for dtype in run.dtypes
         for engine in run.engines
-        if dtype in ENGINES[engine].dtypes and task in ENGINES[engine].tasks 
+        if dtype in ENGINES[engine].dtypes and task in ENGINES[engine].tasks
         if any(engine in workload.engines for workload in workloads)
         if dtype != "int4" or task == "Generator"
     ]

@@ -41,7 +41,9 @@ def passes(workload: Workload, inputs: dict[str, Any]) -> list[Pass]:
     return []
 
 
-def floor(passes: list[Pass], dtype: str, ceilings: dict[str, float], file_bytes: int | None) -> tuple[float, str] | None:
+def floor(
+    passes: list[Pass], dtype: str, ceilings: dict[str, float], file_bytes: int | None
+) -> tuple[float, str] | None:
     """Seconds at the machine's ceilings, and the ceiling that accounts for most of them.
 
     An int4 model is partly int8, so a pass through it is taken to read its whole file.

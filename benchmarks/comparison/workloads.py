@@ -113,10 +113,7 @@ _ALL = [
     smollm2("smollm2/batch-1", prompts(model=SMOLLM2), rounds=3, rate=(64, "tokens")),
     smollm2("smollm2/batch-8", prompts(batch=8, model=SMOLLM2), rate=(8 * 64, "tokens")),
     smollm2("smollm2/first-token-512", prompts(length=512, new=1, model=SMOLLM2), rounds=3),
-    smollm2(
-        "accuracy/smollm2-perplexity",
-        partial(windows, model=SMOLLM2, count=10_240), **scoring
-    ),
+    smollm2("accuracy/smollm2-perplexity", partial(windows, model=SMOLLM2, count=10_240), **scoring),
     t5("t5/200-sentences", partial(to_translate, beams=1), rate=(200, "texts")),
     t5("t5/200-sentences-4-beams", partial(to_translate, beams=4), rate=(200, "texts")),
     Workload(

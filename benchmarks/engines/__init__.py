@@ -53,7 +53,9 @@ ENGINES = {
         "ct2", ("ctranslate2",), ("float32", "int8"), ("Encoder", "Embedder", "Generator", "Translator")
     ),
     "onnxruntime": Engine("ort", ("onnxruntime",), ("float32", "int8"), ("Encoder", "Embedder"), has_cap=False),
-    "openvino": Engine("ov", ("openvino", "nncf"), ("float32", "int8"), ("Encoder", "Embedder", "Generator"), beams=False),
+    "openvino": Engine(
+        "ov", ("openvino", "nncf"), ("float32", "int8"), ("Encoder", "Embedder", "Generator"), beams=False
+    ),
     # Even in float32, its GELU is the tanh form, looked up in a float16 table, and its keys and values are float16.
     "llama.cpp": Engine(
         "llama", (), ("float32", "int8", "int4"), ("Encoder", "Embedder", "Generator"), beams=False, exact=False

@@ -59,7 +59,9 @@ class Attention(nnx.Module):
             seen = by_heads(_remember, context.mesh, batch)((past, seen), places.slots)
 
         mask = dataclasses.replace(places.mask, causal=spec.causal, window=spec.window)
-        heads = context.tap("heads", attend_to(spec, query, seen, mask, places.bias, context, self.qkv.is_quantized, qkv))
+        heads = context.tap(
+            "heads", attend_to(spec, query, seen, mask, places.bias, context, self.qkv.is_quantized, qkv)
+        )
         return self.out(heads.reshape(batch, length, spec.heads * spec.depth), context.at("out")), seen
 
 

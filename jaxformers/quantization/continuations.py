@@ -27,5 +27,7 @@ def with_continuations(model: Model, rows: Rows) -> Rows:
         decoding = Decoding(job, group)
         while not decoding.done:
             decoding.advance()
-        written += [[*request.prompt, *new.token_ids] for request, (new,) in zip(group, decoding.results(), strict=True)]
+        written += [
+            [*request.prompt, *new.token_ids] for request, (new,) in zip(group, decoding.results(), strict=True)
+        ]
     return make_rows(model.config, written)

@@ -13,6 +13,7 @@ from jaxformers.kernels.matrices.quantized import BLOCK, FULL, PANEL, by_rows, t
 
 _MOST_ROWS_AT_ONCE = 1024
 _LEVELS = LEVELS.astype(np.float32)
+_SCALE_FACTORS = np.linspace(0.9, 1.18, 12, dtype=np.float32)
 _BOUNDS = (_LEVELS[1:] + _LEVELS[:-1]) / 2
 
 
@@ -22,7 +23,7 @@ def to_int4(
     center: Float[Array, " inputs"],
     gain: Float[Array, " inputs"],
     covariance: Float[Array, "inputs inputs"],
-    damping: Float[Array, ""],
+    damping: float,
 ) -> tuple[Int4Matrix, Float[Array, " outputs"]]:
     """The matrix, and the variance of each output's error.
 
@@ -43,7 +44,7 @@ def to_int4(
     feedback = jnp.triu(factor / jnp.diag(factor)[None], 1).T
 
     def some_rows(rows: Array) -> tuple[Array, ...]:
-        codes, scales, residuals = _round(rotate(rows / gain[None] / BLOCK).T, feedback)
+        codes, scales, residuals = _round(rotate(rows / gain[None] / BLOCK).T, feedback, jnp.diag(factor))
         variances = unit * jnp.square(residuals * jnp.diag(factor)[:, None]).sum(0)
         scales = scales.reshape(len(scales), -1, PANEL).transpose(1, 0, 2)
         return packed(codes.T), scales, jnp.dot(rows, center, precision=FULL), variances
@@ -56,16 +57,16 @@ def to_int4(
 
 
 def _round(
-    weights: Float[Array, "inputs rows"], feedback: Float[Array, "inputs inputs"]
+    weights: Float[Array, "inputs rows"], feedback: Float[Array, "inputs inputs"], costs: Float[Array, " inputs"]
 ) -> tuple[UInt8[Array, "inputs rows"], Float[Array, "blocks rows"], Float[Array, "inputs rows"]]:
     """Codes, scales, and how far each rounded weight is from what its turn asked for."""
     inputs, rows = weights.shape
     whole = inputs // BLOCK
 
     def round_from(errors: Array, start: Array, size: int = BLOCK) -> tuple[Array, tuple[Array, ...]]:
-        own, shares = (jax.lax.dynamic_slice_in_dim(x, start, size) for x in (weights, feedback))
+        own, shares, own_costs = (jax.lax.dynamic_slice_in_dim(x, start, size) for x in (weights, feedback, costs))
         targets = own + jnp.dot(shares, errors, precision=FULL)
-        found = _round_block(own, targets, jax.lax.dynamic_slice_in_dim(shares, start, size, 1))
+        found = _round_block(own, targets, jax.lax.dynamic_slice_in_dim(shares, start, size, 1), own_costs)
         return jax.lax.dynamic_update_slice_in_dim(errors, found[0], start, 0), found[1:]
 
     errors, found = jnp.zeros_like(weights), []
@@ -78,10 +79,25 @@ def _round(
     return codes, scales, residuals
 
 
-def _round_block(weights: Array, targets: Array, feedback: Array) -> tuple[Array, Array, Array, Array]:
-    """Errors, codes, scales and residuals, one input after another."""
-    stored_scale = _scales(targets).astype(jnp.bfloat16)
-    scale = stored_scale.astype(jnp.float32)
+def _round_block(weights: Array, targets: Array, feedback: Array, costs: Array) -> tuple[Array, Array, Array, Array]:
+    """Errors, codes, scales and residuals. Each row tries several scales, and keeps the one whose residuals cost least."""
+    # The errors that are fed back will move each target, so only their spread is known beforehand.
+    likely = jnp.maximum(jnp.sqrt(jnp.square(targets).mean(0)) / LEVELS_DEVIATION, 1e-30)
+
+    def keep_better(best: tuple[Array, ...], factor: Array) -> tuple[tuple[Array, ...], None]:
+        scale = (likely * factor).astype(jnp.bfloat16)[None]
+        errors, codes, residuals = _round_at(scale[0].astype(jnp.float32), weights, targets, feedback)
+        tried = (jnp.square(residuals * costs[:, None]).sum(0, keepdims=True), errors, codes, scale, residuals)
+        return tuple(jnp.where(tried[0] >= best[0], old, new) for old, new in zip(best, tried, strict=True)), None
+
+    worst, zeros = jnp.full_like(likely, jnp.inf)[None], jnp.zeros_like(weights)
+    nothing = (worst, zeros, zeros.astype(jnp.uint8), likely.astype(jnp.bfloat16)[None], zeros)
+    (_, errors, codes, scales, residuals), _ = jax.lax.scan(keep_better, nothing, _SCALE_FACTORS)
+    return errors, codes, scales, residuals
+
+
+def _round_at(scale: Array, weights: Array, targets: Array, feedback: Array) -> tuple[Array, Array, Array]:
+    """Errors, codes and residuals, one input after another."""
 
     def round_input(errors: Array, index: Array) -> tuple[Array, tuple[Array, Array]]:
         target = targets[index] + jnp.dot(feedback[index], errors, precision=FULL)
@@ -89,12 +105,7 @@ def _round_block(weights: Array, targets: Array, feedback: Array) -> tuple[Array
         return errors.at[index].set(weights[index] - level * scale), (code, target - level * scale)
 
     errors, (codes, residuals) = jax.lax.scan(round_input, jnp.zeros_like(weights), jnp.arange(len(weights)))
-    return errors, codes, stored_scale[None], residuals
-
-
-def _scales(targets: Float[Array, "inputs rows"]) -> Float[Array, " rows"]:
-    """The errors that are fed back will move each target, so only their spread is known."""
-    return jnp.maximum(jnp.sqrt(jnp.square(targets).mean(0)) / LEVELS_DEVIATION, 1e-30)
+    return errors, codes, residuals
 
 
 def _nearest(x: Array) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """From int8 to int4, for the matrices that can bear it."""
 
 import dataclasses
-import os
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -12,60 +12,58 @@ from jaxformers.batching.rows import Rows
 from jaxformers.errors import InputError
 from jaxformers.kernels.matrices.int4 import Int4Matrix
 from jaxformers.kernels.matrices.int8 import Int8Matrix
+from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
 from jaxformers.models.placement import placer
 from jaxformers.models.weights import named_weights, with_weights
 from jaxformers.quantization.continuations import with_continuations
 from jaxformers.quantization.gptq import to_int4
-from jaxformers.quantization.sensitivity import Sensitivity, sensitivities
+from jaxformers.quantization.sensitivity import Sensitivity, in_floats, sensitivities
 
-_DAMPING = float(os.environ.get("DAMPING", 0.1))
-REGAIN = float(os.environ.get("REGAIN", 0))
-_BITS = 5.7
-_MOST_KEPT = 0.25
+_DAMPING = 0.1
+_HARMLESS_DIVERGENCE = 0.025
+_MOST_BYTES_FORGONE = 0.2
 
 
 class _Candidate(NamedTuple):
     path: str
     matrix: Int4Matrix
     harm: float
+    """The KL divergence that it is expected to add, for each token."""
     saved_bytes: int
 
 
 def narrowed(model: Model, rows: Rows) -> Model:
     """The int8 `model` with its blocks' matrices in int4, but for those where that does most harm for each byte."""
     weights = {path: weight.get_value() for path, weight in named_weights(model).items()}
-    candidates = []
-    for path, sensitivity in sensitivities(model, with_continuations(model, rows)):
+    rows, candidates = with_continuations(model, rows), []
+    for path, sensitivity in sensitivities(model, rows):
         matrix, harm = _narrow(weights[path], sensitivity)
         if not jnp.isfinite(harm):
             raise InputError(f"{path} has no finite slopes on the calibration data. Check the model's weights.")
-        candidates.append(_Candidate(path, matrix, float(harm), weights[path].nbytes - matrix.nbytes))
+        saved_bytes = weights[path].nbytes - matrix.nbytes
+        candidates.append(_Candidate(path, matrix, float(harm) / len(rows.ids), saved_bytes))
+    # Without a language head, harms can be ranked but have no unit.
+    harmless = _HARMLESS_DIVERGENCE if isinstance(model.head, LanguageHead) else 0
+    place = placer(model)
+    return with_weights(model, {one.path: place(one.path, one.matrix) for one in _chosen(candidates, harmless)})
 
-    matrices = [weight for weight in weights.values() if isinstance(weight, Int8Matrix)]
-    excess = sum(matrix.nbytes - matrix.shape[0] * matrix.shape[1] * _BITS / 8 for matrix in matrices)
-    kept_share = min(1 - excess / sum(candidate.saved_bytes for candidate in candidates), _MOST_KEPT)
-    place, chosen = placer(model), {}
-    for stack in ("backbone.", "decoder."):
-        own = [candidate for candidate in candidates if candidate.path.startswith(stack)]
-        room = kept_share * sum(candidate.saved_bytes for candidate in own)
-        for candidate in sorted(own, key=lambda candidate: -candidate.harm / candidate.saved_bytes):
-            if candidate.saved_bytes <= room:
-                room -= candidate.saved_bytes
-            else:
-                chosen[candidate.path] = place(candidate.path, candidate.matrix)
-    return with_weights(model, chosen)
+
+def _chosen(candidates: list[_Candidate], harmless: float) -> Iterator[_Candidate]:
+    """The worst are left out, until what remains is harmless or there is no more room."""
+    harm = sum(candidate.harm for candidate in candidates)
+    room = _MOST_BYTES_FORGONE * sum(candidate.saved_bytes for candidate in candidates)
+    for candidate in sorted(candidates, key=lambda candidate: -candidate.harm / candidate.saved_bytes):
+        if harm > harmless and candidate.saved_bytes <= room:
+            harm, room = harm - candidate.harm, room - candidate.saved_bytes
+        else:
+            yield candidate
 
 
 @jax.jit
-def _narrow(matrix: Int8Matrix, sensitivity: Sensitivity, damping=_DAMPING, regain=REGAIN) -> tuple[Int4Matrix, Float[Array, ""]]:
-    """The harm is twice the KL divergence that the rounding is expected to add, summed over tokens."""
-    weight = matrix.take_rows(jnp.arange(matrix.shape[0]))
+def _narrow(matrix: Int8Matrix, sensitivity: Sensitivity) -> tuple[Int4Matrix, Float[Array, ""]]:
+    """The matrix, and its harm over all tokens."""
     slopes = sensitivity.squared_slopes
     shares = slopes / jnp.maximum(slopes.sum(), 1e-30)
-    spread = jnp.sqrt(jnp.diag(sensitivity.moments))
-    sizes = jnp.sqrt(shares @ jnp.square(weight))
-    gain = jnp.sqrt(jnp.maximum(sizes, 1e-4 * jnp.median(sizes)) / jnp.maximum(spread, 0.1 * jnp.median(spread)))
-    gain = matrix.gain ** (1 - regain) * gain ** regain
-    narrow, variances = to_int4(weight, matrix.center, gain, sensitivity.moments, damping)
-    return dataclasses.replace(narrow, offset=matrix.offset), (variances * shares).sum()
+    narrow, variances = to_int4(in_floats(matrix), matrix.center, matrix.gain, sensitivity.moments, _DAMPING)
+    return dataclasses.replace(narrow, offset=matrix.offset), (variances * shares).sum() / 2

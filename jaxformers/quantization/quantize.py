@@ -26,14 +26,16 @@ from jaxformers.quantization.narrowing import narrowed
 from jaxformers.text.tokenizer import Tokenizer
 
 
-def quantize(model: Model, calibration: Iterable[Any] | None = None, *, tokenizer: Tokenizer | None = None, dtype: str = "int8") -> Model:
+def quantize(
+    model: Model, calibration: Iterable[Any] | None = None, *, tokenizer: Tokenizer | None = None, dtype: str = "int8"
+) -> Model:
     """A quantized copy of `model`, with the same forward pass.
 
     Args:
         calibration: Texts, or batches of ids, like those that the model will see; a thousand or two tokens
             are enough. The default is a short, varied text that comes with the package.
         tokenizer: Needed for texts, the default included.
-        dtype: "int8", or "int4", which is meant for decoders and takes about a minute for 100 million weights.
+        dtype: "int8", or "int4", which is meant for decoders and takes about two minutes for 100 million weights on two cores.
 
     >>> name = "sentence-transformers/all-MiniLM-L6-v2"
     >>> jf.quantize(jf.load(name), tokenizer=jf.load_tokenizer(name)).dtype

@@ -6,7 +6,6 @@ direction of their last hidden states alike.
 """
 
 import functools
-import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,16 +14,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxformers.batching.rows import Rows
-from jaxformers.kernels.matrices.quantized import FULL
+from jaxformers.kernels.matrices.quantized import FULL, QuantizedMatrix
 from jaxformers.layers.block import Block, Hidden
 from jaxformers.layers.context import Context
 from jaxformers.layers.stack import Stack
 from jaxformers.models.forward import last_stack, word_logits
 from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
+from jaxformers.models.weights import with_weights
 from jaxformers.quantization.flows import Flow, batches_of, begin, begin_decoder, matrices_of, shell_of, through
-
-POWER = float(os.environ.get("POWER", 1))
 
 
 class Sensitivity(NamedTuple):
@@ -73,13 +71,22 @@ def _backward(
     schedule = stack.spec.schedule
     totals: dict[int, dict[str, Sensitivity]] = {}
     for step, index in reversed(list(enumerate(schedule))):
-        block = stack.blocks[index]
+        matrices = {path: weight.get_value() for path, weight in matrices_of(stack.blocks[index]).items()}
+        centers = {path: matrix.center for path, matrix in matrices.items()}
+        # XLA differentiates float products several times faster.
+        block = with_weights(stack.blocks[index], {path: in_floats(matrix) for path, matrix in matrices.items()})
         if index not in totals:
-            totals[index] = {path: _nothing(*weight.get_value().shape) for path, weight in matrices_of(block).items()}
+            totals[index] = {path: _nothing(*matrix.shape) for path, matrix in matrices.items()}
         for batch, flow in enumerate(trail.pop()):
-            slopes[batch], totals[index] = jax.block_until_ready(_back(shell, block, flow, slopes[batch], totals[index]))
+            found = _back(shell, block, centers, flow, slopes[batch], totals[index])
+            slopes[batch], totals[index] = jax.block_until_ready(found)
         if index not in schedule[:step]:
             yield from ((f"{name}.blocks.{index}.{path}", total) for path, total in totals.pop(index).items())
+
+
+@jax.jit
+def in_floats(matrix: QuantizedMatrix) -> Float[Array, "outputs inputs"]:
+    return matrix.take_rows(jnp.arange(matrix.shape[0]))
 
 
 def _nothing(outputs: int, inputs: int) -> Sensitivity:
@@ -88,7 +95,7 @@ def _nothing(outputs: int, inputs: int) -> Sensitivity:
 
 @functools.partial(jax.jit, donate_argnames="totals")
 def _back(
-    shell: Model, block: Block, flow: Flow, after: _Slopes, totals: dict[str, Sensitivity]
+    shell: Model, block: Block, centers: dict[str, Array], flow: Flow, after: _Slopes, totals: dict[str, Sensitivity]
 ) -> tuple[_Slopes, dict[str, Sensitivity]]:
     matrices = {path: weight.get_value() for path, weight in matrices_of(block).items()}
 
@@ -106,8 +113,7 @@ def _back(
 
     def added(path: str) -> Sensitivity:
         squares = jnp.square(jax.lax.collapse(to_products[path], 0, 2))
-        squares *= (squares.sum(1, keepdims=True) + 1e-30) ** (POWER - 1)
-        centred = jax.lax.collapse(inputs[path], 0, 2) - matrices[path].center[None]
+        centred = jax.lax.collapse(inputs[path], 0, 2) - centers[path][None]
         weighted = centred * jnp.sqrt(squares.sum(1, keepdims=True))
         moments = jnp.dot(weighted.T, weighted, precision=FULL)
         return Sensitivity(totals[path].moments + moments, totals[path].squared_slopes + squares.sum(0))

@@ -34,7 +34,9 @@ def trainable(model: Model) -> Weights:
         has_task = model.head_name in _TASK_HEADS
         weights = {k: v for k, v in weights.items() if ".lora_" in k or (has_task and k.startswith("head."))}
     elif is_quantized(model):
-        raise InputError(f"An {model.dtype} model's weights are integers, and cannot be trained. Use jf.training.add_lora.")
+        raise InputError(
+            f"An {model.dtype} model's weights are integers, and cannot be trained. Use jf.training.add_lora."
+        )
     return {path: weight.get_value().astype(jnp.float32) for path, weight in weights.items()}
 
 

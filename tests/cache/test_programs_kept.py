@@ -1,8 +1,6 @@
 """The cache folder itself, and the commands' compiled programs."""
 
-import errno
 import os
-import shutil
 import subprocess
 import sys
 import warnings
@@ -13,7 +11,6 @@ import numpy as np
 import pytest
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-import jaxformers as jf
 from jaxformers.cache import fingerprints
 from jaxformers.cache.folder import Cache, check, user_cache
 from jaxformers.cli import main
@@ -180,5 +177,3 @@ def test_a_command_runs_without_a_usable_folder(jax_settings, tmp_path, monkeypa
     assert main(["embed", str(tmp_path / "in.txt"), "--model", str(EMBEDDER), "--dtype", "int8"]) == 0
     out, err = capfd.readouterr()
     assert "embedding" in out and "cache" not in err
-
-

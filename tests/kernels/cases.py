@@ -154,7 +154,9 @@ def all_cases():
     rng = np.random.default_rng(0)
     sizes = [(1, 1, 1), (1, 768, 130), (2, 127, 63), (7, 129, 65), (129, 3100, 70), (33, 385, 129), (50, 17, 1)]
     sizes += [tuple(rng.integers(1, (40, 400, 200)).tolist()) for _ in range(4)]
-    cases = {f"{dtype}-extreme": quantized_case(rng, 25, 256, 64, "identity", dtype, extreme=True) for dtype in QUANTIZED}
+    cases = {
+        f"{dtype}-extreme": quantized_case(rng, 25, 256, 64, "identity", dtype, extreme=True) for dtype in QUANTIZED
+    }
     # A last half block, and enough rows that each thread has its own.
     cases |= {f"{dtype}-bands": quantized_case(rng, 300, 192, 130, "relu", dtype) for dtype in QUANTIZED}
     for index, size in enumerate(sizes):

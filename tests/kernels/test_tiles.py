@@ -33,7 +33,14 @@ def describe(case, expected):
     if case.kernel is attention:
         mask, joined = case.operands[3], [int(operand.ndim == 5) for operand in case.operands[:3]]
         sizes = [*first.shape[:2], second.shape[1], expected.shape[2], second.shape[2], first.shape[-1]]
-        return "attention", [*sizes, case.options["scale"], int(mask.causal), mask.window or 0, *joined, int(case.is_coarse)]
+        return "attention", [
+            *sizes,
+            case.options["scale"],
+            int(mask.causal),
+            mask.window or 0,
+            *joined,
+            int(case.is_coarse),
+        ]
     if case.kernel is layer_norm:
         return "layer_norm", [*first.shape, case.options["epsilon"], int(case.options["centres"])]
     numbers = [*first.shape, second.shape[0], ACTIVATIONS.index(case.options["activation"])]

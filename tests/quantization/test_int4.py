@@ -27,7 +27,7 @@ def rounded(weight, covariance):
     """Each output's error variance, as calculated here and as predicted."""
     inputs = weight.shape[1]
     zeros, ones = np.zeros(inputs, np.float32), np.ones(inputs, np.float32)
-    matrix, predicted = to_int4(weight, zeros, ones, covariance.astype(np.float32), np.float32(1e-3))
+    matrix, predicted = to_int4(weight, zeros, ones, covariance.astype(np.float32), 1e-3)
     error = np.asarray(matrix.take_rows(jnp.arange(len(weight)))) - weight
     return np.einsum("oi,ij,oj->o", error, covariance, error), np.asarray(predicted)
 
@@ -68,11 +68,24 @@ def test_a_model_of_each_kind_stays_close_to_pytorch_and_is_saved_exactly(checkp
 
 def test_the_matrices_that_stay_int8_are_those_that_matter(checkpoint):
     """Of four blocks, three have their branches all but switched off."""
-    model = jf.load(checkpoint("gpt2", n_layer=4, n_embd=128).folder)
-    ends = [f"backbone.blocks.{index}.{end}.weight" for index in (0, 1, 3) for end in ("attention.out", "feed_forward.down")]
+    model = jf.load(checkpoint("gpt2", n_layer=4, n_embd=128).folder, head="base")
+    ends = [
+        f"backbone.blocks.{index}.{end}.weight" for index in (0, 1, 3) for end in ("attention.out", "feed_forward.down")
+    ]
     model = with_weights(model, {path: named_weights(model)[path].get_value() / 1000 for path in ends})
     found = kinds(jf.quantize(model, CALIBRATION, dtype="int4"))
     assert {path.split(".")[2] for path, kind in found.items() if kind == "int8" and ".blocks." in path} == {"2"}
+
+
+def test_where_rounding_cannot_change_a_language_models_answers_no_block_stays_int8(checkpoint):
+    model = jf.load(checkpoint("gpt2", n_layer=4, n_embd=128).folder)
+    ends = {
+        path: weight.get_value() / 1000
+        for path, weight in named_weights(model).items()
+        if path.endswith(("out.weight", "down.weight"))
+    }
+    found = kinds(jf.quantize(with_weights(model, ends), CALIBRATION, dtype="int4"))
+    assert [path for path, kind in found.items() if kind == "int8"] == ["backbone.words.weight"]
 
 
 def test_int8_can_become_int4_and_nothing_goes_back(checkpoint):

@@ -127,7 +127,9 @@ def _open_pytorch(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Che
     return dataclasses.replace(checkpoint, read_recipe=reader, recipe_head=head)
 
 
-def with_dtype(model: Model, dtype: str | None, tokenizer: Callable[[], Tokenizer | None], origin: Checkpoint | None = None) -> Model:
+def with_dtype(
+    model: Model, dtype: str | None, tokenizer: Callable[[], Tokenizer | None], origin: Checkpoint | None = None
+) -> Model:
     """`model` in another type. The tokenizer is asked for only if calibration needs it.
 
     `origin` is the checkpoint that all its weights came from, if a calibration may be cached.

@@ -53,7 +53,9 @@ def linear(x: Array, weight: Weight, bias: Array | None, *, activation: str) -> 
     return y if fused == activation else ACTIVATIONS[activation](y)
 
 
-def attention(query: Array, key: Array, value: Array, mask: Mask, bias: Array | None, *, scale: float, coarse: bool) -> Array:
+def attention(
+    query: Array, key: Array, value: Array, mask: Mask, bias: Array | None, *, scale: float, coarse: bool
+) -> Array:
     batch, queries = query.shape[:2]
     kv_heads, depth = key.shape[2], key.shape[-1]
     heads = kv_heads * (query.shape[3] - 2) if query.ndim == 5 else query.shape[2]
