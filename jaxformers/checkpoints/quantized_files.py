@@ -39,7 +39,7 @@ def write_weights(path: Path, weights: Mapping[str, Any]) -> None:
     try:
         with path.open("wb") as stream:
             stream.write(len(text).to_bytes(8, "little") + text)
-            stream.writelines(np.asarray(named[name]).ravel().view(np.uint8) for name in order)
+            stream.writelines(np.asarray(named[name]).ravel().view(np.uint8).data for name in order)
     except OSError as error:
         raise OSError(error.errno, f"Could not write {path.name}: {error.strerror}") from None
 
@@ -48,7 +48,9 @@ def read_weights(files: ModelFiles, file: str) -> dict[str, Tensor]:
     """The parts of each quantized matrix come as one tensor, once they are known to fit together."""
     named = {tensor.name: tensor for tensor in read_safetensors(files, file)}
     paths = [name.removesuffix(".values") for name in named if name.endswith(".values")]
-    mapped = _MappedFile(files.path(file)) if paths else None
+    if not paths:
+        return named
+    mapped = _MappedFile(files.path(file))
     for path in paths:
         refuse_mismatches(files.name, missing=[name for part in _PARTS if (name := f"{path}.{part}") not in named])
         parts = {part: named.pop(f"{path}.{part}") for part in _PARTS}

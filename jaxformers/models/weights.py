@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from jaxformers.models.registry import ARCHITECTURES
 QUANTIZED = ("int8", "int4")
 DTYPES = ("float32", "bfloat16", "float16", *QUANTIZED)
 _FLOAT16_OVERFLOW = 65520  # The least number that rounds to infinity.
+_Module = TypeVar("_Module", bound=nnx.Module)
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,12 @@ def named_weights(model: nnx.Module) -> dict[str, nnx.Param]:
     }
 
 
-def copy_model(model: Model) -> Model:
+def copy_model(model: _Module) -> _Module:
     """New modules around the same arrays, to be edited without touching `model`."""
     return jax.tree.map(lambda leaf: leaf, model)
 
 
-def with_weights(model: Model, values: Mapping[str, Any]) -> Model:
+def with_weights(model: _Module, values: Mapping[str, Any]) -> _Module:
     """A copy of `model` with other values for the named weights."""
     model = copy_model(model)
     weights = named_weights(model)

@@ -3,6 +3,8 @@
 Inputs are correlated. So one input's rounding error can be partly made up for by those that are not yet rounded.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -80,11 +82,11 @@ def _round(
 
 
 def _round_block(weights: Array, targets: Array, feedback: Array, costs: Array) -> tuple[Array, Array, Array, Array]:
-    """Errors, codes, scales and residuals. Each row tries several scales, and keeps the one whose residuals cost least."""
+    """Errors, codes, scales and residuals. Of several scales, each row keeps the one whose residuals cost least."""
     # The errors that are fed back will move each target, so only their spread is known beforehand.
     likely = jnp.maximum(jnp.sqrt(jnp.square(targets).mean(0)) / LEVELS_DEVIATION, 1e-30)
 
-    def keep_better(best: tuple[Array, ...], factor: Array) -> tuple[tuple[Array, ...], None]:
+    def keep_better(best: Any, factor: Any) -> tuple[Any, None]:
         scale = (likely * factor).astype(jnp.bfloat16)[None]
         errors, codes, residuals = _round_at(scale[0].astype(jnp.float32), weights, targets, feedback)
         tried = (jnp.square(residuals * costs[:, None]).sum(0, keepdims=True), errors, codes, scale, residuals)
@@ -99,7 +101,7 @@ def _round_block(weights: Array, targets: Array, feedback: Array, costs: Array) 
 def _round_at(scale: Array, weights: Array, targets: Array, feedback: Array) -> tuple[Array, Array, Array]:
     """Errors, codes and residuals, one input after another."""
 
-    def round_input(errors: Array, index: Array) -> tuple[Array, tuple[Array, Array]]:
+    def round_input(errors: Array, index: Array) -> tuple[Array, Any]:
         target = targets[index] + jnp.dot(feedback[index], errors, precision=FULL)
         code, level = _nearest(target / scale)
         return errors.at[index].set(weights[index] - level * scale), (code, target - level * scale)

@@ -35,7 +35,7 @@ def quantize(
         calibration: Texts, or batches of ids, like those that the model will see; a thousand or two tokens
             are enough. The default is a short, varied text that comes with the package.
         tokenizer: Needed for texts, the default included.
-        dtype: "int8", or "int4", which is meant for decoders and takes about two minutes for 100 million weights on two cores.
+        dtype: "int8", or "int4", which is meant for decoders and takes minutes.
 
     >>> name = "sentence-transformers/all-MiniLM-L6-v2"
     >>> jf.quantize(jf.load(name), tokenizer=jf.load_tokenizer(name)).dtype

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from jaxformers.batching.rows import Rows
 from jaxformers.kernels.matrices.quantized import FULL, QuantizedMatrix
 from jaxformers.layers.block import Block, Hidden
-from jaxformers.layers.context import Context
+from jaxformers.layers.context import Context, Hook
 from jaxformers.layers.stack import Stack
 from jaxformers.models.forward import last_stack, word_logits
 from jaxformers.models.heads import LanguageHead
@@ -29,7 +29,7 @@ class Sensitivity(NamedTuple):
     """Sums over tokens, for one product."""
 
     moments: Float[Array, "inputs inputs"]
-    """Of the inputs less their center, with each token weighted by its squared slopes (GuidedQuant: Kim et al., 2025)."""
+    """Of the inputs less their center, each token weighted by its squared slopes (Kim et al., 2025)."""
     squared_slopes: Float[Array, " outputs"]
 
 
@@ -101,7 +101,7 @@ def _back(
 
     def nudged(x: Hidden, encoded: Hidden | None, nudges: dict[str, Array]) -> tuple[Hidden, dict[str, Array]]:
         inputs: dict[str, Array] = {}
-        hooks = {}
+        hooks: dict[str, Hook] = {}
         for path, nudge in nudges.items():
             hooks[path.removesuffix("weight") + "input"] = functools.partial(inputs.setdefault, path)
             hooks[_product_point(block, path)] = nudge.__add__

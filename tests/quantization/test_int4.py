@@ -68,7 +68,7 @@ def test_a_model_of_each_kind_stays_close_to_pytorch_and_is_saved_exactly(checkp
 
 def test_the_matrices_that_stay_int8_are_those_that_matter(checkpoint):
     """Of four blocks, three have their branches all but switched off."""
-    model = jf.load(checkpoint("gpt2", n_layer=4, n_embd=128).folder, head="base")
+    model = jf.load(checkpoint("gpt2", n_layer=4, n_embd=128).folder, head=None)
     ends = [
         f"backbone.blocks.{index}.{end}.weight" for index in (0, 1, 3) for end in ("attention.out", "feed_forward.down")
     ]

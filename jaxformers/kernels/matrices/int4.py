@@ -11,7 +11,7 @@ from jaxformers.kernels.matrices.quantized import BLOCK, PANEL, QuantizedMatrix,
 
 HALF = BLOCK // 2
 LEVELS = np.array([-127, -96, -75, -58, -44, -31, -18, -6, 6, 18, 31, 44, 58, 75, 96, 127], np.int8)
-"""What each code stands for. Rotated weights are close to normal, and these are the best 16 levels for that (Max, 1960)."""
+"""What each code stands for. Rotated weights are close to normal, for which these are the best 16 (Max, 1960)."""
 LEVELS_DEVIATION = 46.5
 
 
