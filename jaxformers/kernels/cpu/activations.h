@@ -38,7 +38,18 @@ INLINE void finish(const Product& p, const float* sums, int64_t stride, int64_t 
   const int64_t outputs = p.outputs;
   float* out = p.out + row * outputs + column;
   auto with = [&](auto activation) INLINED {
-    each_vector(width, [&](int64_t at, int64_t count) INLINED {
+    int64_t done = 0;
+    for (; done + 4 * kLanes <= width; done += 4 * kLanes) {
+      Floats added[4];
+      UNROLL for (int v = 0; v < 4; ++v) added[v] = bias ? load(bias + done + v * kLanes) : Floats{};
+      for (int64_t r = 0; r < rows; ++r) {
+        Floats y[4];
+        UNROLL for (int v = 0; v < 4; ++v) y[v] = activation(load(sums + r * stride + done + v * kLanes) + added[v]);
+        UNROLL for (int v = 0; v < 4; ++v) store(out + r * outputs + done + v * kLanes, y[v]);
+      }
+    }
+    each_vector(width - done, [&](int64_t at, int64_t count) INLINED {
+      at += done;
       const Floats added = bias ? load(bias + at, count) : Floats{};
       for (int64_t r = 0; r < rows; ++r) store(out + r * outputs + at, activation(load(sums + r * stride + at, count) + added), count);
     });

@@ -89,11 +89,13 @@ class Checks {
   std::string problem_;
 };
 
-Product check_product(Checks& check, F32<2> x, F32<1> bias, int32_t activation, F32<2> out) {
+template <typename Weights>
+Product begin_product(Checks& check, F32<2> x, F32<1> bias, Weights weights, int32_t activation, F32<2> out) {
   const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], outputs = out.dimensions()[1];
   check.that(inputs > 0, "x must have at least one column");
   check.that(activation >= 0 && activation <= int32_t(Activation::kGeluTanh), "unknown activation");
   check.shape("the result", out, {rows, outputs});
+  read_ahead.note(weights.untyped_data(), rows <= ReadAhead::kMostRows ? weights.size_bytes() : 0);
   return {rows, inputs, outputs, x.typed_data(), check.optional("bias", bias, {outputs}), Activation(activation), out.typed_data()};
 }
 
@@ -109,7 +111,7 @@ Smoothing check_smoothing(Checks& check, const Product& p, F32<1> center, F32<1>
 ffi::Error int8_product(ffi::ThreadPool pool, F32<2> x, F32<1> bias, Values values, F32<3> scales, F32<1> center,
                         F32<1> gain, F32<1> offset, int32_t activation, ffi::Result<F32<2>> out) {
   Checks check;
-  const Product p = check_product(check, x, bias, activation, *out);
+  const Product p = begin_product(check, x, bias, values, activation, *out);
   const int64_t panels = parts_of(p.outputs, kPanel), blocks = parts_of(p.inputs, kBlock);
   check.shape("values", values, {panels, blocks, kBlock / 4, kPanel, 4});
   check.shape("scales", scales, {panels, blocks, kPanel});
@@ -120,7 +122,7 @@ ffi::Error int8_product(ffi::ThreadPool pool, F32<2> x, F32<1> bias, Values valu
 ffi::Error int4_product(ffi::ThreadPool pool, F32<2> x, F32<1> bias, Values values, Int4Scales scales,
                         F32<1> center, F32<1> gain, F32<1> offset, int32_t activation, ffi::Result<F32<2>> out) {
   Checks check;
-  const Product p = check_product(check, x, bias, activation, *out);
+  const Product p = begin_product(check, x, bias, values, activation, *out);
   const int64_t panels = parts_of(p.outputs, kPanel);
   check.shape("values", values, {panels, parts_of(p.inputs, kHalf), kHalf / 8, kPanel, 4});
   check.shape("scales", scales, {panels, parts_of(p.inputs, kBlock), kPanel});
@@ -131,7 +133,7 @@ ffi::Error int4_product(ffi::ThreadPool pool, F32<2> x, F32<1> bias, Values valu
 ffi::Error float_product(ffi::ThreadPool pool, F32<2> x, F32<1> bias, ffi::AnyBuffer weight, int32_t activation,
                          ffi::Result<F32<2>> out) {
   Checks check;
-  const Product p = check_product(check, x, bias, activation, *out);
+  const Product p = begin_product(check, x, bias, weight, activation, *out);
   check.shape("weight", weight, {p.outputs, p.inputs});
   const ffi::DataType given = weight.element_type();
   check.that(given == ffi::F32 || given == ffi::BF16 || given == ffi::F16, "weight must be float32, bfloat16 or float16");

@@ -18,11 +18,15 @@ void normalize_row(const Norm& n, int64_t row) {
   });
   const float mean = n.centres ? total(sum) / n.width : 0;
   each_vector(n.width, [&](int64_t at, int64_t count) {
+    // These passes leave memory idle, so they fetch the next row.
+    __builtin_prefetch(x + n.width + at);
+    if (residual) __builtin_prefetch(residual + n.width + at);
     store(out + at, load(out + at, count) - mean, count);
     squares += load(out + at, count) * load(out + at, count);
   });
   const float inverse = 1 / __builtin_sqrtf(total(squares) / n.width + n.epsilon);
   each_vector(n.width, [&](int64_t at, int64_t count) {
+    __builtin_prefetch(out + n.width + at, 1);
     store(out + at, load(out + at, count) * inverse * load(n.scale + at, count) + load(n.bias + at, count), count);
   });
 }

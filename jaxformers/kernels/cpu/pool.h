@@ -4,10 +4,12 @@
 #include <algorithm>
 #include <atomic>
 #include <memory>
-#include <thread>
 #include <vector>
 
+#include "cores.h"
 #include "kernels.h"
+#include "mailbox.h"
+#include "read_ahead.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxformers {
@@ -23,10 +25,11 @@ class PoolWorkers final : public Workers {
   void run(int64_t tasks, Task task, const void* closure) const override {
     const int64_t threads = std::min(count_, tasks);
     auto job = std::make_shared<Job>(tasks, threads, task, closure);
-    for (int64_t helper = 1; helper < threads; ++helper) pool_.Schedule([job, helper] { job->work(helper); });
+    for (int64_t helper = 1; helper < threads; ++helper)
+      if (!mailbox(helper).hand(job)) pool_.Schedule([job, helper] { help(job, helper); });
     job->work(0);
-    for (int spins = 0; job->finished.load(std::memory_order_acquire) < tasks; ++spins)
-      if (spins > 1 << 16) std::this_thread::yield();
+    if (threads > 1 && !job->is_helped) let_helper_start();
+    wait_until([&] { return job->finished.load(std::memory_order_acquire) == tasks; });
   }
 
   void* scratch(size_t bytes, Use use) const override {
@@ -66,7 +69,29 @@ class PoolWorkers final : public Workers {
     const void* const closure;
     std::vector<Run> runs;
     std::atomic<int64_t> finished{0};
+    const int callers_core = current_core();
+    std::atomic<bool> is_helped{false};
   };
+
+  static Mailbox<Job>& mailbox(int64_t helper) {
+    constexpr int kCount = 256;
+    static auto* const boxes = new Mailbox<Job>[kCount];  // Never freed, since a helper may outlive `main`.
+    return boxes[helper % kCount];
+  }
+
+  // Stays for further jobs while they follow closely. Not for ever, since XLA's own tasks may be waiting for this thread.
+  static void help(std::shared_ptr<Job> job, int64_t helper) {
+    Mailbox<Job>& box = mailbox(helper);
+    for (int jobs_left = 64; job; job = box.close()) {
+      leave_core(job->callers_core);
+      job->is_helped = true;
+      job->work(helper);
+      if (!--jobs_left || !box.open()) return;
+      const auto deadline = Clock::now() + std::chrono::microseconds(40);
+      read_ahead.fetch(helper, job->runs.size(), [&] { return box.is_open(); });
+      while (box.is_open() && Clock::now() < deadline) continue;
+    }
+  }
 
   xla::ffi::ThreadPool& pool_;
   const int64_t count_;

@@ -71,53 +71,82 @@ INLINE void take_out_remainders(RoundedBlock& block, int row, int size) {
 #endif
 }
 
-// Rounds `size` inputs, padded to kSize. Half a block of zeros would make the two rotated halves alike, in the
+// One block of one row, before it is rounded.
+struct Rotated {
+  Floats values[kVectors];
+  float most, inverse;
+};
+
+// Takes `size` inputs, padded to kSize. Half a block of zeros would make the two rotated halves alike, in the
 // weights too. So with kSize half a block, that half is kept alone and counts twice.
 template <int kSize>
-INLINE void round_row(const float* x, const float* center, const float* gain, int64_t size, RoundedBlock& block, int row) {
+INLINE void smooth_and_rotate(const float* x, const float* center, const float* gain, int64_t size, Rotated& to) {
   constexpr int kCount = kSize / kLanes;
-  Floats smoothed[kCount], reach = splat(1e-30f);
+  Floats smoothed[kCount];
   UNROLL for (int v = 0; v < kCount; ++v) {
     int64_t at = min(v * kLanes, size), count = size - at;
     smoothed[v] = (load(x + at, count) - load(center + at, count)) * load(gain + at, count);
   }
   rotate(smoothed);
-  UNROLL for (int v = 0; v < kCount; ++v) reach = max(abs(smoothed[v]), reach);
-  const float most = largest(reach), inverse = 127 / most;
+  UNROLL for (int v = 0; v < kCount; ++v) to.values[v] = smoothed[v];
+}
+
+template <int kSize>
+INLINE void measure(Rotated& x) {
+  Floats reach[4] = {splat(1e-30f), splat(1e-30f), splat(1e-30f), splat(1e-30f)};
+  UNROLL for (int v = 0; v < kSize / kLanes; ++v) reach[v % 4] = max(abs(x.values[v]), reach[v % 4]);
+  x.most = largest(max(max(reach[0], reach[1]), max(reach[2], reach[3])));
+  x.inverse = 127 / x.most;
+}
+
+template <int kSize>
+INLINE void round_row(const Rotated& x, RoundedBlock& block, int row) {
   Bits sum = {};
-  UNROLL for (int v = 0; v < kCount; v += 4) {
+  UNROLL for (int v = 0; v < kSize / kLanes; v += 4) {
     Ints rounded[4];
-    UNROLL for (int i = 0; i < 4; ++i) sum += (Bits)(rounded[i] = nearest(smoothed[v + i] * inverse));
+    UNROLL for (int i = 0; i < 4; ++i) sum += (Bits)(rounded[i] = nearest(x.values[v + i] * x.inverse));
     store(block.values[row] + v * kLanes, to_bytes(rounded));
   }
   if constexpr (kSaturates) take_out_remainders(block, row, kSize);
 
   // The first element is the sum of them all, so this is NaN if any input is not finite.
-  const float invalid = smoothed[0][0] * 0;
+  const float invalid = x.values[0][0] * 0;
   // Without its last two bits, the scale times kMagic is exact.
-  const float exact_scale = most * (1.f / 127) * (kBlock / kSize) + invalid;
+  const float exact_scale = x.most * (1.f / 127) * (kBlock / kSize) + invalid;
   const float scale = ((Floats)(((Bits)splat(exact_scale) + 2) & ~3u))[0];
   const float excess = kSeesOffset && invalid == 0 ? 128 * total(__builtin_convertvector((Ints)sum, Floats)) : 0;
   block.rows[row] = {kMagicBits - int32_t(excess), scale, -kMagic * scale};
+}
+
+// One block of some rows. Each step is a long chain of dependent instructions, so it is done for all rows before the
+// next: short loops overlap in the processor.
+template <int kSize>
+INLINE void round_block(const Product& p, const Smoothing& smoothing, int64_t first, int rows, int64_t at, int64_t size,
+                        RoundedBlock& block) {
+  Rotated rotated[kGroup];
+  for (int row = 0; row < rows; ++row)
+    smooth_and_rotate<kSize>(p.x + (first + row) * p.inputs + at, smoothing.center + at, smoothing.gain + at, size, rotated[row]);
+  // The next block of these rows, or the first of the next group.
+  const float* next = p.x + first * p.inputs + (at + kBlock < p.inputs ? at + kBlock : kGroup * p.inputs);
+  auto fetch = [&](int row, int half) INLINED {
+    UNROLL for (int line = 0; line < kHalf; line += 16) __builtin_prefetch(next + row * p.inputs + half * kHalf + line, 0, 2);
+  };
+  for (int row = 0; row < rows; ++row) fetch(row, 0), measure<kSize>(rotated[row]);
+  block.remainder_count = 0;
+  for (int row = 0; row < rows; ++row) fetch(row, 1), round_row<kSize>(rotated[row], block, row);
 }
 
 // [groups, blocks], in memory that lasts for this product.
 const RoundedBlock* round_rows(const Product& p, const Smoothing& smoothing, const Workers& workers) {
   const int64_t blocks = ceil_div(p.inputs, kBlock), groups = ceil_div(p.rows, kGroup);
   auto* rounded = static_cast<RoundedBlock*>(workers.scratch(groups * blocks * sizeof(RoundedBlock), Workers::kForAllTasks));
-  parallel(workers, groups, p.rows * p.inputs, [&](int64_t group) {
-    for (int64_t block = 0; block < blocks; ++block) rounded[group * blocks + block].remainder_count = 0;
-    for (int row = 0; row < min(kGroup, p.rows - group * kGroup); ++row)
-      for (int64_t at = 0; at < p.inputs; at += kBlock) {
-        const float *x = p.x + (group * kGroup + row) * p.inputs + at, *center = smoothing.center + at, *gain = smoothing.gain + at;
-        UNROLL for (int line = 0; line < kBlock; line += 16) __builtin_prefetch(x + 4 * kBlock + line);
-        RoundedBlock& to = rounded[group * blocks + at / kBlock];
-        const int64_t left = p.inputs - at;
-        if (left >= kBlock) round_row<kBlock>(x, center, gain, kBlock, to, row);
-        else if (left > kHalf) round_row<kBlock>(x, center, gain, left, to, row);
-        else if (left == kHalf) round_row<kHalf>(x, center, gain, kHalf, to, row);
-        else round_row<kHalf>(x, center, gain, left, to, row);
-      }
+  parallel(workers, groups * blocks, 4 * p.rows * p.inputs, [&](int64_t task) {
+    const int64_t first = task / blocks * kGroup, at = task % blocks * kBlock, left = p.inputs - at;
+    const int rows = min(kGroup, p.rows - first);
+    if (left >= kBlock) round_block<kBlock>(p, smoothing, first, rows, at, kBlock, rounded[task]);
+    else if (left > kHalf) round_block<kBlock>(p, smoothing, first, rows, at, left, rounded[task]);
+    else if (left == kHalf) round_block<kHalf>(p, smoothing, first, rows, at, kHalf, rounded[task]);
+    else round_block<kHalf>(p, smoothing, first, rows, at, left, rounded[task]);
   });
   return rounded;
 }
