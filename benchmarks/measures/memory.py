@@ -1,4 +1,4 @@
-"""Peak memory of loading, and of embedding many lines: `python -m benchmarks.measures.memory`. Linux only."""
+"""Peak memory of loading, encoding and embedding many lines: `python -m benchmarks.measures.memory`. Linux only."""
 
 import os
 import subprocess
@@ -18,6 +18,20 @@ jax.numpy.zeros(1).block_until_ready()
 before = peak()
 weights = sum(leaf.nbytes for leaf in jax.tree.leaves(load("google-bert/bert-base-uncased")))
 print(f"Loading BERT-base adds {(peak() - before) / weights:.2f} times its weights to peak memory.", flush=True)
+"""
+LOADING_INT8 = """
+import sys, time, jaxformers as jf
+load, name = jf.load, "google-bert/bert-base-uncased"
+start = time.perf_counter()
+model = load(name, dtype="int8")
+print(f"The {sys.argv[2]} int8 load of BERT-base takes {time.perf_counter() - start:.1f} s.", flush=True)
+jf.save(model, sys.argv[1], overwrite=True)
+"""
+ENCODING = """
+import resource, sys, numpy as np, jaxformers as jf
+jf.Encoder(sys.argv[1]).encode(np.random.default_rng(0).integers(1000, 30000, (8, 128)).tolist(), pooling=None)
+peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+print(f"Loading a saved int8 BERT-base and encoding 8x128 peaks at {peak / 1e6:.0f} MB.", flush=True)
 """
 
 
@@ -48,6 +62,9 @@ def embed(lines: int, folder: Path) -> None:
 def main() -> None:
     subprocess.run([sys.executable, "-c", LOADING], check=True)
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ["JAXFORMERS_CACHE"] = f"{scratch}/cache"
+        for script, which in ((LOADING_INT8, "first"), (LOADING_INT8, "second"), (ENCODING, "")):
+            subprocess.run([sys.executable, "-c", script, f"{scratch}/saved", which], check=True)
         for lines in (20_000, 200_000):
             embed(lines, Path(scratch))
 

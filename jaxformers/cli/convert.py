@@ -52,7 +52,7 @@ def convert(
     own), or a TurboTransformers .npz file.
     """
     if calibration is not None and dtype not in ("int8", "int4"):
-        raise InputError("--calibration is for int8 and int4. Add one as --dtype, or leave it out.")
+        raise InputError("--calibration is for quantizing. Add --dtype int8 or int4, or leave it out.")
     if calibration is None and any(reading.values()):
         raise InputError("--column and --encoding describe the calibration file. Add --calibration FILE.")
     texts = None if calibration is None else _calibration_texts(calibration, output, reading)

@@ -10,13 +10,14 @@ from jaxtyping import Array, Float
 from jaxformers.kernels.activations import ACTIVATIONS
 from jaxformers.layers.attention import Attention
 from jaxformers.layers.cache import LayerCache
-from jaxformers.layers.context import Context
+from jaxformers.layers.context import Context, Hook
 from jaxformers.layers.cross_attention import CrossAttention
 from jaxformers.layers.linear import LayerNorm, Linear
 from jaxformers.layers.specs import BlockSpec
 from jaxformers.layers.tokens import Places
 
 Hidden = Float[Array, "batch length width"]
+Kept = Float[Array, "lines kept width"]
 
 
 def gate_groups(inner: int) -> int:
@@ -62,8 +63,16 @@ class Block(nnx.Module):
         self.spec = spec
 
     def __call__(
-        self, x: Hidden, places: Places, past: LayerCache | None, context: Context, source: LayerCache | None = None
-    ) -> tuple[Hidden, LayerCache]:
+        self,
+        x: Hidden,
+        places: Places,
+        past: LayerCache | None,
+        context: Context,
+        source: LayerCache | None = None,
+        keep: Hook | None = None,
+    ) -> tuple[Kept, LayerCache]:
+        """`keep` picks the tokens that go on after attention, if not all do."""
+
         def before(norm: LayerNorm | None, x: Hidden) -> Hidden:
             return x if norm is None or self.spec.order == "post" else norm(x, context)
 
@@ -78,6 +87,8 @@ class Block(nnx.Module):
             asking = before(self.cross_attention_norm, x)
             attended = self.cross_attention(asking, source, places.source_mask, context.at("cross_attention"))
             x = after(self.cross_attention_norm, x, attended, self.spec.attended_dropout)
+        if keep is not None:
+            x, given = keep(x), keep(given)
         read = before(self.feed_forward_norm, given if self.spec.parallel else x)
         fed = self.feed_forward(read, context.at("feed_forward"))
         x = after(self.feed_forward_norm, x, fed, self.spec.fed_dropout)

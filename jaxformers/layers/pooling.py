@@ -1,5 +1,6 @@
 """One vector for each row, from its real tokens, however the rows are padded or packed."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import jax
@@ -36,6 +37,18 @@ def pool(
         divisor = jnp.sqrt(total) if pooling == "mean_sqrt_length" else total
         pooled = jax.ops.segment_sum(hidden * weights, rows, count) / divisor
     return jnp.where(lengths > 0, pooled, 0)
+
+
+def first_tokens(tokens: Tokens) -> tuple[Callable[[Array], Array], Tokens]:
+    """A function that keeps the first pooled token of each row, in one line, and that line."""
+
+    def keep(hidden: Float[Array, "batch length width"]) -> Float[Array, "1 count width"]:
+        return pool(hidden, tokens.rows, tokens.row_count, "first", tokens.unpooled)[None]
+
+    exists = keep(jnp.ones((*tokens.ids.shape, 1), jnp.float32))[..., 0] > 0
+    rows = jnp.where(exists, jnp.arange(tokens.row_count, dtype=jnp.int32)[None], -1)
+    zeros = jnp.zeros_like(rows)
+    return keep, Tokens(zeros, zeros, rows, zeros, tokens.row_count)
 
 
 def pool_at(

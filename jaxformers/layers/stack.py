@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, Int
 
 from jaxformers.kernels.positions import distance_buckets, sinusoids
 from jaxformers.kernels.rotary import Rotation
-from jaxformers.layers.block import Block, Hidden
+from jaxformers.layers.block import Block, Hidden, Kept
 from jaxformers.layers.cache import LayerCache
-from jaxformers.layers.context import Context
+from jaxformers.layers.context import Context, Hook
 from jaxformers.layers.cross_attention import Source
 from jaxformers.layers.linear import Embedding, LayerNorm, Linear
 from jaxformers.layers.specs import StackSpec
@@ -46,8 +46,9 @@ class Stack(nnx.Module):
         past: Sequence[LayerCache] | None,
         source: Source | None,
         context: Context,
-    ) -> tuple[Hidden, tuple[LayerCache, ...]]:
-        """The last hidden states, and the keys and values of each step."""
+        keep: Hook | None = None,
+    ) -> tuple[Kept, tuple[LayerCache, ...]]:
+        """The last hidden states, of all tokens or those that `keep` picks, and the keys and values of each step."""
         x, places = self.embed(tokens, words, context), self.places(tokens, past, context)
         if source is not None:
             places = places._replace(source_mask=tokens.source_mask(source.rows, cached=past is not None))
@@ -59,6 +60,7 @@ class Stack(nnx.Module):
                 past=None if past is None else past[step],
                 source=None if source is None else source.layers[step],
                 context=context.at(f"blocks.{step}"),
+                keep=keep if step == len(self.spec.schedule) - 1 else None,
             )
             if self.remat and not context.has_hooks:  # What a hook keeps could not leave a recomputed block.
                 block = jax.checkpoint(block)

@@ -12,11 +12,12 @@ from jaxformers.layers.block import Hidden
 from jaxformers.layers.cache import LayerCache, empty_layer
 from jaxformers.layers.context import Context, Hook, module_name
 from jaxformers.layers.cross_attention import Source
-from jaxformers.layers.pooling import pool, pool_at
+from jaxformers.layers.pooling import first_tokens, pool, pool_at
 from jaxformers.layers.sharding import heads_spec
 from jaxformers.layers.stack import Stack
 from jaxformers.layers.tokens import Tokens
-from jaxformers.models.heads import Features
+from jaxformers.models.embedding import RecipeHead
+from jaxformers.models.heads import Features, SequenceHead
 
 if TYPE_CHECKING:
     from jaxformers.models.model import Model
@@ -48,6 +49,7 @@ def run(
     key: Array | None = None,
     hooks: Mapping[str, Hook] | None = None,
     compute: str | None = None,
+    reads_hidden: bool = True,
 ) -> Pass:
     """Run `model` on `tokens`.
 
@@ -58,6 +60,8 @@ def run(
         key: Turns dropout on.
         hooks: Functions of the activations that `activation_points` names.
         compute: The type of activations, if not the one that suits this platform.
+        reads_hidden: False from a caller that wants only the head's outputs or the pooled vectors. Where those come
+            from first tokens, the others then skip the last feed-forward layer.
     """
     context = Context(model.implementation, model.mesh, compute or _compute_type(model), key, hooks)
     name, stack = last_stack(model)
@@ -66,7 +70,10 @@ def run(
         if source is None:
             source, given = tokens, tokens.shifted(model.config.decoder_start_token_id or 0)
         encoded, source = _encode(model, source, context)
-    hidden, present = stack(given, words, cache, source if isinstance(source, Source) else None, context.at(name))
+    keep = None
+    if not reads_hidden and _reads_first_tokens(model, select):
+        keep, tokens = first_tokens(tokens)
+    hidden, present = stack(given, words, cache, source if isinstance(source, Source) else None, context.at(name), keep)
     selected = pool(hidden, tokens.rows, tokens.row_count, select or "first")
     pooled = None if stack.pooler is None else stack.pooler(selected, context.at("backbone.pooler"))
     if stack.spec.pooled_token is not None and tokens.embeds is None:
@@ -75,6 +82,16 @@ def run(
     if model.head is not None and select is None:
         outputs = model.head(Features(hidden, pooled, tokens, words), context.at("head"))
     return Pass(hidden, selected, pooled, outputs, present, encoded)
+
+
+def _reads_first_tokens(model: "Model", select: str | None) -> bool:
+    if model.mesh is not None or model.decoder is not None or model.backbone.spec.pooled_token is not None:
+        return False
+    if select is not None:
+        return select == "first"
+    if isinstance(model.head, RecipeHead):
+        return model.head.recipe.poolings == ("first",)
+    return isinstance(model.head, SequenceHead) and model.head.reads in ("pooler", "first")
 
 
 def encode(model: "Model", tokens: Tokens, hooks: Mapping[str, Hook] | None = None) -> Source:

@@ -141,5 +141,6 @@ def _embed(flat: FlatModel, packed: Packed, skip: Array, dimensions: int | None,
         model.head.recipe = dataclasses.replace(recipe, stages=stages, truncate_dim=dimensions or recipe.truncate_dim)
         if normalize is None:
             normalize = normalizes and dimensions is not None and dimensions < model.head.width
-    vectors = run(model, packed.tokens()._replace(unpooled=skip)).outputs["embedding"][:, :dimensions]
+    tokens = packed.tokens()._replace(unpooled=skip)
+    vectors = run(model, tokens, reads_hidden=False).outputs["embedding"][:, :dimensions]
     return unit_length(vectors) if normalize else vectors

@@ -77,7 +77,7 @@ class Encoder(Runner):
 
 @functools.partial(jax.jit, static_argnames=("pooling", "use_pooler"))
 def _encode(flat: FlatModel, packed: Packed, pooling: str | None, use_pooler: bool) -> Array:
-    result = run(flat.model, packed.tokens(), select=pooling)
+    result = run(flat.model, packed.tokens(), select=pooling, reads_hidden=pooling is None)
     if pooling is None:
         return result.hidden
     return result.pooled if use_pooler and result.pooled is not None else result.selected

@@ -230,5 +230,5 @@ class Runner:
 @functools.partial(jax.jit, static_argnames="names")
 def head_outputs(flat: FlatModel, packed: Packed, names: tuple[str, ...] = ("logits",)) -> Array:
     """One of the head's outputs, or several along a last axis."""
-    outputs = run(flat.model, packed.tokens()).outputs
+    outputs = run(flat.model, packed.tokens(), reads_hidden=False).outputs
     return outputs[names[0]] if len(names) == 1 else jnp.stack([outputs[name] for name in names], -1)

@@ -78,7 +78,7 @@ def test_info_names_versions_devices_and_kernels(run):
         (["embed", __file__, "--model", "./absent"], "no folder ./absent"),
         (["embed", __file__, "--model", DECODER], "Generator"),
         (["embed", __file__, "--output", __file__], "also the input"),
-        (["embed", __file__, "--dtype", "int4"], "int4"),
+        (["embed", __file__, "--dtype", "int3"], "int3"),
         (["generate"], "either a prompt or --file"),
         (["generate", "a", "--model", DECODER, "--top-p", "0.5"], "do_sample"),
         (["generate", "a", "--eos-token-id", "x"], "'x'"),

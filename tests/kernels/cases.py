@@ -180,6 +180,11 @@ def all_cases():
     chunk = Mask(0 * indices[:, :70], indices[:, 220:290], 0 * indices, indices, causal=True)
     operands = (normal(rng, 1, 70, 9, 12), *normal(rng, 2, 1, 300, 3, 12), chunk, None)
     cases["attention-gathered-chunk"] = Case(attention, operands, {"scale": 0.3})
+    # Keys that share one huge channel and queries that share another, as in Pythia. Every third query is blank.
+    case = cases["attention-long-vectors"] = attention_case(rng, 70, 70, 2, 16, causal=True)
+    queries, keys = case.operands[:2]
+    queries[..., :2], keys[..., :2] = (2000, 0), (0, 2000)
+    queries[:, ::3] = 0
     cases["attention-2-beams"] = beam_case(rng, 2, 9, 2, 2)
     cases["attention-11-beams"] = beam_case(rng, 11, 20, 4, 2)
     for index, lengths in enumerate([(1,), (3,), (43, 5, 1, 7, 16, 17, 33, 2), (65, 32, 9, 9, 48)]):

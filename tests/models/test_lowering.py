@@ -9,9 +9,10 @@ from jax.sharding import Mesh
 
 from benchmarks.gpu.simulation import pretend_card
 from jaxformers.checkpoints.reading.assembly import empty_model, read_config
-from jaxformers.kernels.matrices.int8 import to_int8
+from jaxformers.kernels.matrices.int4 import Int4Matrix
+from jaxformers.kernels.matrices.int8 import Int8Matrix
 from jaxformers.models.registry import ARCHITECTURES
-from jaxformers.models.weights import DTYPES, cast, named_weights
+from jaxformers.models.weights import DTYPES, QUANTIZED, cast, named_weights
 from jaxformers.quantization.quantize import quantized_weights
 from tests.tiny import CONFIGS, LANGUAGE_MODELS, VOCAB, inputs, main_head
 
@@ -21,12 +22,12 @@ IDS = jax.ShapeDtypeStruct((2, 20), np.int32)
 def shapes_of(model_type, dtype, implementation=None):
     config = read_config({"model_type": model_type, "vocab_size": VOCAB} | CONFIGS[model_type], None, "the test")
     model = empty_model(config, main_head(model_type), None, True, implementation)
-    if dtype != "int8":
+    if dtype not in QUANTIZED:
         return jax.eval_shape(lambda model: cast(model, dtype), model)
     for path in quantized_weights(model):
         weight = named_weights(model)[path]
-        channels = jax.ShapeDtypeStruct(weight.get_value().shape[1:], np.float32)
-        weight.set_value(jax.eval_shape(to_int8, weight.get_value(), channels, channels))
+        kind = Int4Matrix if dtype == "int4" and ".blocks." in path else Int8Matrix
+        weight.set_value(kind(**kind.layout(*weight.get_value().shape)))
     return model
 
 
@@ -44,7 +45,7 @@ def custom_calls(text):
 
 def check_products(text, dtype):
     products = re.findall(r"stablehlo.dot_general.*: \(tensor<.*?x(\D\w*)>, ", text)
-    assert {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "int8": "i8"}[dtype] in products
+    assert {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "int8": "i8", "int4": "i8"}[dtype] in products
     for product in re.findall(r"stablehlo.dot_general.*xf32>.*->", text):
         assert "[HIGHEST, HIGHEST]" in product
     assert jax.config.jax_default_matmul_precision is None
@@ -74,7 +75,7 @@ def test_a_pallas_model_lowers_for_cuda(dtype):
             assert [name[:10] for name in custom_calls(text)] == ["mosaic_gpu"]
             check_products(text, dtype)
             # Only attention's products have a batch axis, and in 16 bits they are inside the kernel.
-            assert ("batching_dims" in "".join(re.findall("dot_general.*", text))) == (dtype in ("float32", "int8"))
+            assert ("batching_dims" in "".join(re.findall("dot_general.*", text))) == (dtype in ("float32", *QUANTIZED))
 
 
 @pytest.mark.parametrize("axis", ["data", "model"])

@@ -32,11 +32,19 @@ def rounded(weight, covariance):
     return np.einsum("oi,ij,oj->o", error, covariance, error), np.asarray(predicted)
 
 
-@pytest.mark.parametrize("inputs", [64, 192, 256])
-def test_with_independent_inputs_the_error_is_that_of_the_best_levels(inputs):
+def least_squared_error(size):
+    """Of a block of normal weights, at the best of many scales."""
+    blocks = np.random.default_rng(1).normal(size=(200, 1, size, 1))
+    levels = np.linspace(0.8, 1.3, 50)[None, :, None, None] * LEVELS[None, None, None] / LEVELS_DEVIATION
+    return np.square(blocks - levels).min(3).sum(2).min(1).mean()
+
+
+@pytest.mark.parametrize("blocks", [[64], [128, 64], [128, 128]])
+def test_with_independent_inputs_the_error_is_that_of_the_best_scales(blocks):
+    inputs = sum(blocks)
     weight = np.random.default_rng(0).normal(size=(100, inputs)).astype(np.float32)
     variances, predicted = rounded(weight, np.eye(inputs))
-    assert variances.mean() / inputs == pytest.approx(BEST_ERROR, rel=0.1)
+    assert variances.mean() == pytest.approx(sum(map(least_squared_error, blocks)), rel=0.1)
     np.testing.assert_allclose(predicted, variances, rtol=0.02)
 
 

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import jaxformers as jf
+from jaxformers.batching.packing import pack
+from jaxformers.batching.rows import make_rows
 from jaxformers.runners import encoder as encoder_module
 from tests.compiles import compiled_programs
 from tests.stand_ins import state_of
@@ -33,6 +35,15 @@ def test_poolings_match_pytorch_row_by_row(checkpoint, model_type, use_pooler, p
         weight, bias = (state_of(torch_model)[f"pooler.dense.{part}"] for part in ("weight", "bias"))
         expected = np.tanh(expected @ weight.T + bias)
     assert_close(jf.Encoder(folder).encode(ROWS, types, positions, pooling=pooling, use_pooler=use_pooler), expected)
+
+
+@pytest.mark.parametrize(("pooling", "rows_fed"), [("first", [64, 16]), ("mean", [64, 64])])
+def test_only_pooled_tokens_go_through_the_last_feed_forward_layer(checkpoint, pooling, rows_fed):
+    encoder = jf.Encoder(checkpoint("bert", None, intermediate_size=72).folder)
+    packed = next(pack(make_rows(encoder.model.config, random_rows([30, 30])), 64)).packed
+    program = encoder_module._encode.trace(encoder._flat, packed, pooling, False).jaxpr
+    products = [step.outvars[0].aval.shape for step in program.eqns if step.params.get("name") == "linear"]
+    assert [shape[1] for shape in products if shape[-1] == 72] == rows_fed
 
 
 @pytest.mark.slow

@@ -36,9 +36,9 @@ INLINE void turn_in(int64_t rows, int64_t columns, const float* x, int64_t strid
     });
 }
 
-// The way back, with each row scaled by its lane of `scale`.
+// The way back, with each row scaled by its lane of `scale`. `rows` has a bit for each that is wanted.
 template <int kWidth>
-INLINE void turn_out(int64_t rows, int64_t columns, const Lanes<kWidth>* turned, Lanes<kWidth> scale, float* out,
+INLINE void turn_out(uint64_t rows, int64_t columns, const Lanes<kWidth>* turned, Lanes<kWidth> scale, float* out,
                      int64_t stride) {
   for (int h = 0; h < kWidth; ++h)
     each_vector(columns, [&](int64_t at, int64_t count) INLINED {
@@ -46,7 +46,7 @@ INLINE void turn_out(int64_t rows, int64_t columns, const Lanes<kWidth>* turned,
       UNROLL for (int i = 0; i < kLanes; ++i) square[i] = turned[at + i].part[h] * scale.part[h];
       transpose(square);
       UNROLL for (int i = 0; i < kLanes; ++i)
-        if (h * kLanes + i < rows) store(out + (h * kLanes + i) * stride + at, square[i], count);
+        if (rows >> (h * kLanes + i) & 1) store(out + (h * kLanes + i) * stride + at, square[i], count);
     });
 }
 
@@ -155,8 +155,13 @@ INLINE size_t block_bytes(const Attention& a) {
   return (128 + 2 * a.depth + 4 * kLanes) * sizeof(Lanes<3>) + ceil_div(2 * a.reach + 1 + 2 * Biases::kMargin, 16) * 64;
 }
 
+// In pairs, a score's error is about 1.3e-5 of the most that its query and key could give. Pythia's could give 10,000s.
+constexpr float kLargestCoarseScore = 400;
+
+// Writes the results of the queries that have a bit in `wanted`. Returns those for which pairs were too coarse.
 template <int kWidth, typename Element>
-void attend_block(const Attention& a, const QueryBlock& block, int64_t head, const HeadKeys<Element>& own, void* scratch) {
+uint64_t attend_block(const Attention& a, const QueryBlock& block, int64_t head, const HeadKeys<Element>& own, void* scratch,
+                      uint64_t wanted) {
   using Row = Lanes<kWidth>;
   constexpr bool kPairs = kIsPair<Element>;
   const int64_t depth = a.depth, room = ceil_div(depth, kLanes) * kLanes + kLanes;
@@ -166,6 +171,7 @@ void attend_block(const Attention& a, const QueryBlock& block, int64_t head, con
   const float* first_query = token_at(a, a.query, block.first) + offsets_of(a, head).query;
   turn_in(block.count, depth, first_query, a.kv_heads * a.query.step, queries);
   Row scale, best, total = {};  // `scale` takes a score to its natural unit.
+  Row key_scale = {};           // Summed by weight, so that hidden keys do not count.
   UNROLL for (int h = 0; h < kWidth; ++h) scale.part[h] = splat(1), best.part[h] = splat(kHidden);
   if constexpr (kPairs) scale = pair_queries(depth, queries);
   UNROLL for (int h = 0; h < kWidth; ++h) scale.part[h] *= a.scale;
@@ -200,6 +206,7 @@ void attend_block(const Attention& a, const QueryBlock& block, int64_t head, con
       to_base_2.part[h] = scale.part[h] * kLog2E;
       kept.part[h] = exp2((earlier_best.part[h] - best.part[h]) * to_base_2.part[h]);
       total.part[h] *= kept.part[h];
+      key_scale.part[h] *= kept.part[h];
       paired_sum.part[h] = splat(1e-30f);
     }
     for (int64_t k = 0; k < keys; ++k) {
@@ -211,6 +218,7 @@ void attend_block(const Attention& a, const QueryBlock& block, int64_t head, con
       UNROLL for (int h = 0; h < kWidth; ++h) {
         Floats weight = exp2((scores[k].part[h] - best.part[h]) * to_base_2.part[h]);
         total.part[h] += weight;
+        if constexpr (kPairs) key_scale.part[h] += weight * own.key_scales[at + k];
         if constexpr (kPairs) paired_sum.part[h] += weight *= own.value_scales[at + k];
         scores[k].part[h] = weight;
       }
@@ -223,13 +231,23 @@ void attend_block(const Attention& a, const QueryBlock& block, int64_t head, con
                    });
   }
   UNROLL for (int h = 0; h < kWidth; ++h) total.part[h] = total.part[h] == 0 ? Floats{} : 1 / total.part[h];
-  turn_out(block.count, depth, sums, total, a.out + (block.first * a.heads + head) * depth, a.heads * depth);
+  turn_out(wanted, depth, sums, total, a.out + (block.first * a.heads + head) * depth, a.heads * depth);
+
+  uint64_t too_coarse = 0;
+  for (int h = 0; kPairs && h < kWidth; ++h) {
+    const Ints is_large = scale.part[h] * key_scale.part[h] * total.part[h] > kLargestCoarseScore / (kPairLength * kPairLength);
+    if (any(is_large))
+      for (int i = 0; i < kLanes; ++i) too_coarse |= uint64_t(is_large[i] & 1) << (h * kLanes + i);
+  }
+  return too_coarse & wanted;
 }
 
 template <typename Element>
 INLINE void attend_block(const Attention& a, const QueryBlock& block, int64_t head, const HeadKeys<Element>& own, void* scratch) {
-  with_constant<kWidest<Element>>(ceil_div(block.count, kLanes),
-                                  [&](auto width) { attend_block<width.value>(a, block, head, own, scratch); });
+  with_constant<kWidest<Element>>(ceil_div(block.count, kLanes), [&](auto width) {
+    const uint64_t again = attend_block<width.value>(a, block, head, own, scratch, (uint64_t{1} << block.count) - 1);
+    if (again) attend_block<width.value>(a, block, head, in_place(a, head), scratch, again);
+  });
 }
 
 }  // namespace
