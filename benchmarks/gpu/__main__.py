@@ -14,7 +14,7 @@ from pathlib import Path
 # The suite and PyTorch need room on the card too, and JAX reads this when it starts.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-from benchmarks.gpu import kernels, models, simulation
+from benchmarks.gpu import kernels, models, simulation, speed
 from jaxformers.kernels.gpu import cards
 
 ROOT = Path(__file__).parents[2]
@@ -32,6 +32,7 @@ def run_suite(tiny: bool) -> tuple[str, bool]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="try this command's own code on a CPU, at tiny sizes")
+    parser.add_argument("--models", nargs="+", choices=models.SIZES, default=list(models.SIZES), help="default: all")
     parser.add_argument("--output", type=Path, default=ROOT / "build" / "gpu-check.md", help="where the report goes")
     arguments = parser.parse_args()
     tiny, start = arguments.tiny, time.monotonic()
@@ -39,12 +40,12 @@ def main() -> int:
         parser.error(f"The Pallas kernels cannot run: {reason}. Install the cuda extra, or pass --tiny.")
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
 
-    pairs = functools.cache(lambda: {name: models.build(name, tiny) for name in models.TARGETS})
+    pairs = functools.cache(lambda: {name: models.build(name, tiny) for name in arguments.models})
     stages = {
         "Kernel suite": lambda: run_suite(tiny),
         "Model parity": lambda: models.parity(pairs(), tiny),
         "Kernel speed": lambda: kernels.check(tiny),
-        "Model speed": lambda: models.speed(pairs(), tiny),
+        "Model speed": lambda: speed.check(pairs(), tiny),
     }
     packages = ("jax", "flax", *(("torch", "transformers") if models.HAS_PYTORCH else ()))
     report, failed = [], []

@@ -49,15 +49,15 @@ def cases(tiny: bool) -> Iterator[Case]:
     place = np.tile(np.arange(length, dtype=np.int32), (batch, 1))
     one_row, eight_rows = np.zeros_like(place), place * 8 // length
     masks = {
-        "full": Mask(one_row, place, one_row, place),
-        "causal": Mask(one_row, place, one_row, place, causal=True),
+        "full": Mask(one_row, place, one_row, place, one_row=True),
+        "causal": Mask(one_row, place, one_row, place, causal=True, one_row=True),
         "packed": Mask(eight_rows, place, eight_rows, place),
     }
-    run, rival = (functools.partial(function, scale=0.125) for function in (attention, cudnn.attention))
+    run = functools.partial(attention, scale=0.125)
     # The error is that of the rounded weights: a part in 2**8 of values that stay below 6.
     qkv = normal(3, batch, length, heads, 64).astype(jnp.bfloat16)
     for name, mask in masks.items():
-        operands = (*qkv, mask)
+        operands, rival = (*qkv, mask), cudnn.kernel_for("bfloat16", 64, mask, 0.125)
         yield Case("attention", f"{batch} x {length}, {name}, bfloat16", run, operands, 6 / 2**8, rival)
 
 

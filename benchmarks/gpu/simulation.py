@@ -19,7 +19,9 @@ def pretend_card(card: cards.Card = HOPPER) -> Iterator[None]:
 
     def stand_in(*operands: jax.Array, **options: Any) -> jax.Array:
         with jax.named_scope("cudnn_stand_in"), jax.numpy_dtype_promotion("standard"):
-            return attend(*operands, **options | {"implementation": "xla"})
+            # On a CPU, XLA's form has no product in float16.
+            wide = [x.astype("float32") if x.dtype == "float16" else x for x in operands]
+            return attend(*wide, **options | {"implementation": "xla"}).astype(operands[0].dtype)
 
     # A traced function remembers the kernels that were chosen for it.
     jax.clear_caches()

@@ -1,17 +1,18 @@
 """Packing rows side by side into lines, so that almost no place is padding.
 
-A batch is one line of a length from a short ladder, or a power-of-two number of full lines. So whatever
-the rows, only a few shapes are ever compiled.
+A batch is a power-of-two number of lines, of a length from a short ladder. On a CPU, only full lines go together. So
+whatever the rows, only a few shapes are ever compiled.
 """
 
 import bisect
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxformers.batching.rows import Rows, ranks
+from jaxformers.kernels.device import on_accelerator
 from jaxformers.layers.tokens import Tokens
 
 _LINE = 512
@@ -32,8 +33,10 @@ class Packed(NamedTuple):
     def row_count(self) -> int:
         return -(-self.ids.size // _SHORTEST)
 
-    def tokens(self) -> Tokens:
-        return Tokens(self.ids, self.positions, self.rows, self.indices, self.row_count, self.types)
+    def tokens(self, shares_long_lines: bool = False) -> Tokens:
+        """The functions here give a long line to one row, but other code may lay out rows otherwise."""
+        one_row = self.ids.shape[1] > _LINE and not shares_long_lines
+        return Tokens(self.ids, self.positions, self.rows, self.indices, self.row_count, self.types, one_row=one_row)
 
 
 class Batch(NamedTuple):
@@ -52,7 +55,7 @@ def bucket(length: int, limit: int) -> int:
 
 def tokens_per_batch() -> int:
     """A CPU's products are at full speed with a batch that stays in its caches. Accelerators need more."""
-    return 512 if jax.default_backend() == "cpu" else 16384
+    return 16384 if on_accelerator() else 512
 
 
 def pack(rows: Rows, limit: int, *, shards: int = 1, full_lines_only: bool = False) -> Iterator[Batch]:
@@ -67,6 +70,9 @@ def pack(rows: Rows, limit: int, *, shards: int = 1, full_lines_only: bool = Fal
     if shards > 1:
         lines = fill_lines(sizes, min(full, bucket(-(-int(sizes.sum()) // shards) + int(sizes.max(initial=0)), limit)))
         yield from _in_batches(rows, lines, sizes, limit, shards)
+        return
+    if on_accelerator() and not full_lines_only:
+        yield from _in_batches(rows, fill_lines(sizes, full), sizes, limit, shards)
         return
     full_lines = []
     for line in fill_lines(sizes, full):
@@ -91,11 +97,19 @@ def pack_pairs(sources: Rows, targets: Rows, limit: int) -> Iterator[tuple[Batch
 
 
 def _in_batches(rows: Rows, lines: list[list[int]], sizes: np.ndarray, limit: int, shards: int) -> Iterator[Batch]:
-    most = max(tokens_per_batch() // min(_LINE, limit), 1)
-    while lines:
-        count = shards * 2 ** (min(-(-len(lines) // shards), most).bit_length() - 1)
-        taken, lines = lines[:count], lines[count:]
-        yield _batch(rows, taken, bucket(max(int(sizes[line].sum()) for line in taken), limit), count)
+    """Lines of like length go together, and never a long one with one that may hold several rows."""
+
+    def length_of(line: list[int]) -> int:
+        return bucket(int(sizes[line].sum()), limit)
+
+    for _, group in itertools.groupby(sorted(lines, key=length_of, reverse=True), lambda line: length_of(line) > _LINE):
+        waiting = list(group)
+        while waiting:
+            length = length_of(waiting[0])
+            most = max(tokens_per_batch() // max(length, min(_LINE, limit)), 1)
+            count = shards * 2 ** (min(-(-len(waiting) // shards), most).bit_length() - 1)
+            yield _batch(rows, waiting[:count], length, count)
+            waiting = waiting[count:]
 
 
 def fill_lines(sizes: np.ndarray, room: int) -> list[list[int]]:

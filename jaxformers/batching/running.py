@@ -65,6 +65,7 @@ def run_rows(
     running = None
     for batch in pack(rows, limit, shards=shards):
         started = (batch, program(batch.packed))
+        jax.copy_to_host_async(started[1])
         if running:
             collect(*running)
         running = started

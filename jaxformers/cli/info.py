@@ -23,7 +23,7 @@ def info() -> None:
     if cards.card():
         chosen = [f"Pallas for {', '.join(cards.default_kernels())}"] if cards.default_kernels() else []
         if cards.has_cudnn_attention() and "attention" not in cards.default_kernels():
-            chosen.append("cuDNN for bfloat16 attention")
+            chosen.append("cuDNN for 16-bit attention")
         lines["kernels"] = "; ".join([*chosen, "XLA for the rest"]) if chosen else "XLA"
     elif jax.default_backend() != "cpu":
         lines["kernels"] = "XLA"

@@ -18,6 +18,7 @@ from jaxformers.decoding.rules import Rules
 from jaxformers.decoding.search import Results, Search
 from jaxformers.decoding.sources import read_sources, slots_for
 from jaxformers.errors import InputError
+from jaxformers.kernels.device import accelerator_bytes, on_accelerator
 from jaxformers.layers.cross_attention import Source
 from jaxformers.layers.sharding import axis_size
 from jaxformers.models.config import Config
@@ -30,8 +31,10 @@ _FIRST_CAPACITY = 128
 _CACHE_BYTES = 2**30
 # A prompt's beams cannot be spread over several batches, so they may pass the bound above, up to this one.
 _MOST_BEAM_BYTES = 4 * 10**9
-# Between calls the host drops finished rows and notices Ctrl-C.
+# Between calls on a CPU, the host drops finished rows and notices Ctrl-C.
 _STEPS_PER_CALL = 16
+# An accelerator would be idle meanwhile, so it gets room for this many at once. Each step reads all that room.
+_ACCELERATOR_STEPS = 2048
 # An encoder-decoder's rows end one by one. Each smaller batch would be one more program, for a few steps.
 _FEWEST_DECODER_ROWS = 16
 
@@ -80,7 +83,7 @@ def group_requests(requests: Sequence[Request], options: Options, model: Model) 
             )
         # Each batch of translations ends with a few long rows, so fewer and larger batches waste less.
         rows = max(min(64 * options.num_beams, 128) if source else 32, tokens_per_batch() // 32)
-        fitting = min(_CACHE_BYTES // needed, rows // options.num_beams)
+        fitting = min(max(_CACHE_BYTES, accelerator_bytes() // 4) // needed, rows // options.num_beams)
         count = 2 ** (max(fitting, 1).bit_length() - 1)
         yield waiting[start : start + count]
         start += count
@@ -100,12 +103,14 @@ class Job(NamedTuple):
 class Decoding:
     """One batch of prompts on its way to the end. It has read them once it is built."""
 
-    def __init__(self, job: Job, requests: Sequence[Request]) -> None:
+    def __init__(self, job: Job, requests: Sequence[Request], *, streams: bool = False) -> None:
+        self._in_one_call = on_accelerator() and not streams
+        room = _ACCELERATOR_STEPS if self._in_one_call else 1
         self._job, self._model = job, job.model
         self._live = np.arange(len(requests))  # The request on each line of the state.
         self._results: dict[int, list[Continuation]] = {}
         self._shards = axis_size(job.model.mesh, "data")
-        search = _start(requests, self._lines_for(len(requests)), job.options, job.model.config)
+        search = _start(requests, self._lines_for(len(requests)), job.options, job.model.config, room)
         prompts, shape = [request.prompt for request in requests], Shape(*search.tokens.shape)
         self._source: Source | None = None
         fewest = 1 if job.model.decoder is None else max(_FEWEST_DECODER_ROWS // shape.beams, 1)
@@ -125,13 +130,22 @@ class Decoding:
     def done(self) -> bool:
         return bool(np.asarray(self._search.done).all())
 
-    def advance(self, steps: int = _STEPS_PER_CALL) -> None:
-        job = self._job
+    def complete(self) -> None:
+        if self._in_one_call:
+            self._run(steps=self._search.tokens.shape[2], few=0)
+        while not self.done:
+            self.advance(_ACCELERATOR_STEPS if self._in_one_call else _STEPS_PER_CALL)
+
+    def advance(self, steps: int) -> None:
         with own_mesh(self._model):
             steps = min(steps, self._fit())
-            lines, beams, capacity = self._search.tokens.shape
+        lines = len(self._search.tokens)
+        self._run(steps, few=lines // 2 if lines > self._fewest_lines else 0)
+
+    def _run(self, steps: int, few: int) -> None:
+        job, (lines, beams, capacity) = self._job, self._search.tokens.shape
+        with own_mesh(self._model):
             edits = self._edits(lines * beams, capacity * beams)
-            few = lines // 2 if lines > self._fewest_lines else 0
             self._cache, self._search = loop.advance(
                 job.flat,
                 self._cache,
@@ -210,10 +224,11 @@ class Decoding:
         return wanted - longest
 
 
-def _start(requests: Sequence[Request], lines: int, options: Options, config: Config) -> Any:
+def _start(requests: Sequence[Request], lines: int, options: Options, config: Config, room: int) -> Any:
     """The state before any new token. Lines past the requests are finished from the start."""
     beams = options.num_beams
-    capacity = capacity_for(max(len(request.prompt) for request in requests) + 1, config)
+    longest = max(len(request.prompt) for request in requests)
+    capacity = capacity_for(max(longest + 1, min(options.limit(longest), longest + room)), config)
     tokens, lengths = np.zeros((lines, beams, capacity), np.int32), np.ones(lines, np.int32)
     streams = np.zeros((lines, 4), np.uint32)
     for line, (prompt, index, sample, _) in enumerate(requests):

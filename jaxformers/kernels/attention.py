@@ -1,7 +1,6 @@
 """Scaled dot-product attention, on the fastest back end. `attention_xla.py` defines its result."""
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -47,11 +46,12 @@ def attention(
     about 1e-4 of the operands' lengths: far less than the quantized product that made them did.
     """
     queries, depth, dtype = query.shape[1], query.shape[-1], query.dtype.name
-    fusing_pays = isinstance(queries, int) and queries >= _FEWEST_FUSED_QUERIES and depth <= DEEPEST_HEAD
-    pallas = PallasKernel("attention", {"scale": scale}, fusing_pays) if dtype in ("bfloat16", "float16") else None
-    fused: Callable[..., Array] | None = None
-    if fusing_pays and cudnn.applies(dtype, depth):
-        fused = functools.partial(cudnn.attention, scale=scale)
+    has_fixed_sizes = isinstance(queries, int) and isinstance(key.shape[1], int)
+    fusing_pays = has_fixed_sizes and queries >= _FEWEST_FUSED_QUERIES and depth <= DEEPEST_HEAD
+    pallas = fused = None
+    if dtype in ("bfloat16", "float16") and mask.ancestry is None:
+        pallas = PallasKernel("attention", {"scale": scale}, fusing_pays)
+        fused = cudnn.kernel_for(dtype, depth, mask, scale) if fusing_pays else None
 
     def from_parts(query: Array, key: Array, value: Array, mask: Mask, bias: Array | None) -> Array:
         query, key, value = (split_joined(x)[part] if x.ndim == 5 else x for part, x in enumerate((query, key, value)))

@@ -1,9 +1,7 @@
 """Choosing the type of activations and of the cache."""
 
-import jax
-
 from jaxformers.kernels.backends import Implementation
-from jaxformers.kernels.gpu import cards
+from jaxformers.kernels.device import on_accelerator
 
 
 def compute_type(weights: str, implementation: Implementation | None) -> str:
@@ -11,7 +9,6 @@ def compute_type(weights: str, implementation: Implementation | None) -> str:
 
     A CPU has no fast 16-bit arithmetic, so rounding its activations would cost accuracy and gain nothing.
     """
-    on_accelerator = cards.card() is not None or jax.default_backend() != "cpu"
-    if on_accelerator and implementation != "native" and weights in ("bfloat16", "float16"):
+    if on_accelerator() and implementation != "native" and weights in ("bfloat16", "float16"):
         return weights
     return "float32"

@@ -29,6 +29,8 @@ class Mask:
     """A query sees only the keys whose index differs from its own by less than this."""
     cached: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether the keys are a cache's slots, where a line holds one row and an unused slot holds zeros."""
+    one_row: bool = dataclasses.field(default=False, metadata={"static": True})
+    """A promise that lengths describe the mask: a line holds one row and, if causal, its keys are its queries."""
 
     def distances(self, queries: Int[Array, " chosen"] | slice = slice(None)) -> Int[Array, "batch chosen keys"]:
         """Each query's index less each key's."""

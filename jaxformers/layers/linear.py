@@ -59,7 +59,7 @@ class Linear(nnx.Module):
 
 
 class Embedding(nnx.Module):
-    sides: tuple[Side, ...] = ("inputs",)  # Vocabularies seldom divide evenly. Widths do.
+    sides: tuple[Side, ...] = ("inputs", "panels")  # Vocabularies seldom divide evenly. Widths mostly do.
 
     def __init__(self, count: int, width: int) -> None:
         self.weight = placeholder(count, width)

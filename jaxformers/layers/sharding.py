@@ -20,7 +20,8 @@ from jaxformers.kernels.matrices import Weight, as_matrix
 from jaxformers.layers.context import Context
 from jaxformers.layers.tokens import Size
 
-Side = Literal["outputs", "inputs"]
+Side = Literal["outputs", "inputs", "panels"]
+"""The last is the outputs of a quantized matrix, padded with spare panels until they divide."""
 
 
 def axis_size(mesh: Mesh | None, axis: str) -> int:
@@ -36,6 +37,8 @@ def split_side(weight: Any, sides: tuple[Side, ...], mesh: Mesh | None) -> Side 
     """The first of `sides` along which the matrix divides evenly: for int8, into whole panels or blocks."""
     units = as_matrix(weight).split_units
     for side in sides:
+        if side == "panels":
+            return side if units[0] > 1 and axis_size(mesh, "model") > 1 else None
         size, unit = weight.shape[side == "inputs"], units[side == "inputs"]
         if size % unit == 0 and axis_if_even(mesh, "model", size // unit):
             return side
@@ -48,7 +51,7 @@ def matrix_spec(weight: Any, side: Side | None) -> Any:
 
 def _model_axes(side: Side | None) -> tuple[str | None, str | None]:
     """The mesh axis over which the outputs are split, and that for the inputs."""
-    return "model" if side == "outputs" else None, "model" if side == "inputs" else None
+    return "model" if side in ("outputs", "panels") else None, "model" if side == "inputs" else None
 
 
 def _spec(mesh: Mesh | None, shape: tuple[Size, ...], last: str | None = None) -> P:
@@ -68,6 +71,10 @@ def product(
     mesh, run = context.mesh, functools.partial(linear, implementation=context.implementation)
     side = split_side(weight, sides, mesh)
     outputs, inputs = _model_axes(side)
+    if side == "panels":
+        padded = as_matrix(weight).with_padding_as_outputs()
+        bias = None if bias is None else jnp.pad(bias, (0, padded.shape[0] - len(bias)))
+        return product(x, padded, bias, activation, ("outputs",), context)[..., : weight.shape[0]]
 
     def on_shard(x: Array, weight: Weight, bias: Array | None) -> Array:
         if side != "inputs":
@@ -84,9 +91,17 @@ def look_up(table: Weight, ids: Array, sides: tuple[Side, ...], mesh: Mesh | Non
     def take_rows(table: Weight, ids: Array) -> Array:
         return as_matrix(table).take_rows(ids)
 
-    side = split_side(table, sides, mesh)
-    rows = _spec(mesh, (*ids.shape, 1), side and "model")
-    return _on_shards(take_rows, mesh, (matrix_spec(table, side), P(*rows[:-1])), rows)(table, ids)
+    def take_own_rows(table: Weight, ids: Array) -> Array:
+        own = ids - jax.lax.axis_index("model") * table.shape[0]
+        is_here = (own >= 0) & (own < table.shape[0])
+        return jax.lax.psum(jnp.where(is_here[..., None], take_rows(table, own), 0), "model")
+
+    side, take = split_side(table, sides, mesh), take_rows
+    if side == "panels":
+        ids = jnp.clip(ids, 0, table.shape[0] - 1)
+        table, take = as_matrix(table).with_padding_as_outputs(), take_own_rows
+    rows = _spec(mesh, (*ids.shape, 1), _model_axes(side)[1])
+    return _on_shards(take, mesh, (matrix_spec(table, side), P(*rows[:-1])), rows)(table, ids)
 
 
 def by_lines(norm: Callable[..., Array], mesh: Mesh | None, x: Array) -> Callable[..., Array]:

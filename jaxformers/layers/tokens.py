@@ -45,6 +45,8 @@ class Tokens(NamedTuple):
     """In beam search, where a line's tokens are its beams: see `Mask.ancestry`."""
     unpooled: Int[Array, ""] | int = 0
     """How many tokens at the start of each row are a prompt that an embedding leaves out."""
+    one_row: bool = False
+    """Whether it is certain that no line holds several rows."""
 
     @property
     def real(self) -> Bool[Array, "batch length"]:
@@ -60,12 +62,12 @@ class Tokens(NamedTuple):
     def source_mask(self, source_rows: Int[Array, "batch slots"], cached: bool) -> Mask:
         """Each token sees all of its row's source. Beside a cache, a line holds one row, which is row 0."""
         rows = jnp.minimum(self.rows, 0) if cached else self.rows
-        return Mask(rows, self.indices, source_rows, jnp.zeros_like(source_rows), cached=cached)
+        return Mask(rows, self.indices, source_rows, jnp.zeros_like(source_rows), cached=cached, one_row=self.one_row)
 
     def places(self, cache_slots: Size | None) -> Places:
         """Among the line's own tokens, or else among the slots of a cache."""
         if cache_slots is None:
-            return Places(Mask(self.rows, self.indices, self.rows, self.indices), None)
+            return Places(Mask(self.rows, self.indices, self.rows, self.indices, one_row=self.one_row), None)
         lines, length = self.ids.shape
         beams, slots = 1, self.indices
         if self.ancestry is not None:

@@ -151,4 +151,5 @@ def to_tokens(config: Config, inputs: Inputs, cache: Cache | None) -> Tokens:
         if values is not None:
             outside |= (values < 0) | (values >= limit)
     embeds = None if inputs.embeds is None else jnp.where(real[..., None], inputs.embeds, 0)
-    return Tokens(inputs.ids, positions, rows, indices, batch, inputs.types, embeds, (outside & real).any(-1))
+    invalid = (outside & real).any(-1)
+    return Tokens(inputs.ids, positions, rows, indices, batch, inputs.types, embeds, invalid, one_row=True)

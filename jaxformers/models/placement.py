@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxformers.errors import InputError
+from jaxformers.kernels.matrices import as_matrix
 from jaxformers.layers.context import automatic, module_name
 from jaxformers.layers.sharding import Side, axis_size, matrix_spec, split_side
 from jaxformers.models.config import Config
@@ -43,8 +44,11 @@ def placer(model: Model) -> Callable[[str, Any], Any]:
     def place(path: str, value: Any) -> Any:
         if (mesh := model.mesh) is None:
             return jax.device_put(value)
-        is_matrix = len(value.shape) == 2
-        specs = matrix_spec(value, split_side(value, sides.get(path, ()), mesh)) if is_matrix else P()
+        specs = P()
+        if len(value.shape) == 2:
+            side = split_side(value, sides.get(path, ()), mesh)
+            value = as_matrix(value).padded_for(axis_size(mesh, "model") if side == "panels" else 1)
+            specs = matrix_spec(value, side)
         return jax.device_put(value, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
 
     return place

@@ -25,8 +25,7 @@ def with_continuations(model: Model, rows: Rows) -> Rows:
     written = [row for row in given if row not in prompts]
     for group in group_requests([Request(prompt, index, 0) for index, prompt in enumerate(prompts)], options, model):
         decoding = Decoding(job, group)
-        while not decoding.done:
-            decoding.advance()
+        decoding.complete()
         written += [
             [*request.prompt, *new.token_ids] for request, (new,) in zip(group, decoding.results(), strict=True)
         ]

@@ -52,7 +52,7 @@ def quantize(
 def quantize_on(model: Model, rows: Rows, dtype: str) -> Model:
     with own_mesh(quantized := with_mesh(model)):
         if not is_quantized(quantized):
-            quantized = _to_int8(quantized, rows)
+            quantized = with_mesh(_to_int8(quantized, rows))
         if dtype == "int4":
             quantized = narrowed(quantized, rows)
     warn_if_slow()

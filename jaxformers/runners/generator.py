@@ -286,8 +286,7 @@ class Generator(Runner):
         with progress(len(requests)) as advance:
             for group in group_requests(requests, options, self._model):
                 decoding = Decoding(job, group)
-                while not decoding.done:
-                    decoding.advance()
+                decoding.complete()
                 for request, continuations in zip(group, decoding.results(), strict=True):
                     found[request.number] += continuations[:wanted]
                 decoding.finish()
@@ -377,7 +376,7 @@ class Generator(Runner):
 
 
 def _pieces(job: Job, request: Request, transcript: Transcript) -> Iterator[str]:
-    decoding = Decoding(job, [request])
+    decoding = Decoding(job, [request], streams=True)
     told, steps = 0, 1
     try:
         tokens = decoding.results()[0][0].token_ids

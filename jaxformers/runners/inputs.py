@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxformers.batching.running import chunks
 from jaxformers.errors import InputError
+from jaxformers.kernels.device import on_accelerator
 
 Input = str | Sequence[int]
 """A text, or its token ids."""
@@ -46,7 +47,9 @@ def require_texts(name: str, values: Sequence[Any]) -> None:
 
 
 def in_chunks(inputs: Iterable[Any]) -> Iterator[list[Any]]:
-    return chunks(inputs, lambda item: len(item) if hasattr(item, "__len__") else 0, _CHUNK_CHARACTERS, _CHUNK_ROWS)
+    # An accelerator waits at the end of each chunk, so a chunk must hold many of its larger batches.
+    characters, rows = (size * (8 if on_accelerator() else 1) for size in (_CHUNK_CHARACTERS, _CHUNK_ROWS))
+    return chunks(inputs, lambda item: len(item) if hasattr(item, "__len__") else 0, characters, rows)
 
 
 def one_or_many(inputs: Any) -> tuple[list[Any], bool]:

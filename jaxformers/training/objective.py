@@ -18,10 +18,13 @@ def batch_metrics(model: Model, batch: Batch, key: Array | None = None) -> dict[
     packed, labels, shares, targets = batch
     embeds = model.head_name == "embedding"
     row_count = {"embedding": 2 * len(labels), "sequence-classification": len(labels)}.get(model.head_name or "", 1)
-    tokens = packed.tokens()._replace(row_count=row_count)
+    tokens = packed.tokens(shares_long_lines=True)._replace(row_count=row_count)
     source = None
     if targets is not None:
-        source, tokens = tokens, targets.tokens().shifted(model.config.decoder_start_token_id or 0)
+        source, tokens = (
+            tokens,
+            targets.tokens(shares_long_lines=True).shifted(model.config.decoder_start_token_id or 0),
+        )
     logits = run(model, tokens, source=source, key=key).outputs["embedding" if embeds else "logits"]
     if embeds:
         # The empty places of a short batch are no negatives.

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -26,6 +28,21 @@ def test_padding_is_a_few_percent():
     rows = numbered(np.random.default_rng(0).integers(4, 257, 1000))
     assert sum(batch.packed.ids.size for batch in pack(rows, 256)) < 1.03 * len(rows.ids)
     assert [batch.packed.ids.shape for batch in pack(numbered([25] * 16), 512)] == [(1, 416)]
+
+
+def test_an_accelerator_gets_large_batches_of_lines_that_are_not_full(monkeypatch):
+    monkeypatch.setattr("jaxformers.batching.packing.on_accelerator", lambda: True)
+    shapes = [batch.packed.ids.shape for batch in pack(numbered([300] * 72 + [1000] * 20), 1024)]
+    assert shapes == [(16, 1024), (4, 1024), (32, 320), (32, 320), (8, 320)]
+
+
+@given(st.lists(st.integers(1, 2000), max_size=30), st.sampled_from([1, 4]), st.booleans())
+def test_a_batch_that_promises_one_row_a_line_keeps_it(lengths, shards, accelerator):
+    with mock.patch("jaxformers.batching.packing.on_accelerator", lambda: accelerator):
+        batches = list(pack(numbered(lengths), 2000, shards=shards))
+    assert sorted(member for batch in batches for member in batch.members) == list(range(len(lengths)))
+    for packed, _, _ in batches:
+        assert not packed.tokens().one_row or all(len(set(line[line >= 0])) <= 1 for line in packed.rows)
 
 
 def test_prefetch_keeps_order_and_reads_one_ahead():

@@ -1,6 +1,7 @@
 """Which kernel is taken on which device, and that each Pallas kernel lowers for CUDA."""
 
 import functools
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -27,8 +28,8 @@ def shaped(*shape, dtype="float32"):
     return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
 
 
-def attending(length, depth=64, dtype="bfloat16"):
-    mask = Mask(*[shaped(2, length, dtype="int32")] * 4, causal=True)
+def attending(length, depth=64, dtype="bfloat16", **options):
+    mask = Mask(*[shaped(2, length, dtype="int32")] * 4, **{"causal": True} | options)
     keys = shaped(2, length, 4, depth, dtype=dtype)
     return functools.partial(attention, scale=0.125), (shaped(2, length, 12, depth, dtype=dtype), keys, keys, mask)
 
@@ -71,7 +72,16 @@ def test_the_real_cudnn_call_lowers_for_cuda(monkeypatch):
     real = jax.nn.dot_product_attention
     monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91500)
     with pretend_card(AMPERE), mock.patch("jax.nn.dot_product_attention", real):
-        assert "__cudnn$fmha" in lowered(*attending(129))
+        assert "__cudnn$fmhaScaleBiasSoftmax" in lowered(*attending(129))
+        for dtype in ("bfloat16", "float16"):
+            text = lowered(*attending(1001, dtype=dtype, one_row=True, window=70))
+            assert "__cudnn$fmhaSoftmax" in text and "PADDING_CAUSAL" in text
+            assert re.search(r"sliding_window_length\\22: 70\b", text)
+
+
+def test_a_long_mask_that_lengths_cannot_describe_is_left_to_xla():
+    with pretend_card(AMPERE):
+        assert taken(*attending(513)) == taken(*attending(513, one_row=True, causal=False, window=9)) == "xla"
 
 
 def test_mapped_deep_and_narrow_forms_lower_for_cuda():
@@ -88,7 +98,7 @@ def test_the_default_takes_pallas_only_where_it_was_measured(monkeypatch):
     monkeypatch.setitem(cards.MEASURED, HOPPER.kind, ("attention", "logsumexp"))
     with pretend_card(cards.Card("Another Hopper", 9)):
         assert [taken(*calls(64)[name]) for name in cards.KERNELS] == ["xla"] * 5 + ["cudnn"]
-        assert "cuDNN for bfloat16 attention; XLA" in CliRunner().invoke(info).output
+        assert "cuDNN for 16-bit attention; XLA" in CliRunner().invoke(info).output
         for call in (attending(1), attending(64, 20), attending(64, dtype="float16"), attending(64, dtype="float32")):
             assert taken(*call) == "xla"
     with pretend_card():

@@ -76,6 +76,13 @@ def test_attention_padded_causal_and_packed(implementation, length, heads, depth
     assert_attends(attention(*given, scale=0.25, implementation=implementation), *given)
 
 
+@pytest.mark.parametrize(("causal", "window"), [(False, 1), (False, 30), (True, 64), (True, 65)])
+def test_attention_with_windows_and_grouped_keys_in_packed_rows(implementation, causal, window, rng):
+    rows = [[0] * 5 + [-1] * 2 + [0] * 3 + [2] * 140 + [1] * 20]
+    given = operands(rng, line_mask(rows, causal=causal, window=window), 4, 2, 16, "bfloat16")
+    assert_attends(attention(*given, scale=0.25, implementation=implementation), *given)
+
+
 def test_attention_over_a_cache_with_huge_scores_and_a_fully_masked_row(implementation, rng):
     slots = np.tile(np.arange(330, dtype=np.int32), (2, 1))
     rows, indices = np.array([[0] * 3, [-1] * 3], np.int32), np.array([[329, 200, 230]] * 2, np.int32)
@@ -99,9 +106,21 @@ def test_attention_under_vmap_and_grad(implementation, rng):
 
 
 @pytest.mark.parametrize("length", [17, 127, 129])
-def test_cudnn_attention(on_card, length, rng):
+def test_cudnn_attention_in_packed_lines(on_card, length, rng):
     """Without a card this checks our padding, masking and mapping around a stand-in for cuDNN."""
     given = operands(rng, padded_and_packed(length, causal=length == 127), 4, 2, 64, "bfloat16")
-    run = jax.jit(jax.vmap(functools.partial(cudnn.attention, scale=0.25)))
+    run = jax.jit(jax.vmap(functools.partial(cudnn.by_pairs, scale=0.25)))
     mapped = run(*jax.tree.map(lambda x: x[None], given))
     assert_attends(mapped[0], *given, roundings=2)  # Its result is bfloat16 too.
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"), [("bfloat16", {}), ("float16", {"causal": True}), ("bfloat16", {"causal": True, "window": 5})]
+)
+def test_cudnn_attention_by_lengths(on_card, dtype, options, rng):
+    """Padding at the end, at the start, in holes and everywhere."""
+    place = np.arange(45)
+    rows = [np.where(real, 0, -1) for real in (place < 30, place > 11, place % 7 > 1, place < 0)]
+    given = operands(rng, line_mask(rows, one_row=True, **options), 4, 2, 64, dtype)
+    run = jax.jit(jax.vmap(functools.partial(cudnn.by_lengths, scale=0.25)))
+    assert_attends(run(*jax.tree.map(lambda x: x[None], given))[0], *given, roundings=2)

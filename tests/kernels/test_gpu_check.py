@@ -22,5 +22,5 @@ def test_without_a_card_only_the_tiny_run_is_allowed(tmp_path):
     ran = gpu_check("--tiny", "--output", report)
     assert ran.returncode == 0, ran.stdout + ran.stderr
     text = report.read_text("utf-8")
-    assert all(f"| {name} |" in text for name in (*cards.KERNELS, "bert", "gpt2"))
+    assert all(f"| {name} |" in text for name in (*cards.KERNELS, "bert", "gpt2", "llama", "t5"))
     assert "The times mean nothing" in text and "failed" not in text

@@ -1,6 +1,8 @@
 """Every model in every dtype lowers for accelerators, from shapes alone."""
 
+import math
 import re
+from unittest import mock
 
 import jax
 import numpy as np
@@ -8,9 +10,13 @@ import pytest
 from jax.sharding import Mesh
 
 from benchmarks.gpu.simulation import pretend_card
+from jaxformers.batching.packing import Packed
 from jaxformers.checkpoints.reading.assembly import empty_model, read_config
+from jaxformers.kernels.gpu.cards import Card
+from jaxformers.kernels.linear import linear
 from jaxformers.kernels.matrices.int4 import Int4Matrix
 from jaxformers.kernels.matrices.int8 import Int8Matrix
+from jaxformers.models.forward import empty_cache, run
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import DTYPES, QUANTIZED, cast, named_weights
 from jaxformers.quantization.quantize import quantized_weights
@@ -19,8 +25,10 @@ from tests.tiny import CONFIGS, LANGUAGE_MODELS, VOCAB, inputs, main_head
 IDS = jax.ShapeDtypeStruct((2, 20), np.int32)
 
 
-def shapes_of(model_type, dtype, implementation=None):
-    config = read_config({"model_type": model_type, "vocab_size": VOCAB} | CONFIGS[model_type], None, "the test")
+def shapes_of(model_type, dtype, implementation=None, **config):
+    config = read_config(
+        {"model_type": model_type, "vocab_size": VOCAB} | CONFIGS[model_type] | config, None, "the test"
+    )
     model = empty_model(config, main_head(model_type), None, True, implementation)
     if dtype not in QUANTIZED:
         return jax.eval_shape(lambda model: cast(model, dtype), model)
@@ -32,11 +40,11 @@ def shapes_of(model_type, dtype, implementation=None):
 
 
 def trace(model):
-    def run(model, ids):
+    def call(model, ids):
         cache = model.init_cache(2, 24) if model.config.model_type in LANGUAGE_MODELS else None
         return model(**inputs(model, ids, ids > 0), cache=cache)
 
-    return jax.jit(run).trace(model, IDS)
+    return jax.jit(call).trace(model, IDS)
 
 
 def custom_calls(text):
@@ -45,7 +53,7 @@ def custom_calls(text):
 
 def check_products(text, dtype):
     products = re.findall(r"stablehlo.dot_general.*: \(tensor<.*?x(\D\w*)>, ", text)
-    assert {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "int8": "i8", "int4": "i8"}[dtype] in products
+    assert {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "int8": "bf16", "int4": "bf16"}[dtype] in products
     for product in re.findall(r"stablehlo.dot_general.*xf32>.*->", text):
         assert "[HIGHEST, HIGHEST]" in product
     assert jax.config.jax_default_matmul_precision is None
@@ -76,6 +84,64 @@ def test_a_pallas_model_lowers_for_cuda(dtype):
             check_products(text, dtype)
             # Only attention's products have a batch axis, and in 16 bits they are inside the kernel.
             assert ("batching_dims" in "".join(re.findall("dot_general.*", text))) == (dtype in ("float32", *QUANTIZED))
+
+
+each_kind = pytest.mark.parametrize("model_type", ["bert", "llama", "t5"])
+
+
+def text_for(traced, platform):
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+@each_kind
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_a_bfloat16_model_multiplies_and_caches_in_bfloat16(model_type, platform):
+    with pretend_card(Card("NVIDIA T4", 7)):
+        model = shapes_of(model_type, "bfloat16")
+        text = text_for(trace(model), platform)
+        cache = jax.eval_shape(lambda: empty_cache(model, 2, 24))
+    operands = re.findall(r"stablehlo.dot_general.*: \(tensor<.*?x(\D\w*)>, tensor<.*?x(\D\w*)>\)", text)
+    assert len(operands) > 4 and set(operands) == {("bf16", "bf16")}
+    assert {str(leaf.dtype) for leaf in jax.tree.leaves(cache)} == {"bfloat16"}
+
+
+@each_kind
+@pytest.mark.parametrize("dtype", QUANTIZED)
+def test_a_quantized_product_is_one_product_with_no_loop(model_type, dtype):
+    model = shapes_of(model_type, dtype)
+    whole, matrix = trace(model), model.backbone.blocks[0].attention.qkv.weight.get_value()
+    alone = linear.trace(jax.ShapeDtypeStruct((3, matrix.shape[1]), np.float32), matrix, implementation="xla")
+    assert "stablehlo.while" in text_for(alone, "cpu")
+    for platform in ("cuda", "tpu"):
+        assert "stablehlo.while" not in text_for(whole, platform)
+        assert len(re.findall("dot_general.*xbf16>", text := text_for(alone, platform))) == 1
+        assert "gather" not in text
+
+
+@pytest.mark.parametrize("model_type", ["bert", "modernbert", "mistral", "t5"])
+@pytest.mark.parametrize("variant", [("float32", None), ("bfloat16", None), ("bfloat16", "pallas")], ids=str)
+def test_at_4096_tokens_no_array_is_length_squared(model_type, variant, monkeypatch):
+    length, real = 4096, jax.nn.dot_product_attention
+    ids = jax.ShapeDtypeStruct((1, length), np.int32)
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91500)
+
+    def called(model, ids):
+        cache = model.init_cache(1, length) if model_type == "mistral" else None
+        return model(**inputs(model, ids, ids > 0)), cache and model(ids, cache=cache)
+
+    def as_runners_do(model, ids):
+        return run(model, Packed(ids, ids, ids, ids, None).tokens(), select="mean").selected
+
+    with pretend_card(), mock.patch("jax.nn.dot_product_attention", real):
+        model = shapes_of(
+            model_type, *variant, **{"n_positions" if model_type == "t5" else "max_position_embeddings": length}
+        )
+        for program in (called, as_runners_do):
+            text = text_for(jax.jit(program).trace(model, ids), "cuda")
+            sizes = [math.prod(map(int, shape.split("x")[:-1])) for shape in re.findall(r"tensor<((?:\d+x)+)", text)]
+            assert length < max(sizes) < length**2
+            if variant[0] == "bfloat16" and model_type != "t5":
+                assert ("mosaic_gpu" if variant[1] else "__cudnn$fmhaSoftmax") in text
 
 
 @pytest.mark.parametrize("axis", ["data", "model"])

@@ -74,6 +74,22 @@ def test_int4_splits_as_int8_does(checkpoint, tmp_path):
     assert all(4 * leaf.addressable_shards[0].data.size == leaf.size for leaf in values)
 
 
+@pytest.mark.parametrize(("family", "shape", "explicit"), [("bert", "model", False), ("gpt2", "both", True)])
+def test_a_quantized_word_table_splits_whatever_its_size(checkpoint, tmp_path, family, shape, explicit):
+    """300 words are five panels, and a width of 32 is less than one block."""
+    alone = jf.load(checkpoint(family).folder, dtype="int8")
+    jf.save(alone, tmp_path / "alone")
+    spread = jf.load(tmp_path / "alone", mesh=make_mesh(shape, explicit))
+    values = spread.backbone.words.weight.get_value().values
+    assert len(values.addressable_shards[0].data) == math.ceil(5 / SHAPES[shape]["model"])
+    ids = np.arange(300).reshape(10, 30)
+    assert cosines(spread(ids).logits, alone(ids).logits).min() > 0.9999
+    moved = jf.Encoder(spread, mesh=make_mesh("data")).encode(ROWS)
+    assert cosines(moved, jf.Encoder(alone).encode(ROWS)).min() > 0.9999
+    jf.save(spread, tmp_path / "spread")
+    assert len({(tmp_path / name / "weights.safetensors").read_bytes() for name in ("alone", "spread")}) == 1
+
+
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_each_device_holds_its_share_and_no_matrix_is_gathered(checkpoint, dtype):
     model = jf.load(checkpoint("gpt2", **WIDE).folder, dtype=dtype, mesh=make_mesh("model"))

@@ -1,28 +1,70 @@
 """cuDNN's fused attention, with the operands of the reference."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxformers.kernels.gpu import cards
 from jaxformers.kernels.gpu.padding import pad_to
+from jaxformers.kernels.gpu.spans import sort_tokens, take_tokens
 from jaxformers.kernels.mask import Mask
 
 _ALIGNMENT = 8
+_LONGEST_SPELLED_OUT = 512
 
 
-def applies(dtype: str, depth: int) -> bool:
-    # cuDNN masks by adding a large number, and float16 has none that is sure to outweigh every score.
-    return dtype == "bfloat16" and depth % _ALIGNMENT == 0 and depth <= 128 and cards.has_cudnn_attention()
+def kernel_for(dtype: str, depth: int, mask: Mask, scale: float) -> Callable[..., Array] | None:
+    """The form that can take this mask, if any."""
+    if dtype not in ("bfloat16", "float16") or depth % _ALIGNMENT or not cards.has_cudnn_attention():
+        return None
+    if mask.one_row and (mask.causal or mask.window is None):
+        return functools.partial(by_lengths, scale=scale)
+    # cuDNN applies a mask by adding a large number, and float16 has none that is sure to outweigh every score.
+    if dtype == "bfloat16" and max(mask.query_rows.shape[1], mask.key_rows.shape[1]) <= _LONGEST_SPELLED_OUT:
+        return functools.partial(by_pairs, scale=scale)
+    return None
 
 
-def attention(query: Array, key: Array, value: Array, mask: Mask, *, scale: float) -> Array:
+def by_lengths(query: Array, key: Array, value: Array, mask: Mask, *, scale: float) -> Array:
+    """cuDNN takes padding only at the end, so real tokens are moved to the front."""
+
+    @jax.custom_batching.sequential_vmap
+    def run(query: Array, key: Array, value: Array, mask: Mask) -> Array:
+        queries = sort_tokens(mask.query_rows, mask.query_indices).places
+        keys = sort_tokens(mask.key_rows, mask.key_indices).places
+        query_counts, key_counts = ((rows >= 0).sum(1, dtype=jnp.int32) for rows in (mask.query_rows, mask.key_rows))
+        operands = (take_tokens(query, queries), take_tokens(key, keys), take_tokens(value, keys))
+        heads = jax.nn.dot_product_attention(
+            *(pad_to(x, _ALIGNMENT, 1, 1) for x in operands),
+            query_seq_lengths=jnp.maximum(query_counts, 1),
+            key_value_seq_lengths=jnp.maximum(key_counts, 1),
+            is_causal=mask.causal,
+            local_window_size=None if mask.window is None else (mask.window - 1, 0),
+            scale=scale,
+            implementation="cudnn",
+        )
+        heads = take_tokens(heads[:, : query.shape[1]], jnp.argsort(queries, 1))
+        return _where_seeing((mask.query_rows >= 0) & (key_counts[:, None] > 0), heads)
+
+    return run(query, key, value, mask)
+
+
+def by_pairs(query: Array, key: Array, value: Array, mask: Mask, *, scale: float) -> Array:
+    """For short lines that lengths cannot describe. JAX's public call has no form for packed rows."""
+
     # JAX's own rule for vmap cannot take a mask that the heads share.
     @jax.custom_batching.sequential_vmap
     def run(query: Array, key: Array, value: Array, visible: Array) -> Array:
         q, k, v = (pad_to(x, _ALIGNMENT, 1, 1) for x in (query, key, value))
         shown = pad_to(visible, _ALIGNMENT, _ALIGNMENT)[:, None]
         heads = jax.nn.dot_product_attention(q, k, v, mask=shown, scale=scale, implementation="cudnn")
-        return jnp.where(visible.any(-1)[..., None, None], heads[:, : query.shape[1]].astype(jnp.float32), 0)
+        return _where_seeing(visible.any(-1), heads[:, : query.shape[1]])
 
     return run(query, key, value, mask.dense())
+
+
+def _where_seeing(sees_a_key: Array, heads: Array) -> Array:
+    return jnp.where(sees_a_key[..., None, None], heads.astype(jnp.float32), 0)

@@ -42,5 +42,13 @@ class Matrix(abc.ABC):
         """The weight to multiply by when this is one of `count` slices of the inputs, whose products are added."""
 
     @abc.abstractmethod
+    def padded_for(self, ways: int) -> Any:
+        """The same weight. If it is stored in panels of outputs, it has the fewest of them that split so many ways."""
+
+    @abc.abstractmethod
+    def with_padding_as_outputs(self) -> Any:
+        """A weight with an output of zero for each spare place in its panels."""
+
+    @abc.abstractmethod
     def tensors(self) -> dict[str, Any]:
         """The arrays that a saved model holds, by what each adds to the weight's name."""

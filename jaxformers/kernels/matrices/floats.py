@@ -42,5 +42,11 @@ class FloatMatrix(Matrix):
     def as_summand(self, count: int) -> Array:
         return self._array
 
+    def padded_for(self, ways: int) -> Array:
+        return self._array
+
+    def with_padding_as_outputs(self) -> Array:
+        return self._array
+
     def tensors(self) -> dict[str, Any]:
         return {"": self._array}

@@ -32,7 +32,10 @@ class Int4Matrix(QuantizedMatrix):
             values = jnp.concatenate([values, values[:, -1:]], 1)
         by_column = values.transpose(0, 3, 1, 2, 4)
         codes = jnp.concatenate([by_column & 15, by_column >> 4], 3)
-        levels = jnp.asarray(LEVELS).at[codes].get(mode="promise_in_bounds")
+        # A card's compiler fuses selections and shifts into a product, but not a table's look-up.
+        words = [jnp.full(codes.shape, word) for word in LEVELS.view("<i4")]
+        codes = codes.astype(jnp.int32)
+        levels = (jax.lax.select_n(codes >> 2, *words) >> 8 * (codes & 3)).astype(jnp.int8)
         return levels.reshape(*codes.shape[:2], codes.shape[2] // 2, BLOCK)
 
     @classmethod

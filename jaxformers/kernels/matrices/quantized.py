@@ -71,7 +71,8 @@ class QuantizedMatrix(Matrix):
         return jax.lax.collapse(self.levels(self.values).astype(jnp.float32) * scales, 0, 2)[: self.shape[0]]
 
     def partition(self, outputs: str | None, inputs: str | None) -> Self:
-        specs: Any = (P(outputs, inputs), P(outputs, inputs), P(inputs), P(inputs), P(outputs))
+        is_padded = self.shape[0] != self.values.shape[0] * PANEL
+        specs: Any = (P(outputs, inputs), P(outputs, inputs), P(inputs), P(inputs), P(None if is_padded else outputs))
         return type(self)(*specs)
 
     def as_summand(self, count: int) -> Self:
@@ -79,7 +80,23 @@ class QuantizedMatrix(Matrix):
         return dataclasses.replace(self, offset=self.offset / count)
 
     def tensors(self) -> dict[str, Any]:
-        return {f".{name}": part for name, part in vars(self).items()}
+        return {f".{name}": part for name, part in vars(self.padded_for(1)).items()}
+
+    def padded_for(self, ways: int) -> Self:
+        panels = -(-self.shape[0] // (PANEL * ways)) * ways
+
+        def resized(part: Any) -> Any:
+            # JAX cannot cut an explicitly sharded axis, and NumPy cannot reach another host's shards.
+            library = np if getattr(part, "is_fully_addressable", True) else jnp
+            kept = library.asarray(part)[:panels]
+            return library.pad(kept, [(0, panels - len(kept)), *[(0, 0)] * (kept.ndim - 1)])
+
+        if self.values.shape[0] == panels:
+            return self
+        return dataclasses.replace(self, values=resized(self.values), scales=resized(self.scales))
+
+    def with_padding_as_outputs(self) -> Self:
+        return dataclasses.replace(self, offset=jnp.pad(self.offset, (0, len(self.values) * PANEL - self.shape[0])))
 
 
 def layout_with(outputs: int, inputs: int, values: tuple[int, int], scales: Any) -> dict[str, jax.ShapeDtypeStruct]:
@@ -126,6 +143,17 @@ def by_rows(function: Callable[[Array], Any], weight: Float[Array, "outputs inpu
 
 @jax.custom_jvp
 def _product(x: Float[Array, "rows inputs"], matrix: QuantizedMatrix) -> Float[Array, "rows outputs"]:
+    return jax.lax.platform_dependent(x, matrix, cpu=_integer_product, default=widened_product)
+
+
+def widened_product(x: Float[Array, "rows inputs"], matrix: QuantizedMatrix) -> Float[Array, "rows outputs"]:
+    """For accelerators: one product, whose operands XLA can widen as it reads them. Activations keep their bfloat16."""
+    rotated = to_blocks((x - matrix.center[None]) * matrix.gain[None])
+    operands = (jax.lax.collapse(blocks, 1).astype(jnp.bfloat16) for blocks in (rotated, matrix.rotated()))
+    return jnp.einsum("mk,nk->mn", *operands, preferred_element_type=jnp.float32) + matrix.offset[None]
+
+
+def _integer_product(x: Float[Array, "rows inputs"], matrix: QuantizedMatrix) -> Float[Array, "rows outputs"]:
     rounded, scales = round_blocks((x - matrix.center[None]) * matrix.gain[None])
     blocks = scales.shape[1]
     parts = -(-matrix.values.shape[1] // blocks)

@@ -1,0 +1,54 @@
+"""What a model does differently on an accelerator, run on a CPU that stands in for one."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxformers as jf
+from benchmarks.gpu.simulation import pretend_card
+from jaxformers.decoding import loop
+from jaxformers.kernels.matrices import quantized
+from tests import tiny
+from tests.decoding.expected import assert_same_generations, transformers_generate
+from tests.tiny import cosines, pad, random_rows, torch_outputs
+
+ROWS = random_rows([20, 3, 17, 9])
+
+
+@pytest.mark.parametrize("family", ["bert", "mistral", "modernbert", "bart"])
+def test_with_fused_attention_a_padded_batch_matches_pytorch(checkpoint, family):
+    torch_model, folder = checkpoint(family, None, **({"decoder_attention_heads": 4} if family == "bart" else {}))
+    model, (ids, mask) = jf.load(folder, dtype="bfloat16"), pad(ROWS)
+    expected, real = torch_outputs(torch_model, ids, mask)["last_hidden_state"], np.asarray(mask, bool)
+    # Only the branch for a card holds cuDNN's stand-in.
+    with pretend_card(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax.lax, "platform_dependent", lambda *x, default, cuda=None, cpu=None: (cuda or default)(*x))
+        run = jax.jit(lambda model: model(**tiny.inputs(model, ids, mask)).last_hidden_state)
+        assert "cudnn_stand_in" in run.lower(model).as_text(debug_info=True)
+        assert cosines(run(model)[real], expected[real]).min() > 0.999
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_the_widened_product_is_that_of_the_stored_weights(checkpoint, dtype):
+    model = jf.quantize(jf.load(checkpoint("gpt2", n_inner=192).folder), ROWS, dtype=dtype)
+    matrix = model.backbone.blocks[1].feed_forward.down.weight.get_value()
+    x = np.random.default_rng(0).normal(size=(5, 192)).astype(np.float32)
+    weights = np.asarray(matrix.take_rows(jax.numpy.arange(matrix.shape[0])), float)
+    varying = (x - np.asarray(matrix.center)) @ weights.T
+    error = np.asarray(quantized.widened_product(x, matrix)) - np.asarray(matrix.offset) - varying
+    assert matrix.dtype == dtype and np.linalg.norm(error) < 2**-8 * np.linalg.norm(varying)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_batch_is_decoded_in_one_call_and_a_stream_in_many(checkpoint, monkeypatch, beams):
+    torch_model, folder = checkpoint("gpt2", n_positions=256)
+    options = {"max_new_tokens": 140, "min_new_tokens": 20, "num_beams": beams}
+    expected = [transformers_generate(torch_model, row, **options)[0] for row in ROWS]
+    calls, advance = [], loop.advance
+    monkeypatch.setattr(loop, "advance", lambda *given: calls.append(1) or advance(*given))
+    with pretend_card():
+        generator = jf.Generator(folder)
+        assert_same_generations(generator.generate(ROWS, **options), expected)
+        assert len(calls) == 1
+        list(generator.stream(ROWS[0], max_new_tokens=20, min_new_tokens=20))
+        assert len(calls) > 2
