@@ -21,10 +21,8 @@ def batch_metrics(model: Model, batch: Batch, key: Array | None = None) -> dict[
     tokens = packed.tokens(shares_long_lines=True)._replace(row_count=row_count)
     source = None
     if targets is not None:
-        source, tokens = (
-            tokens,
-            targets.tokens(shares_long_lines=True).shifted(model.config.decoder_start_token_id or 0),
-        )
+        start = model.config.decoder_start_token_id or 0
+        source, tokens = tokens, targets.tokens(shares_long_lines=True).shifted(start)
     logits = run(model, tokens, source=source, key=key).outputs["embedding" if embeds else "logits"]
     if embeds:
         # The empty places of a short batch are no negatives.

@@ -77,7 +77,8 @@ void few_rows_product(const Product& p, const Weight* weight, const Workers& wor
   });
 }
 
-constexpr int kStrip = kTileVectors * kLanes;
+// Six rows fill AVX2's registers with sums. With fewer, each multiplication waits for the one before.
+constexpr int kStripRows = 6, kStrip = kTileVectors * kLanes;
 
 // Adds to kRows by kStrip outputs their products over `size` inputs, whose weights are in `strip`.
 template <int kRows>
@@ -111,11 +112,11 @@ INLINE void strip_tile(const Product& p, const float* strip, int64_t row, int64_
 template <typename Weight>
 void many_rows_product(const Product& p, const Weight* weight, const Workers& workers) {
   const int64_t stretch = even_stretch(p.inputs, 384);
-  const Split split(p, ceil_div(p.outputs, kPanel), kTileRows, stretch * sizeof(float) / 2, workers);
+  const Split split(p, ceil_div(p.outputs, kPanel), kStripRows, stretch * sizeof(float) / 2, workers);
   parallel(workers, split.tasks(), p.rows * p.inputs * p.outputs, [&](int64_t task) {
     const Share share = split.share(task);
     const int64_t first = share.panel * kPanel, end = min(share.panel_end * kPanel, p.outputs);
-    const int64_t tiles = ceil_div(share.row_end - share.row, kTileRows);
+    const int64_t tiles = ceil_div(share.row_end - share.row, kStripRows);
     auto weights_at = [&](int64_t column, int64_t start) { return weight + min(column, p.outputs - 1) * p.inputs + start; };
     float* strip = static_cast<float*>(workers.scratch(stretch * kStrip * sizeof(float)));
     for (int64_t start = 0; start < p.inputs; start += stretch)
@@ -129,13 +130,13 @@ void many_rows_product(const Product& p, const Weight* weight, const Workers& wo
             UNROLL for (int i = 0; i < kLanes; ++i) store(strip + (at + i) * kStrip + v, square[i]);
           });
         const bool wraps = column + kStrip >= end;
-        for (int64_t tile = 0, row = share.row; tile < tiles; ++tile, row += kTileRows) {
+        for (int64_t tile = 0, row = share.row; tile < tiles; ++tile, row += kStripRows) {
           // The tiles of one strip fetch the next between them.
           for (int64_t i = tile * kStrip / tiles; i < (tile + 1) * kStrip / tiles; ++i) {
             auto next = (uintptr_t)(wraps ? weights_at(first + i, start + size) : weights_at(column + kStrip + i, start));
             for (size_t byte = 0; byte < size * sizeof(Weight); byte += 64) __builtin_prefetch((void*)(next + byte), 0, 2);
           }
-          with_constant<kTileRows>(share.row_end - row,
+          with_constant<kStripRows>(share.row_end - row,
                                    [&](auto rows) { strip_tile<rows.value>(p, strip, row, column, start, size); });
         }
       }
