@@ -14,7 +14,6 @@ from jaxformers.cli.generation_options import generation_options, given_options
 from jaxformers.cli.model_options import ModelChoice, check_files, each_result, model_options
 from jaxformers.cli.startup import open_runner
 from jaxformers.errors import InputError
-from jaxformers.text.tokenizer import codec_of
 
 if TYPE_CHECKING:
     from jaxformers.runners.generator import Generator
@@ -52,6 +51,8 @@ def generate(prompt: str | None, file: str | None, model: ModelChoice, output: s
 
 
 def _print_continuations(generator: "Generator", prompt: str, options: dict[str, Any]) -> None:
+    from jaxformers.text.tokenizer import codec_of
+
     texts: list[Iterable[str]]
     if options.get("num_beams", 1) == options.get("num_return_sequences", 1) == 1:
         texts = [generator.stream(prompt, **options)]

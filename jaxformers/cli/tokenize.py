@@ -14,7 +14,6 @@ from jaxformers.errors import InputError
 from jaxformers.records.atomic import atomic_file
 from jaxformers.records.records import format_of
 from jaxformers.records.streams import content_suffix
-from jaxformers.text.tokenizer import codec_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -108,6 +107,8 @@ def detokenize(ids: str, model: str, output: str | None) -> None:
 
 
 def _separator_ids(tokenizer: "Tokenizer", separator: str | None) -> list[int] | None:
+    from jaxformers.text.tokenizer import codec_of
+
     if separator is None:
         return None if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     if separator == "":

@@ -107,8 +107,8 @@ def test_a_cached_model_loads_without_the_network(monkeypatch):
     assert np.array_equal(jf.Embedder(MINILM).embed("a cat"), expected)
 
 
-def test_help_never_imports_jax():
-    code = "import sys; from jaxformers.cli import main; main(['--help']); sys.exit('jax' in sys.modules)"
+def test_help_imports_neither_jax_nor_numpy():
+    code = "import sys; from jaxformers.cli import main; main(['--help']); sys.exit('numpy' in sys.modules)"
     assert "embed" in subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
 
 
