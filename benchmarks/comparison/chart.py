@@ -77,7 +77,7 @@ def draw(results: list[dict]) -> Figure:
     keys = [(label, "o", colour, colour) for name, (label, colour) in ENGINES.items() if name in drawn]
     keys += [(dtype, marker, "black", "white") for dtype, marker in MARKERS.items() if dtype in drawn]
     handles = [Line2D([], [], label=text, marker=m, color=edge, mfc=face, ls="") for text, m, edge, face in keys]
-    figure.legend(handles=handles, loc="outside lower center", ncols=9, frameon=False, handletextpad=0, columnspacing=1)
+    figure.legend(handles=handles, loc="outside lower center", ncols=9, frameon=False, handletextpad=0, columnspacing=0)
     return figure
 
 
