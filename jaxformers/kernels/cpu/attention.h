@@ -72,8 +72,9 @@ void attention(const Attention& a, const Workers& workers) {
   const int64_t most = a.batch * a.queries;
   auto* blocks = static_cast<QueryBlock*>(workers.scratch(most * (sizeof(QueryBlock) + sizeof(Run)), Workers::kForAllTasks));
   Run* runs = reinterpret_cast<Run*>(blocks + most);
+  // With few keys, making pairs takes longer than they save.
   if constexpr (kHasDot2)
-    if (a.coarse) {
+    if (a.coarse && a.keys > 32) {
       const int64_t count = plan_blocks(a, kWidest<Pair> * kLanes, blocks);
       return attend_runs<Pair>(a, blocks, runs, plan_runs(blocks, count, runs), work, workers);
     }
