@@ -47,7 +47,7 @@ gpu-check:
 	touch $@
 
 .venv/installed: .venv/created pyproject.toml $(NATIVE)
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --editable ".[serve]"
 	touch $@
 
 .venv/installed-dev: .venv/installed
