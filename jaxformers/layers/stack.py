@@ -16,6 +16,7 @@ from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.context import Context, Hook
 from jaxformers.layers.cross_attention import Source
 from jaxformers.layers.linear import Embedding, LayerNorm, Linear
+from jaxformers.layers.module_list import ModuleList
 from jaxformers.layers.specs import StackSpec
 from jaxformers.layers.tokens import Places, Tokens
 
@@ -35,7 +36,7 @@ class Stack(nnx.Module):
         self.norm = norm(width if spec.norms_last else narrow) if spec.has_norm else None
         self.widening = Linear(narrow, width) if spec.narrow_width else None
         self.relative_bias = Embedding(spec.relative_bias.buckets, heads) if spec.relative_bias else None
-        self.blocks = nnx.List([Block(width, block) for block in spec.blocks])
+        self.blocks: nnx.List[Block] = ModuleList([Block(width, block) for block in spec.blocks])
         self.pooler = Linear(width, width, "tanh") if spec.pooler else None
         self.spec = spec
 

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxformers.layers.context import Context
 from jaxformers.layers.linear import LayerNorm, Linear
+from jaxformers.layers.module_list import ModuleList
 from jaxformers.layers.pooling import pool
 from jaxformers.models.heads import Features
 
@@ -76,7 +77,7 @@ class RecipeHead(nnx.Module):
                 self.width = stage.outputs
             elif isinstance(stage, Norm):
                 norms.append(LayerNorm(self.width, _NORM_EPSILON))
-        self.dense, self.norms = nnx.List(dense), nnx.List(norms)
+        self.dense, self.norms = ModuleList(dense), ModuleList(norms)
 
     def vectors(self, features: Features, context: Context) -> Float[Array, "rows width"]:
         hidden, tokens = features.hidden, features.tokens
