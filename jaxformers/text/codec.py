@@ -25,6 +25,11 @@ class EncodedRows(NamedTuple):
     truncated: int  # How many rows were cut.
 
 
+class EncodedReplies(NamedTuple):
+    ids: list[int]
+    is_reply: np.ndarray  # For each id, whether the assistant wrote it.
+
+
 class Codec:
     def __init__(
         self,
@@ -81,13 +86,27 @@ class Codec:
         return EncodedRows([template.ids(row) for row in rows], types, truncated)
 
     def encode_chat(self, messages: Messages, add_generation_prompt: bool) -> list[int]:
+        return self._chat_ids([self.chat.render(messages, add_generation_prompt)])[0]
+
+    def encode_replies(self, messages: Messages) -> Iterator[EncodedReplies]:
+        """A conversation as rows to train on. A token that lies across the edge of a reply belongs to it."""
+        added = tuple(token["content"] for token in self.pipeline.added.values())
+        for text, spans in self.chat.replies(messages, added):
+            ids, *beginnings = self._chat_ids([text, *(text[:edge] for span in spans for edge in span)])
+            is_reply = np.zeros(len(ids), bool)
+            for before, through in zip(beginnings[::2], beginnings[1::2], strict=True):
+                stop = min(_common_length(through, ids) + 1, len(through))
+                is_reply[_common_length(before, ids) : stop] = True
+            yield EncodedReplies(ids, is_reply)
+
+    def _chat_ids(self, texts: list[str]) -> list[list[int]]:
         """A template writes its own start token, so none is added."""
         if self.chat.sanitizes:
             raise CheckpointError(
                 "tokenizer_config.json sets sanitize_control_tokens, which is not supported. "
                 "Remove that key to let a special token in a message count as that token."
             )
-        return self.bare_ids([checked_text(self.chat.render(messages, add_generation_prompt), "The conversation")])[0]
+        return self.bare_ids([checked_text(text, "The conversation") for text in texts])
 
     def _truncate(self, row: tuple[list[int], ...], room: int, truncation: str | None) -> list[list[int]]:
         kept = kept_lengths(list(map(len, row)), room, truncation, favour_first=self.pipeline.kind == "ctrl")
@@ -137,3 +156,8 @@ class Codec:
         texts = checked_pair(text, pair)
         template, spans = self.template(pair is not None, True), self.aligner.spans(texts[-1])
         return cover(template, self.bare_ids(texts), spans, max_length, stride, self.conventions.has_segments)
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

@@ -30,8 +30,10 @@ class Batch(NamedTuple):
     labels: Any
     shares: Any
     """What each label's loss counts towards its part's: zero at padding, and such that the parts' mean is exact."""
-    targets: Packed | None = None
+    targets: Packed | None
     """For an encoder-decoder. Each is in the same line as its source."""
+    present: Any
+    """Whether each of a part's rows is there. A short batch lacks some."""
 
 
 class Batcher:
@@ -75,16 +77,16 @@ class Batcher:
         shape = (count + -count % self._multiple, length)
 
         parts = [self._part(rows, own, shape, rng) for rows, own in zip(by_part, lines, strict=True)]
-        packed, labels, counted, targets = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+        packed, labels, counted, targets, present = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
         total = int(np.sum(counted))
-        return Batch(packed, labels, np.where(counted, self._parts / max(total, 1), 0).astype("f"), targets), total
+        shares = np.where(counted, self._parts / max(total, 1), 0).astype("f")
+        return Batch(packed, labels, shares, targets, present), total
 
     def _rows_by_part(self, members: np.ndarray) -> np.ndarray:
         """[parts, rows], with -1 where a short batch has no example."""
         padded = np.pad(members, (0, self._parts * self._slots - len(members)), constant_values=-1)
         rows, size = padded.reshape(self._slots, self._parts).T, self._examples.size
-        has_pairs = len(self._starts) > size
-        return np.hstack([rows, np.where(rows >= 0, rows + size, -1)]) if has_pairs else rows
+        return np.hstack([np.where(rows >= 0, rows + column * size, -1) for column in range(self._examples.rows_each)])
 
     def _lines(self, rows: np.ndarray, length: int) -> list[np.ndarray]:
         """For each line, the places in `rows` of those that it holds."""
@@ -94,10 +96,10 @@ class Batcher:
     def _part(
         self, rows: np.ndarray, lines: list[np.ndarray], shape: tuple[int, int], rng: np.random.Generator
     ) -> tuple[Any, ...]:
-        """The packed rows, their labels, which of those count, and any packed targets."""
+        """The packed rows, their labels, which of those count, any packed targets, and which rows are there."""
         examples, targets = self._examples, None
         packed, places = _laid_out(examples.rows, self._starts, rows, lines, shape)
-        present = rows[: self._slots] >= 0
+        members, counted = rows[: self._slots], None
         if examples.targets is not None:
             shorter = (shape[0], shape[1] // self._ratio)
             targets, _ = _laid_out(examples.targets, self._target_starts, rows, lines, shorter)
@@ -108,12 +110,15 @@ class Batcher:
         elif examples.token_labels is not None:
             labels = np.where(packed.rows >= 0, examples.token_labels[places], IGNORED).astype(np.int32)
         elif examples.row_labels is not None:
-            labels = examples.row_labels[rows]
+            labels = examples.row_labels[members]
+            is_class = labels.dtype == np.int32 and labels.ndim == 1
+            counted = (members >= 0) & (labels != IGNORED if is_class else True)
         else:
             labels = np.arange(self._slots, dtype=np.int32)  # Each text should pick its own pair.
-        if labels.dtype == np.int32:
-            present = (labels != IGNORED) & (present if labels.ndim == 1 else True)
-        return packed, labels, present, targets
+            counted = members >= 0
+        if counted is None:
+            counted = labels != IGNORED
+        return packed, labels, counted, targets, rows >= 0
 
 
 def _laid_out(

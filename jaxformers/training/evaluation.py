@@ -1,8 +1,6 @@
 """A model's loss and accuracy on held-out data."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,16 +12,15 @@ from jaxformers.models.placement import with_mesh
 from jaxformers.models.weights import check_model
 from jaxformers.text.tokenizer import Tokenizer
 from jaxformers.training.batches import Batcher, in_batches
+from jaxformers.training.columns import Data
 from jaxformers.training.examples import Examples, read_examples
 from jaxformers.training.objective import batch_metrics
-
-Data = Mapping[str, Sequence[Any]]
 
 
 def evaluate(
     model: Model, data: Data, *, tokenizer: Tokenizer | None = None, batch_size: int = 32, max_length: int | None = None
 ) -> dict[str, float]:
-    """The mean "loss" on columns like `fit`'s, without dropout, and the "accuracy" unless it is a regression.
+    """The mean "loss" on columns like `fit`'s, without dropout, and the "accuracy" unless the labels are scores.
 
     >>> sorted(jf.training.evaluate(jf.load("distilbert/distilgpt2"), {"text": [[464, 3616, 286]]}))
     ['accuracy', 'loss']

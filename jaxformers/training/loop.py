@@ -24,7 +24,8 @@ from jaxformers.models.placement import on_mesh, with_mesh
 from jaxformers.models.weights import check_model, with_weights
 from jaxformers.text.tokenizer import Tokenizer
 from jaxformers.training.batches import Batcher, in_batches
-from jaxformers.training.evaluation import Data, evaluate_examples
+from jaxformers.training.columns import Data
+from jaxformers.training.evaluation import evaluate_examples
 from jaxformers.training.examples import read_examples
 from jaxformers.training.objective import batch_loss
 from jaxformers.training.step import Weights, compile_update, make_update, split
@@ -65,8 +66,8 @@ def fit(
     """Train a copy of `model`, with the loss that its head calls for. docs/training.md has the details.
 
     Args:
-        data: Columns: "text" (texts, or rows of ids) and, as the head needs them, "label" and "pair".
-            An encoder-decoder takes "source" and "target".
+        data: A dict of columns or a `datasets.Dataset`, with those that the head needs: "text" and "label";
+            "anchor", "positive" and "negative"; "question", "context" and "answers"; "messages"; and others.
         validation: Columns to evaluate on after each epoch.
         learning_rate: The peak for the default optimizer: 5e-5, or 1e-3 with LoRA.
         accumulate: Runs each batch in this many parts, for the same step in less memory.
@@ -80,7 +81,8 @@ def fit(
     check_integer("seed", seed, 0, 2**31 - 1)
     examples = read_examples(model, data, tokenizer, max_length)
     held_out = None if validation is None else read_examples(model, validation, tokenizer, max_length)
-    if model.head_name == "embedding" and min(batch_size, examples.size) < 2 * accumulate:
+    lacks_negatives = examples.rows_each == 2 and examples.row_labels is None
+    if lacks_negatives and min(batch_size, examples.size) < 2 * accumulate:
         raise InputError("The other pairs of a batch are the negatives. Give each of its parts at least 2 pairs.")
     per_epoch = math.ceil(examples.size / batch_size)
     steps = epochs * per_epoch

@@ -230,7 +230,7 @@ def test_fit_stops_when_the_loss_is_not_finite(classifier, tmp_path):
     [
         (ROWS, {}, "dict of columns"),
         ({"text": ROWS}, {}, "no column 'label'"),
-        ({"text": ROWS, "labels": CLASSES}, {}, "Did you mean 'label'"),
+        ({"text": ROWS, "lable": CLASSES}, {}, "Did you mean 'label'"),
         ({"text": ROWS, "label": [0]}, {}, "Make them equal"),
         ({"text": [], "label": []}, {}, "an item for each example"),
         ({"text": ["a"], "label": [0]}, {}, "tokenizer="),
