@@ -17,6 +17,7 @@ from jaxformers.cli.file_options import note
 from jaxformers.cli.generate import generate, score
 from jaxformers.cli.info import info
 from jaxformers.cli.parity import parity
+from jaxformers.cli.serve import serve
 from jaxformers.cli.tasks import answer, classify, fill, rerank, tag
 from jaxformers.cli.tokenize import detokenize, tokenize
 from jaxformers.errors import TextsCut
@@ -25,7 +26,7 @@ _TASKS = [embed, generate, chat, score, classify, rerank, tag, answer, fill]
 
 
 @click.group(
-    commands=[*_TASKS, tokenize, detokenize, convert, parity, info],
+    commands=[*_TASKS, serve, tokenize, detokenize, convert, parity, info],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="jaxformers")

@@ -1,0 +1,77 @@
+"""The `serve` command."""
+
+import gc
+import importlib.util
+import os
+import signal
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from jaxformers.cli.file_options import note
+from jaxformers.cli.model_options import DTYPE
+from jaxformers.cli.startup import keep_programs
+from jaxformers.errors import InputError, TextsCut
+from jaxformers.serving.settings import Settings
+
+_KEY_VARIABLE = "JAXFORMERS_API_KEY"
+
+
+def _limit(flag: str, default: int, meaning: str) -> Callable[[Any], Any]:
+    return click.option(flag, type=click.IntRange(min=1), metavar="N", default=default, show_default=True, help=meaning)
+
+
+@click.command()
+@click.option("--model", "models", multiple=True, required=True, help="A Hugging Face name or a folder. Repeatable.")
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
+@click.option("--dtype", type=DTYPE, help="The weights' type (default: float32, or as saved).")
+@click.option("--api-key", envvar=_KEY_VARIABLE, show_envvar=True, help="Guards every route but /health.")
+@click.option("--accept-token-ids", is_flag=True, help="Take ids in /v1/embeddings as the model's own.")
+@_limit("--max-body-mb", Settings.max_body_mb, "The largest body.")
+@_limit("--max-inputs", Settings.max_inputs, "The most texts, documents, messages or choices in a request.")
+@_limit("--max-new-tokens", Settings.max_new_tokens, "The most tokens that a request may ask for, over all choices.")
+@_limit("--max-requests", Settings.max_requests, "The most requests that run or wait at once.")
+def serve(models: tuple[str, ...], host: str, port: int, dtype: str | None, **flags: Any) -> None:
+    """Serve models over HTTP, to the clients of OpenAI, Text Embeddings Inference, Cohere and Jina.
+
+    It listens once the models are compiled. SIGTERM lets running requests finish.
+    """
+    if not all(map(importlib.util.find_spec, ("starlette", "pydantic", "uvicorn", "prometheus_client"))):
+        raise click.ClickException('serve needs its extra. In the jaxformers checkout, run `pip install ".[serve]"`.')
+    settings = Settings(**flags)
+    _check_key(settings.api_key)
+
+    from jaxformers.serving.app import make_app
+    from jaxformers.serving.catalog import runner_kind
+    from jaxformers.serving.listening import make_server, reserve, url_of
+
+    with reserve(host, port) as held, warnings.catch_warnings():
+        kinds = {source: runner_kind(source) for source in models}
+        keep_programs(*sorted(kinds), dtype)
+        runners = {source: kind(source, dtype=dtype) for source, kind in kinds.items()}
+        server = make_server(make_app(runners, settings))
+        for source, runner in runners.items():
+            note(f"Compiling {source}.")
+            if hasattr(runner, "warm_up"):
+                runner.warm_up()
+        # From here on, our warnings are about clients' texts. They would fill the log, and may quote those texts.
+        warnings.filterwarnings("ignore", category=TextsCut)
+        warnings.filterwarnings("ignore", module="jaxformers")
+        # A full collection would stall every request while it walks all that JAX has made so far.
+        gc.collect()
+        gc.freeze()
+        # uvicorn raises the signal again once it has finished, which would skip the cache's upkeep.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+        held.listen()
+        note(f"Serving on {url_of(held)}")
+        server.run([held])
+
+
+def _check_key(key: str | None) -> None:
+    """An empty key is most likely a variable that was never filled in, and must not leave the server open."""
+    given = os.environ.get(_KEY_VARIABLE) if key is None else key
+    if given is not None and (not given or given != given.strip()):
+        raise InputError(f"The key from --api-key or {_KEY_VARIABLE} is empty, or has white space at an end.")

@@ -1,0 +1,78 @@
+"""The models that were loaded at the start. A request's model name is only ever looked up here."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from jaxformers.checkpoints.reading.loading import open_checkpoint
+from jaxformers.errors import CheckpointError
+from jaxformers.hub.sources import open_source
+from jaxformers.models.embedding import recipe_of
+from jaxformers.runners.classifier import Classifier
+from jaxformers.runners.embedder import Embedder
+from jaxformers.runners.generator import Generator
+from jaxformers.runners.reranker import Reranker
+from jaxformers.runners.runner import Runner
+from jaxformers.serving.refusals import Refusal
+from jaxformers.text.tokenizer import Tokenizer
+
+R = TypeVar("R", bound=Runner)
+
+_KINDS = {Embedder: "embedding model", Generator: "language model", Reranker: "reranker", Classifier: "classifier"}
+
+
+def runner_kind(source: str) -> type[Runner]:
+    """The runner that serves a checkpoint, found without reading its weights."""
+    checkpoint = open_checkpoint(open_source(source))
+    head = checkpoint.recipe_head or checkpoint.head
+    if head == "embedding":
+        return Embedder
+    if head in ("causal-lm", "seq2seq-lm"):
+        return Generator
+    if head == "sequence-classification":
+        return Reranker if len(checkpoint.config.labels) == 1 else Classifier
+    has = f"the {head!r} head" if head else "no head and no sentence-transformers recipe"
+    raise CheckpointError(
+        f"{source} has {has}, so no route fits it. "
+        "The server takes embedding models, language models, rerankers and classifiers of whole texts."
+    )
+
+
+def tokenizer_of(runner: Runner, name: str = "This model") -> Tokenizer:
+    if runner.tokenizer is None:
+        raise CheckpointError(f"{name} has no tokenizer to serve with. Put its files in the model's folder.")
+    return runner.tokenizer
+
+
+def token_limit(runner: Runner) -> int:
+    """Where a runner that was given no `max_length` cuts a text, or a language model's window."""
+    window = runner.model.config.max_length
+    if isinstance(runner, Generator):
+        return window
+    recipe = recipe_of(runner.model.head)
+    if recipe is not None and recipe.max_length:
+        return recipe.max_length
+    return min(window, tokenizer_of(runner).max_length or window)
+
+
+class Catalog:
+    def __init__(self, runners: Mapping[str, Runner]) -> None:
+        self.runners = dict(runners)
+        for name, runner in runners.items():
+            tokenizer_of(runner, name)  # Also reads its files now, so that no request does.
+
+    def has(self, kind: type[Runner]) -> bool:
+        return any(isinstance(runner, kind) for runner in self.runners.values())
+
+    def pick(self, kind: type[R], name: str | None) -> tuple[str, R]:
+        """The model of that name, or the first of its kind if none is named."""
+        fitting = {known: runner for known, runner in self.runners.items() if isinstance(runner, kind)}
+        if name in fitting:
+            return name, fitting[name]
+        # Some clients can only send the names of their maker's models, so a lone model answers to any other name.
+        if fitting and (not name or (len(fitting) == 1 and name not in self.runners)):
+            return next(iter(fitting.items()))
+        if fitting:
+            message = f"This server has no {_KINDS[kind]} named {name!r:.100}. Choose from {', '.join(fitting)}."
+        else:
+            message = f"This server has no {_KINDS[kind]}. It serves {', '.join(self.runners)}."
+        raise Refusal(404, message, field="model", code="model_not_found")

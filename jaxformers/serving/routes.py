@@ -1,0 +1,53 @@
+"""What a protocol says of each of its routes, and what a route's function is given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from jaxformers.batching.calls import Call
+from jaxformers.runners.runner import Runner
+from jaxformers.serving.catalog import Catalog
+from jaxformers.serving.refusals import Refusal
+from jaxformers.serving.settings import Settings
+
+R = TypeVar("R", bound=Runner)
+
+ErrorShape = Callable[[Refusal], Any]
+
+
+class Work:
+    """One request, as its route's function sees it."""
+
+    def __init__(self, catalog: Catalog, settings: Settings, emit: Callable[[Any], None]) -> None:
+        self.catalog, self.settings = catalog, settings
+        self.emit = emit
+        """Sends a server-sent event. The first one makes the answer a stream."""
+        self.call = Call()
+        self.model_name = ""
+        self.tokens_written = 0
+
+    def runner(self, kind: type[R], name: str | None) -> R:
+        self.model_name, runner = self.catalog.pick(kind, name)
+        return runner
+
+
+@dataclass(frozen=True)
+class Post:
+    """`answer(body, work)` runs on a thread of its own. It returns the JSON's value, or None if it has streamed."""
+
+    path: str
+    body: Any
+    answer: Callable[[Any, Work], Any]
+    error_shape: ErrorShape
+
+
+@dataclass(frozen=True)
+class Get:
+    """`answer(catalog, settings, **parts_of_the_path)` runs on the event loop, so it must be quick."""
+
+    path: str
+    answer: Callable[..., Any]
+    error_shape: ErrorShape
+    media_type: str = "application/json"
+    is_open: bool = False
+    """Whether it needs no key."""

@@ -1,0 +1,236 @@
+"""The protocol of Text Embeddings Inference, with the forms that huggingface_hub's `InferenceClient` sends to `/`."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from jaxtyping import Float
+from pydantic import Discriminator, Field, Tag, TypeAdapter
+
+from jaxformers import __version__
+from jaxformers.models.embedding import recipe_of
+from jaxformers.runners.classifier import Classification, Classifier
+from jaxformers.runners.embedder import Embedder
+from jaxformers.runners.generator import Generator
+from jaxformers.runners.reranker import Reranker
+from jaxformers.runners.runner import Runner
+from jaxformers.serving.bodies import Body, Count, Several, as_list, parse, unsupported
+from jaxformers.serving.catalog import Catalog, token_limit, tokenizer_of
+from jaxformers.serving.openai import Inputs
+from jaxformers.serving.refusals import Refusal
+from jaxformers.serving.routes import Get, Post, Work
+from jaxformers.serving.settings import Settings
+from jaxformers.text.tokenizer import codec_of
+
+TextOrPair = Annotated[list[str], Field(min_length=1, max_length=2)]
+
+_ERROR_TYPES = {429: "Overloaded", 500: "Backend"}
+_POOLINGS = {"first": "cls", "last": "last_token"}
+
+
+def error_shape(refusal: Refusal) -> Any:
+    return {"error": refusal.message, "error_type": _ERROR_TYPES.get(refusal.status, "Validation")}
+
+
+class Cutting(Body):
+    neutral = {"raw_scores": (False,), "encoding_format": ("float",)}  # noqa: RUF012
+
+    truncate: bool | None = None
+    truncation_direction: Literal["right", "Right", "left", "Left"] | None = None
+
+    def apply(self, runner: Runner, work: Work) -> None:
+        work.call.cuts_texts = self.truncate is not False
+        if self.truncation_direction is not None and work.call.cuts_texts:
+            side = "left" if codec_of(tokenizer_of(runner)).conventions.cuts_left else "right"
+            if self.truncation_direction.lower() != side:
+                raise unsupported("truncation_direction", f"This model's texts are cut on the {side}.")
+
+
+class EmbedBody(Cutting):
+    inputs: Inputs
+    model: str | None = None
+    normalize: bool | None = None
+    prompt_name: str | None = None
+    dimensions: Count | None = None
+
+
+class Sentences(Body):
+    source_sentence: str
+    sentences: Several[str]
+
+
+class SimilarityParameters(Cutting):
+    prompt_name: str | None = None
+
+
+class SimilarityBody(Body):
+    inputs: Sentences
+    model: str | None = None
+    parameters: SimilarityParameters | None = None
+
+
+class RerankBody(Cutting):
+    query: str
+    texts: Several[str]
+    model: str | None = None
+    return_text: bool | None = None
+
+
+class PredictParameters(Body):
+    top_k: Count | None = None
+    candidate_labels: Several[str] | None = None
+    hypothesis_template: Annotated[str, Field(max_length=1000)] | None = None
+    multi_label: bool | None = None
+
+
+class PredictBody(Cutting):
+    inputs: str | TextOrPair | Several[TextOrPair]
+    model: str | None = None
+    parameters: PredictParameters | None = None
+
+
+def embed(body: EmbedBody, work: Work) -> Any:
+    """Text Embeddings Inference: a vector for each input, of unit length unless `normalize` is false."""
+    embedder, inputs = work.runner(Embedder, body.model), as_list(body.inputs)
+    work.settings.check_inputs(len(inputs), "inputs")
+    body.apply(embedder, work)
+    options: dict[str, Any] = {"prompt_name": body.prompt_name, "dimensions": body.dimensions}
+    if body.normalize is False:
+        return work.call.run(embedder.embed, inputs, normalize=False, **options).tolist()
+    # Scaling here lets these inputs share their batches and compiled programs with those of /v1/embeddings.
+    return _unit_length(work.call.run(embedder.embed, inputs, **options)).tolist()
+
+
+def _unit_length(vectors: Float[np.ndarray, "texts width"]) -> Float[np.ndarray, "texts width"]:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+
+
+def similarity(body: SimilarityBody, work: Work) -> Any:
+    """Text Embeddings Inference: how close each sentence is to the source."""
+    embedder, parameters = work.runner(Embedder, body.model), body.parameters or SimilarityParameters()
+    texts = [body.inputs.source_sentence, *body.inputs.sentences]
+    work.settings.check_inputs(len(texts), "inputs")
+    parameters.apply(embedder, work)
+    vectors = work.call.run(embedder.embed, texts, prompt_name=parameters.prompt_name)
+    return embedder.similarity(vectors[:1], vectors[1:])[0].tolist()
+
+
+def rerank(body: RerankBody, work: Work) -> Any:
+    """Text Embeddings Inference: the texts' places and scores, best first."""
+    reranker = work.runner(Reranker, body.model)
+    work.settings.check_pairs([body.query], body.texts, "texts")
+    body.apply(reranker, work)
+    return [
+        {"index": one.index, "score": one.score} | ({"text": body.texts[one.index]} if body.return_text else {})
+        for one in work.call.run(reranker.rerank, body.query, body.texts)
+    ]
+
+
+def predict(body: PredictBody, work: Work) -> Any:
+    """Text Embeddings Inference: each label's score, best first. Two texts are a pair; a batch is a list of lists."""
+    classifier, parameters = work.runner(Classifier, body.model), body.parameters or PredictParameters()
+    given: list[Any] = [body.inputs] if isinstance(body.inputs, str) else body.inputs
+    is_batch = isinstance(given[0], list)
+    rows = given if is_batch else [given]
+    work.settings.check_inputs(len(rows), "inputs")
+    if labels := parameters.candidate_labels:
+        work.settings.check_pairs([row[0] for row in rows], labels, "inputs")
+    body.apply(classifier, work)
+    options = parameters.model_dump(
+        include={"candidate_labels", "hypothesis_template", "multi_label"}, exclude_none=True
+    )
+    results: dict[int, Classification] = {}
+    for size in (1, 2):  # A batch may mix single texts with pairs, but a call of the runner may not.
+        if places := [place for place, row in enumerate(rows) if len(row) == size]:
+            columns = zip(*(rows[place] for place in places), strict=True)
+            found: Any = work.call.run(classifier.classify, *columns, **options)
+            results.update(zip(places, found, strict=True))
+    answers = [_predictions(results[place])[: parameters.top_k] for place in range(len(rows))]
+    # InferenceClient always sends `parameters`. It expects a batch's answer even for one text, but not for zero-shot.
+    return answers if is_batch or (body.parameters is not None and not labels) else answers[0]
+
+
+def _predictions(result: Classification) -> list[dict[str, Any]]:
+    ranked = sorted(result.scores.items(), key=lambda item: -item[1])
+    return [{"label": label, "score": score} for label, score in ranked]
+
+
+def _meant(body: Any) -> str:
+    """Which route a body that was sent to `/` is for. The tags hold a bracket, to stay out of messages."""
+    fields = body if isinstance(body, dict) else {}
+    if "query" in fields:
+        return "[rerank]"
+    if isinstance(fields.get("inputs"), dict):
+        return "[similarity]"
+    inputs = fields.get("inputs")
+    has_pairs = isinstance(inputs, list) and inputs and isinstance(inputs[0], list) and str in map(type, inputs[0])
+    return "[predict]" if has_pairs or "parameters" in fields else "[embed]"
+
+
+AnyBody = Annotated[
+    Annotated[EmbedBody, Tag("[embed]")]
+    | Annotated[SimilarityBody, Tag("[similarity]")]
+    | Annotated[RerankBody, Tag("[rerank]")]
+    | Annotated[PredictBody, Tag("[predict]")],
+    Discriminator(_meant),
+]
+_PREDICT_FORM = TypeAdapter(PredictBody)
+_ANSWERS: dict[type, Callable[[Any, Work], Any]] = {
+    EmbedBody: embed,
+    SimilarityBody: similarity,
+    RerankBody: rerank,
+    PredictBody: predict,
+}
+
+
+def root(body: Any, work: Work) -> Any:
+    """Text Embeddings Inference: whichever of /embed, /similarity, /rerank and /predict the body and models fit."""
+    if isinstance(body, EmbedBody):
+        # Bare `inputs` fit both routes, so the model decides.
+        named = work.catalog.runners.get(body.model or "")
+        if isinstance(named, Classifier) or (work.catalog.has(Classifier) and not work.catalog.has(Embedder)):
+            body = parse(_PREDICT_FORM, body.model_dump_json(exclude_unset=True).encode())
+    return _ANSWERS[type(body)](body, work)
+
+
+def info(catalog: Catalog, settings: Settings) -> Any:
+    """Text Embeddings Inference: the first model that is not a language model, and the limits."""
+    name, runner = min(catalog.runners.items(), key=lambda item: isinstance(item[1], Generator))
+    return {
+        "model_id": name,
+        "model_sha": None,
+        "model_dtype": runner.model.dtype,
+        "served_model_name": name,
+        "model_type": _model_type(runner),
+        "max_concurrent_requests": settings.max_requests,
+        "max_input_length": token_limit(runner),
+        "max_batch_tokens": settings.max_inputs * token_limit(runner),
+        "max_batch_requests": None,
+        "max_client_batch_size": settings.max_inputs,
+        "auto_truncate": not isinstance(runner, Generator),
+        "tokenization_workers": settings.max_requests,
+        "version": __version__,
+        "sha": None,
+        "docker_label": None,
+    }
+
+
+def _model_type(runner: Runner) -> dict[str, Any]:
+    if isinstance(runner, Generator):
+        return {"generator": {}}
+    if isinstance(runner, Embedder):
+        recipe = recipe_of(runner.model.head)
+        return {"embedding": {"pooling": recipe and "+".join(_POOLINGS.get(how, how) for how in recipe.poolings)}}
+    names = dict(enumerate(runner.model.config.labels))
+    labels = {"id2label": names, "label2id": {label: index for index, label in names.items()}}
+    return {"reranker" if isinstance(runner, Reranker) else "classifier": labels}
+
+
+ROUTES: list[Get | Post] = [
+    Post("/embed", EmbedBody, embed, error_shape),
+    Post("/", AnyBody, root, error_shape),
+    Post("/rerank", RerankBody, rerank, error_shape),
+    Post("/predict", PredictBody, predict, error_shape),
+    Post("/similarity", SimilarityBody, similarity, error_shape),
+    Get("/info", info, error_shape),
+]
