@@ -20,13 +20,13 @@ from .runners.classifier import Classification as Classification
 from .runners.classifier import Classifier as Classifier
 from .runners.embedder import Embedder as Embedder
 from .runners.encoder import Encoder as Encoder
-from .runners.generator import Attribution as Attribution
 from .runners.generator import Generation as Generation
 from .runners.generator import Generator as Generator
 from .runners.mask_filler import Candidate as Candidate
 from .runners.mask_filler import MaskFiller as MaskFiller
 from .runners.reranker import Ranked as Ranked
 from .runners.reranker import Reranker as Reranker
+from .runners.scorer import Attribution as Attribution
 from .runners.tagger import Entity as Entity
 from .runners.tagger import Tagger as Tagger
 from .text.loading import load_tokenizer as load_tokenizer

@@ -61,8 +61,7 @@ class Generator:
 
     def _fresh(self) -> Any:
         """Each turn repeats its prompts, which a `Generator` would then not read again, as its peers do."""
-        if hasattr(self.runner, "_prefixes"):  # An earlier checkout has none.
-            self.runner._prefixes = type(self.runner._prefixes)()
+        self.runner._prefixes._kept = []
         return self.runner
 
     def sample(self, prompts: Rows, new: int, top_p: float, top_k: int) -> Rows:

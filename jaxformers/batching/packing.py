@@ -86,6 +86,19 @@ def pack(rows: Rows, limit: int, *, shards: int = 1, full_lines_only: bool = Fal
     yield from _in_batches(rows, full_lines, sizes, limit, shards)
 
 
+def usual_batches(limit: int, longest: int, *, shards: int = 1, has_types: bool = False) -> Iterator[Packed]:
+    """An empty batch of each shape that `pack` makes of rows of up to `longest` tokens."""
+    limit = max(limit, _SHORTEST)
+    full = min(_LINE, limit)
+    for length in sorted({bucket(size, limit) for size in range(1, max(full, min(longest, limit)) + 1)}):
+        # Two lines that are half empty would have been one.
+        goes_with_others = shards > 1 or length == full or (on_accelerator() and 2 * length > full)
+        most = max(tokens_per_batch() // max(length, full), 1) if goes_with_others else 1
+        for doublings in range(most.bit_length()):
+            zeros = np.zeros((shards * 2**doublings, length), np.int32)
+            yield Packed(zeros, zeros, zeros - 1, zeros, zeros if has_types else None)
+
+
 def pack_pairs(sources: Rows, targets: Rows, limit: int) -> Iterator[tuple[Batch, Batch]]:
     """One line of sources at a time, with the line of their targets. Lengths double, since each pair is a shape."""
 

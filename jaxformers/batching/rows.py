@@ -23,6 +23,11 @@ class Rows(NamedTuple):
         return np.cumsum(self.lengths) - self.lengths
 
 
+def joined(parts: Sequence[Rows]) -> Rows:
+    """All of them have segment ids, or none has."""
+    return Rows._make(None if field[0] is None else np.concatenate(field) for field in zip(*parts, strict=True))
+
+
 def ranks(lengths: np.ndarray) -> np.ndarray:
     """0, 1, 2... within each of several runs: [2, 3] gives [0, 1, 0, 1, 2]."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)

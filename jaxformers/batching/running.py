@@ -79,8 +79,8 @@ def prefetch(prepare: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
     remaining = iter(items)
     for first in itertools.islice(remaining, 1):
         ready = prepare(first)
-        with ThreadPoolExecutor(1) as worker:
-            for item in remaining:
+        for item in remaining:
+            with ThreadPoolExecutor(1) as worker:
                 upcoming = worker.submit(prepare, item)
                 yield ready
                 ready = upcoming.result()

@@ -10,6 +10,7 @@ from jaxformers.decoding.highest import highest
 from jaxformers.decoding.rules import Rules
 from jaxformers.decoding.sampling import may_be_drawn
 from jaxformers.decoding.search import Results, Search, appended, check_stops, ruled, step_keys
+from jaxformers.decoding.stopping import Spellings
 from jaxformers.kernels import logsumexp
 
 # A banned continuation still outranks an empty place among the results, which scores minus infinity.
@@ -19,17 +20,20 @@ Candidates = tuple[Array, Array, Array]
 """[prompts, count] each, best first: the score, the beam that is continued, and the token."""
 
 
-def extend_beams(search: Search, logits: Float[Array, "prompts beams vocab"], rules: Rules, draw: bool) -> Search:
+def extend_beams(
+    search: Search, logits: Float[Array, "prompts beams vocab"], rules: Rules, spellings: Spellings | None
+) -> Search:
     _, beams, vocab = logits.shape
     own_scores = logits - logsumexp(logits)[..., None]
     # Enough candidates that `beams` of them go on even if every end token is among the best.
-    count = min((1 + len(rules.end_tokens)) * beams, vocab)
-    scores, parents, chosen = (_drawn if draw else _best)(search, ruled(search, own_scores, rules), count, rules)
+    count = min((1 + rules.end_tokens.shape[1]) * beams, vocab)
+    candidates = _drawn if rules.draws.size else _best
+    scores, parents, chosen = candidates(search, ruled(search, own_scores, rules), count, rules)
 
     tokens, logprobs = appended(search, _take(search.tokens, parents), chosen), search.logprobs
     if logprobs is not None:
         logprobs = appended(search, _take(logprobs, parents), logprobs.of_step(own_scores, parents, chosen))
-    stop_states, stopped = check_stops(_take(search.stop_states, parents), chosen, rules)
+    stop_states, stopped = check_stops(_take(search.stop_states, parents), chosen, rules, spellings)
     lengths = search.lengths + (~search.done).astype(jnp.int32)
     ends = stopped | (lengths >= search.limits)[:, None]
 
@@ -67,8 +71,9 @@ def _best(search: Search, scores: Float[Array, "prompts beams vocab"], count: in
 def _drawn(search: Search, scores: Float[Array, "prompts beams vocab"], count: int, rules: Rules) -> Candidates:
     """Drawn without replacement from all the beams' continuations, by the Gumbel trick."""
     prompts, beams, vocab = scores.shape
-    allowed = may_be_drawn(scores.reshape(-1, vocab), count // beams, rules).reshape(scores.shape)
-    scores = jnp.where(allowed, scores / rules.temperature, -jnp.inf)
+    by_beam = jax.tree.map(lambda x: jnp.repeat(x, beams, 0), rules)
+    allowed = may_be_drawn(scores.reshape(-1, vocab), count // beams, by_beam).reshape(scores.shape)
+    scores = jnp.where(allowed, scores / rules.temperature[:, None, None], -jnp.inf)
     totals = (_starts(search, scores, rules)[..., None] + scores).reshape(prompts, -1)
     noise = jax.vmap(lambda key: jax.random.gumbel(key, (beams * vocab,), jnp.float32))(step_keys(search))
     picks = jax.lax.top_k(totals + noise, count)[1]
@@ -80,9 +85,9 @@ def _starts(search: Search, scores: Float[Array, "prompts beams vocab"], rules: 
     """What each beam's scores are added to."""
 
     def renormalized() -> Array:
-        return search.scores - jnp.maximum(logsumexp(scores), _BANNED)
+        return search.scores - jnp.where(rules.renormalizes[:, None], jnp.maximum(logsumexp(scores), _BANNED), 0)
 
-    return jax.lax.cond(rules.renormalizes, renormalized, lambda: search.scores)
+    return jax.lax.cond(rules.renormalizes.any(), renormalized, lambda: search.scores)
 
 
 def _settled(search: Search, rules: Rules) -> Bool[Array, " prompts"]:
@@ -94,7 +99,7 @@ def _settled(search: Search, rules: Rules) -> Bool[Array, " prompts"]:
 
 
 def _per_length(scores: Array, new_tokens: Array, rules: Rules) -> Array:
-    return scores / new_tokens.astype(jnp.float32)[:, None] ** rules.length_penalty
+    return scores / new_tokens.astype(jnp.float32)[:, None] ** rules.length_penalty[:, None]
 
 
 def _take(arrays: Any, picks: Array) -> Any:

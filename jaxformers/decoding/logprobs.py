@@ -3,17 +3,19 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxformers.decoding.highest import highest
+
 MOST_ALTERNATIVES = 64
+USUAL_ALTERNATIVES = 20  # As many as OpenAI's protocol allows.
 
 
 @dataclass(frozen=True)
 class TokenLogprob:
-    """A generated token's log-probability under the model, before any penalty or temperature.
+    """A token's log-probability under the model, before any penalty or temperature.
 
     `top` maps the ids that were likeliest at its place to theirs, best first.
     """
@@ -31,8 +33,7 @@ class Logprobs(NamedTuple):
     top: Float[Array, "prompts beams *capacity count"]
 
     @classmethod
-    def blank(cls, shape: tuple[int, ...], wanted: int, vocab_size: int) -> "Logprobs":
-        count = min(8 if wanted <= 8 else MOST_ALTERNATIVES, vocab_size)  # Two sizes, so two programs.
+    def blank(cls, shape: tuple[int, ...], count: int) -> "Logprobs":
         parts = (
             np.zeros(shape, np.float32),
             np.zeros((*shape, count), np.int32),
@@ -48,10 +49,17 @@ class Logprobs(NamedTuple):
     ) -> "Logprobs":
         """What each candidate, which continues the beam that is its parent, adds to these."""
         prompts, beams, vocab = log_probabilities.shape
-        best = jax.lax.top_k(log_probabilities.reshape(-1, vocab), self.top.shape[-1])
+        best = highest(log_probabilities.reshape(-1, vocab), self.top.shape[-1])
         top, top_ids = (part.reshape(prompts, beams, -1) for part in best)
         line = jnp.arange(prompts)[:, None]
         return Logprobs(log_probabilities[line, parents, chosen], top_ids[line, parents], top[line, parents])
+
+
+def alternatives_for(wanted: int | None, vocab_size: int) -> int:
+    """How many of the likeliest tokens are computed: one of two sizes, so two programs, or none."""
+    if wanted is None:
+        return 0
+    return min(USUAL_ALTERNATIVES if wanted <= USUAL_ALTERNATIVES else MOST_ALTERNATIVES, vocab_size)
 
 
 def listed(logprobs: Logprobs, ids: list[int], wanted: int) -> list[TokenLogprob]:

@@ -1,4 +1,4 @@
-"""The compiled programs of generation: the first token after a prompt, then some steps over a state.
+"""The compiled loop of generation: some steps over a batch's state.
 
 A prompt has one line of the cache whatever its beams. Token `t` of beam `b` is stored at slot
 `t * beams + b`, the prompt's tokens as beam 0's, and each beam's mask picks out its own ancestors.
@@ -8,14 +8,14 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from jaxformers.batching.running import FlatModel
 from jaxformers.decoding.beams import extend_beams
 from jaxformers.decoding.edits import Edits, over_beams
-from jaxformers.decoding.options import Mode
 from jaxformers.decoding.rules import Rules
 from jaxformers.decoding.search import Search, extend_single
+from jaxformers.decoding.stopping import Spellings
 from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.cross_attention import Source
 from jaxformers.layers.tokens import Tokens
@@ -25,28 +25,21 @@ from jaxformers.models.model import Model
 Layers = tuple[LayerCache, ...]
 
 
-@functools.partial(jax.jit, static_argnames="mode")
-def first_token(
-    flat: FlatModel, search: Search, hidden: Float[Array, "prompts width"], rules: Rules, edits: Edits, mode: Mode
-) -> Search:
-    logits = word_logits(flat.model, hidden[:, None], hooks=edits)
-    return _extend(search, jnp.broadcast_to(logits, (*search.scores.shape, logits.shape[-1])), rules, mode)
-
-
-@functools.partial(jax.jit, static_argnames="mode", donate_argnames="cache")
+@functools.partial(jax.jit, donate_argnames="cache")
 def advance(
     flat: FlatModel,
     cache: Layers,
     source: Source | None,
     search: Search,
     rules: Rules,
+    spellings: Spellings | None,
     edits: Edits,
     steps: Int[Array, ""],
     few: Int[Array, ""],
-    mode: Mode,
 ) -> tuple[Layers, Search]:
     """Add up to `steps` tokens to each unfinished prompt. It stops early once no more than `few` are unfinished."""
     model = flat.model
+    extend = extend_beams if search.tokens.shape[1] > 1 else extend_single
 
     def unfinished(state: tuple[Array, Layers, Search]) -> Array:
         return (state[0] < steps) & ((~state[2].done).sum(dtype=jnp.int32) > few)
@@ -54,7 +47,7 @@ def advance(
     def step(state: tuple[Array, Layers, Search]) -> tuple[Array, Layers, Search]:
         taken, cache, search = state
         logits, cache, search = _next_logits(model, cache, source, search, edits)
-        return taken + 1, cache, _extend(search, logits, rules, mode)
+        return taken + 1, cache, extend(search, logits, rules, spellings)
 
     return jax.lax.while_loop(unfinished, step, (jnp.int32(0), cache, search))[1:]
 
@@ -65,9 +58,9 @@ def _next_logits(
     """Feed each beam's newest token. The beams of one prompt go in side by side, as one short line."""
     prompts, beams, capacity = search.tokens.shape
     newest = jnp.broadcast_to(search.lengths[:, None] - 1, (prompts, beams))
-    is_newest = jnp.arange(capacity)[None, None] == newest[..., None]
+    is_newest = (jnp.arange(capacity)[None, None] == newest[..., None]) & ~search.just_read[:, None, None]
     ancestry = jnp.where(is_newest, jnp.arange(beams, dtype=jnp.int32)[None, :, None], search.ancestry)
-    rows = jnp.where(search.done, -1, jnp.arange(prompts, dtype=jnp.int32))
+    rows = jnp.where(search.done | search.just_read, -1, jnp.arange(prompts, dtype=jnp.int32))
     tokens = Tokens(
         ids=jnp.take_along_axis(search.tokens, newest[..., None], -1, mode="clip")[..., 0],
         positions=newest + model.config.first_position,
@@ -78,22 +71,6 @@ def _next_logits(
     )
     hooks = over_beams(edits)
     result = run(model, tokens, cache=cache, source=source, select="last", hooks=hooks)
-    return word_logits(model, result.hidden, hooks=hooks), result.cache, search._replace(ancestry=ancestry)
-
-
-def _extend(search: Search, logits: Array, rules: Rules, mode: Mode) -> Search:
-    extend = extend_beams if mode.startswith("beam") else extend_single
-    return extend(search, logits, rules, draw=mode.endswith("sample"))
-
-
-@functools.partial(jax.jit, static_argnames="beams")
-def first_line(layer: LayerCache, beams: int) -> LayerCache:
-    """The slots of its first beam, which holds the prompt."""
-    return jax.tree.map(lambda x: x[:1, ::beams], layer)
-
-
-@functools.partial(jax.jit, static_argnames="slots")
-def resize_layer(layer: LayerCache, lines: Int[Array, " lines"], slots: int) -> LayerCache:
-    """Keep only some lines, and give each more slots."""
-    grown = ((0, 0), (0, slots - layer.keys.shape[1]), (0, 0), (0, 0))
-    return jax.tree.map(lambda x: jnp.pad(x.at[lines].get(mode="clip"), grown), layer)
+    hidden = jnp.where(search.just_read[:, None, None], search.last_hidden[:, None], result.hidden)
+    search = search._replace(ancestry=ancestry, just_read=jnp.zeros_like(search.just_read))
+    return word_logits(model, hidden, hooks=hooks), result.cache, search

@@ -69,6 +69,11 @@ class Options:
             return "beam-sample" if self.do_sample else "beam"
         return "sample" if self.do_sample else "greedy"
 
+    @property
+    def results_a_line(self) -> int:
+        """Beams share a line of the batch, whereas each sample has its own."""
+        return self.num_return_sequences if self.num_beams > 1 else 1
+
     def limit(self, prompt_length: int) -> int:
         """The length at which a text ends, if the model's window lasts."""
         return min(prompt_length + self.max_new_tokens, self.max_length)

@@ -1,7 +1,7 @@
-"""Reading a batch of prompts into an empty cache: packed, on from a kept prefix, or side by side for a user's edits."""
+"""Reading prompts and sources into keys and values: packed, side by side for a user's edits, or chunk by chunk."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,62 +14,49 @@ from jaxformers.batching.rows import make_rows
 from jaxformers.batching.running import FlatModel
 from jaxformers.decoding.edits import Editor, Edits
 from jaxformers.decoding.loop import Layers
-from jaxformers.decoding.prefixes import SHORTEST, Prefix, Prefixes
-from jaxformers.layers.cache import LayerCache
+from jaxformers.decoding.prefixes import Prefix
+from jaxformers.layers.cache import resized
 from jaxformers.layers.sharding import axis_size
 from jaxformers.layers.tokens import Tokens
-from jaxformers.models.forward import empty_cache, run
+from jaxformers.models.forward import empty_cache, encode, run
 from jaxformers.models.model import Model
 
 Prompts = Sequence[Sequence[int]]
 
 
-class Shape(NamedTuple):
-    lines: int
-    beams: int
-    capacity: int
-
-
 class Reading(NamedTuple):
-    cache: Layers
-    last_hidden: Float[np.ndarray, "lines width"]
+    """What one pass has made of some of the prompts."""
+
+    layers: Layers
+    owners: Int[np.ndarray, "lines length"]
+    """The prompt that each token belongs to; -1 for padding."""
+    indices: Int[np.ndarray, "lines length"]
+    members: Int[np.ndarray, " rows"]
+    last_hidden: Float[Array, "rows width"] | None
+    """Its first entries are the members'. A source has none."""
 
 
-def read_prompts(
-    model: Model, flat: FlatModel, prompts: Prompts, shape: Shape, prefixes: Prefixes, editor: Editor | None
-) -> Reading:
+def chunk_sizes() -> tuple[int, int]:
+    """The tokens that are read between two steps of running texts, and a smaller size for what is left at the end."""
+    return tokens_per_batch() // 4, tokens_per_batch() // 16
+
+
+def read_whole(model: Model, flat: FlatModel, prompts: Prompts, editor: Editor | None, lines: int) -> Iterator[Reading]:
+    """For an encoder-decoder, `prompts` are the sources. Edits see `lines` rows."""
     if editor is not None:
-        return _read_edited(model, flat, prompts, shape, editor)
-    if (prefix := prefixes.best_for(prompts[0])) is not None:
-        # A prompt's last token is always read, for its hidden state.
-        starts = [min(prefix.shared_with(prompt), len(prompt) - 1) for prompt in prompts]
-        longest_rest = max(len(prompt) - start for prompt, start in zip(prompts, starts, strict=True))
-        if min(starts) >= SHORTEST and shape.lines * longest_rest < sum(map(len, prompts)):
-            return _read_on(model, flat, prompts, shape, prefix, starts)
-    return _read_packed(model, flat, prompts, shape)
-
-
-def _read_packed(model: Model, flat: FlatModel, prompts: Prompts, shape: Shape) -> Reading:
-    cache, last_hidden = _blank(model, shape)
+        packed = _side_by_side(model, prompts, lines)
+        length = packed.ids.shape[1]
+        edits = editor.edits(lines, length, length) if model.decoder is None else editor.source_edits(lines, length)
+        layers, hidden = run_packed(flat, packed, edits)
+        yield Reading(layers, packed.rows, packed.indices, np.arange(len(prompts)), hidden)
+        return
     rows = make_rows(model.config, prompts)
     for packed, members, _ in pack(rows, model.config.max_length, shards=axis_size(model.mesh, "data")):
-        hidden, present = _run_packed(flat, packed, {})
-        line = np.where(packed.rows >= 0, members[packed.rows], -1).astype(np.int32)
-        cache = stored(cache, line, packed.indices * shape.beams, present)
-        last_hidden[members] = np.asarray(hidden)[: len(members)]
-    return Reading(cache, last_hidden)
+        layers, hidden = run_packed(flat, packed, {})
+        yield Reading(layers, np.where(packed.rows >= 0, members[packed.rows], -1), packed.indices, members, hidden)
 
 
-def _read_edited(model: Model, flat: FlatModel, prompts: Prompts, shape: Shape, editor: Editor) -> Reading:
-    cache, last_hidden = _blank(model, shape)
-    packed = side_by_side(model, prompts, shape.lines)
-    length = packed.ids.shape[1]
-    hidden, present = _run_packed(flat, packed, editor.edits(shape.lines, length, length))
-    last_hidden[:] = np.asarray(hidden)[: shape.lines]
-    return Reading(stored(cache, packed.rows, packed.indices * shape.beams, present), last_hidden)
-
-
-def side_by_side(model: Model, prompts: Prompts, lines: int) -> Packed:
+def _side_by_side(model: Model, prompts: Prompts, lines: int) -> Packed:
     """Each prompt has a line to itself, padded on the left, so that an edit finds its last token at the end."""
     length = max(bucket(max(map(len, prompts)), model.config.max_length), 4)
     ids, rows, indices = np.zeros((3, lines, length), np.int32)
@@ -80,72 +67,54 @@ def side_by_side(model: Model, prompts: Prompts, lines: int) -> Packed:
     return Packed(ids, indices + model.config.first_position, rows, indices, None)
 
 
-def _read_on(
-    model: Model, flat: FlatModel, prompts: Prompts, shape: Shape, prefix: Prefix, starts: list[int]
-) -> Reading:
-    """What follows each prompt's share of `prefix` is read in chunks of one size, which need only one program."""
-    held = np.zeros(shape.lines, np.int32)
-    held[: len(prompts)] = starts
-    cache = tuple(_copied(layer, held, shape.capacity) for layer in prefix.layers)
-    rests = [prompt[start:] for prompt, start in zip(prompts, starts, strict=True)]
-    size = min(max(tokens_per_batch() // 4 // shape.lines, 16), shape.capacity)
-    last_hidden = np.zeros((shape.lines, model.config.hidden_size), np.float32)
-    for offset in range(0, max(map(len, rests)), size):
-        ids = np.full((shape.lines, size), -1, np.int32)
-        for line, rest in enumerate(rests):
-            chunk = rest[offset : offset + size]
-            ids[line, : len(chunk)] = chunk
-        hidden, cache = _run_chunk(flat, cache, ids, held + np.int32(offset))
-        last_hidden = np.where(ids[:, :1] >= 0, hidden, last_hidden)
-    if shape.beams > 1:
-        cache = tuple(_with_room_for_beams(layer, shape.beams) for layer in cache)
-    return Reading(cache, last_hidden)
+class ChunkReader:
+    """Reads one prompt into a line of its own, on from a kept prefix if there is one."""
 
+    def __init__(self, model: Model, flat: FlatModel, prompt: Sequence[int], slots: int, prefix: Prefix | None) -> None:
+        self._flat, self._prompt, self._slots = flat, prompt, slots
+        if prefix is None:
+            self._read, self._layers = 0, empty_cache(model, 1, slots)
+        else:
+            only = np.zeros(1, np.int32)
+            self._read, self._layers = len(prefix.ids), tuple(resized(layer, only, slots, 1) for layer in prefix.layers)
 
-def _blank(model: Model, shape: Shape) -> Reading:
-    cache = empty_cache(model, shape.lines, shape.capacity * shape.beams)
-    return Reading(cache, np.zeros((shape.lines, model.config.hidden_size), np.float32))
+    @property
+    def is_done(self) -> bool:
+        return self._read >= len(self._prompt)
 
+    def read_chunk(self) -> int:
+        """Returns the chunk's size."""
+        large, small = chunk_sizes()
+        size = small if len(self._prompt) - self._read <= 2 * small else large
+        size = min(size, self._slots)
+        chunk = self._prompt[self._read : self._read + size]
+        ids = np.array([[*chunk, *[-1] * (size - len(chunk))]], np.int32)
+        self._layers, self._hidden = run_chunk(self._flat, self._layers, ids, np.int32(self._read))
+        self._read += len(chunk)
+        return size
 
-def stored(cache: Layers, lines: np.ndarray, slots: np.ndarray, new: Layers) -> Layers:
-    places = jax.device_put((lines, slots))
-    return tuple(_store(layer, *places, own) for layer, own in zip(cache, new, strict=True))
+    def reading(self) -> Reading:
+        indices = np.arange(self._slots, dtype=np.int32)[None]
+        owners = np.where(indices < len(self._prompt), 0, -1)
+        return Reading(self._layers, owners, indices, np.zeros(1, int), self._hidden)
 
 
 @jax.jit
-def _run_packed(flat: FlatModel, packed: Packed, edits: Edits) -> tuple[Float[Array, "rows width"], Layers]:
-    """The last hidden state of each prompt, and the keys and values of all its tokens."""
-    result = run(flat.model, packed.tokens(), select="last", hooks=edits)
-    return result.selected, result.cache
+def run_packed(flat: FlatModel, packed: Packed, edits: Edits) -> tuple[Layers, Float[Array, "rows width"] | None]:
+    model = flat.model
+    if model.decoder is not None:
+        return encode(model, packed.tokens(), edits).layers, None
+    result = run(model, packed.tokens(), select="last", hooks=edits)
+    return result.cache, result.selected
 
 
 @functools.partial(jax.jit, donate_argnames="cache")
-def _run_chunk(
-    flat: FlatModel, cache: Layers, ids: Int[Array, "lines length"], starts: Int[Array, " lines"]
-) -> tuple[Float[Array, "lines width"], Layers]:
+def run_chunk(
+    flat: FlatModel, cache: Layers, ids: Int[Array, "1 length"], start: Int[Array, ""]
+) -> tuple[Layers, Float[Array, "1 width"]]:
     """An id of -1 is padding."""
-    model, (lines, length) = flat.model, ids.shape
-    rows = jnp.where(ids >= 0, jnp.arange(lines, dtype=jnp.int32)[:, None], -1)
-    indices = starts[:, None] + jnp.arange(length, dtype=jnp.int32)[None]
-    tokens = Tokens(ids, indices + model.config.first_position, rows, indices, lines)
+    model = flat.model
+    indices = start + jnp.arange(ids.shape[1], dtype=jnp.int32)[None]
+    tokens = Tokens(ids, indices + model.config.first_position, jnp.minimum(ids, 0), indices, 1)
     result = run(model, tokens, cache=cache, select="last")
-    return result.selected, result.cache
-
-
-@functools.partial(jax.jit, donate_argnames="layer")
-def _store(layer: LayerCache, lines: Array, slots: Array, new: LayerCache) -> LayerCache:
-    return layer.write(lines, slots, new)
-
-
-@functools.partial(jax.jit, static_argnames="capacity")
-def _copied(layer: LayerCache, counts: Int[Array, " lines"], capacity: int) -> LayerCache:
-    """For each of `counts`, a line that holds so many of the first slots of `layer`'s one line."""
-    slots = jnp.arange(capacity, dtype=jnp.int32)
-    kept = (slots[None] < counts[:, None])[..., None, None]
-    return jax.tree.map(lambda x: jnp.where(kept, x.at[:, slots].get(mode="clip"), 0), layer)
-
-
-@functools.partial(jax.jit, static_argnames="beams")
-def _with_room_for_beams(layer: LayerCache, beams: int) -> LayerCache:
-    after_each_slot = ((0, 0, 0), (0, beams - 1, beams - 1), (0, 0, 0), (0, 0, 0))
-    return jax.tree.map(lambda x: jax.lax.pad(x, jnp.zeros((), x.dtype), after_each_slot), layer)
+    return result.cache, result.selected

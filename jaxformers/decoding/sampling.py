@@ -1,5 +1,7 @@
 """Drawing a token with temperature, top-k, top-p and min-p, without ever sorting the vocabulary."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -11,7 +13,7 @@ _BLOCK = 256
 
 
 def sample(scores: Float[Array, "rows vocab"], uniform: Float[Array, " rows"], rules: Rules) -> Int[Array, " rows"]:
-    """One token a row, chosen by that row's uniform number."""
+    """One token a row, chosen by that row's rules and uniform number. For a row that does not draw it means nothing."""
 
     def from_all() -> Array:
         return _draw(_filtered_weights(scores, rules), uniform)
@@ -22,7 +24,11 @@ def sample(scores: Float[Array, "rows vocab"], uniform: Float[Array, " rows"], r
 
     if scores.shape[-1] <= _SHORTLIST:
         return from_all()
-    return jax.lax.cond(rules.top_k <= _SHORTLIST, from_shortlist, from_all)
+    # The two ways make different tokens of one number, so a row's way must not depend on its neighbours.
+    is_short, draws = rules.top_k <= _SHORTLIST, rules.draws[:, 0]
+    unused = functools.partial(jnp.zeros, len(scores), jnp.int32)
+    shortlisted = jax.lax.cond((draws & is_short).any(), from_shortlist, unused)
+    return jnp.where(is_short, shortlisted, jax.lax.cond((draws & ~is_short).any(), from_all, unused))
 
 
 def may_be_drawn(scores: Float[Array, "rows vocab"], least: int, rules: Rules) -> Bool[Array, "rows vocab"]:
@@ -33,11 +39,11 @@ def may_be_drawn(scores: Float[Array, "rows vocab"], least: int, rules: Rules) -
 def _filtered_weights(scores: Float[Array, "rows count"], rules: Rules) -> Float[Array, "rows count"]:
     """Unnormalised probabilities, zero outside the top k, then outside the nucleus, then below `min_p`."""
     below_best = scores - scores.max(-1, keepdims=True)
-    weights = jnp.exp(below_best / jnp.maximum(rules.temperature, jnp.finfo(jnp.float32).tiny))
-    top_k = jnp.full(len(scores), rules.top_k, jnp.float32)
+    weights = jnp.exp(below_best / jnp.maximum(rules.temperature[:, None], jnp.finfo(jnp.float32).tiny))
+    top_k = rules.top_k.astype(jnp.float32)
     weights = _keep_largest(weights, jnp.ones_like(weights), top_k, rules.top_k < scores.shape[-1])
     weights = _keep_largest(weights, weights, rules.top_p * weights.sum(-1), rules.top_p < 1)
-    return jnp.where(weights >= rules.min_p, weights, 0)  # The best has a weight of 1.
+    return jnp.where(weights >= rules.min_p[:, None], weights, 0)  # The best has a weight of 1.
 
 
 def _keep_largest(weights: Array, amounts: Array, needed: Array, enabled: Array) -> Array:
@@ -51,8 +57,8 @@ def _keep_largest(weights: Array, amounts: Array, needed: Array, enabled: Array)
         higher = cutoff | (1 << (29 - index))
         return jnp.where(jnp.where(bits >= higher[:, None], amounts, 0).sum(-1) >= needed, higher, cutoff)
 
-    cutoff = jax.lax.fori_loop(0, jnp.where(enabled, 30, 0), try_bit, jnp.zeros(len(weights), jnp.int32))
-    return jnp.where(bits >= cutoff[:, None], weights, 0)
+    cutoff = jax.lax.fori_loop(0, jnp.where(enabled.any(), 30, 0), try_bit, jnp.zeros(len(weights), jnp.int32))
+    return jnp.where(bits >= jnp.where(enabled, cutoff, 0)[:, None], weights, 0)
 
 
 def _draw(weights: Float[Array, "rows count"], uniform: Float[Array, " rows"]) -> Int[Array, " rows"]:

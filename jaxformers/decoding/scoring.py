@@ -1,5 +1,6 @@
 """The log-probability of given text."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,8 @@ from jaxtyping import Array, Float
 from jaxformers.batching.packing import Packed, pack_pairs
 from jaxformers.batching.rows import Rows
 from jaxformers.batching.running import FlatModel
+from jaxformers.decoding.highest import highest
+from jaxformers.decoding.logprobs import Logprobs, TokenLogprob, listed
 from jaxformers.kernels import logsumexp
 from jaxformers.models.config import Config
 from jaxformers.models.forward import run, word_logits
@@ -20,37 +23,61 @@ from jaxformers.models.model import Model
 _TOKENS_AT_ONCE = 128
 
 
-@jax.jit
-def next_token_scores(flat: FlatModel, packed: Packed) -> Float[Array, "lines length"]:
-    """At each token, the log-probability of the next one. A row's last entry means nothing."""
+@functools.partial(jax.jit, static_argnames="alternatives")
+def next_token_scores(flat: FlatModel, packed: Packed, alternatives: int) -> Float[Array, "lines length entries"]:
+    """At each token, the entries of `_scores_of` for the next one. Those of a row's last token mean nothing."""
     model = flat.model
-    return _scores_of(model, run(model, packed.tokens()).hidden, jnp.roll(packed.ids, -1))
+    return _scores_of(model, run(model, packed.tokens()).hidden, jnp.roll(packed.ids, -1), alternatives)
 
 
-def target_scores(flat: FlatModel, config: Config, sources: Rows, targets: Rows) -> list[Float[np.ndarray, " length"]]:
+def target_scores(
+    flat: FlatModel, config: Config, sources: Rows, targets: Rows, alternatives: int
+) -> list[Float[np.ndarray, "length entries"]]:
     """An encoder-decoder's log-probability of each token of each target."""
     found: list[Any] = [None] * len(targets.lengths)
     for source, target in pack_pairs(sources, targets, config.max_length):
-        scores = np.asarray(_target_scores(flat, source.packed, target.packed)).ravel()
+        scores = np.asarray(_target_scores(flat, source.packed, target.packed, alternatives))[0]
         for member, start in zip(target.members, target.starts, strict=True):
             found[member] = scores[start : start + targets.lengths[member]]
     return found
 
 
-@jax.jit
-def _target_scores(flat: FlatModel, source: Packed, target: Packed) -> Float[Array, "lines length"]:
+@functools.partial(jax.jit, static_argnames="alternatives")
+def _target_scores(
+    flat: FlatModel, source: Packed, target: Packed, alternatives: int
+) -> Float[Array, "lines length entries"]:
     model = flat.model
     given = target.tokens().shifted(model.config.decoder_start_token_id or 0)
-    return _scores_of(model, run(model, given, source=source.tokens()).hidden, target.ids)
+    return _scores_of(model, run(model, given, source=source.tokens()).hidden, target.ids, alternatives)
 
 
-def _scores_of(model: Model, hidden: Float[Array, "lines length width"], ids: Array) -> Float[Array, "lines length"]:
+def _scores_of(
+    model: Model, hidden: Float[Array, "lines length width"], ids: Array, alternatives: int
+) -> Float[Array, "lines length entries"]:
+    """Each id's log-probability. With `alternatives`, then the id itself, the likeliest ids, and their scores.
+
+    A float32 holds any id exactly.
+    """
+
     def score(pair: tuple[Array, Array]) -> Array:
-        logits = word_logits(model, pair[0])
-        return logits[pair[1]] - logsumexp(logits)
+        logits, token = word_logits(model, pair[0]), pair[1][None]
+        total = logsumexp(logits)
+        if not alternatives:
+            return logits[token] - total
+        (top,), (top_ids,) = highest(logits[None], alternatives)
+        all_ids = jnp.concatenate([token, top_ids]).astype(jnp.float32)
+        return jnp.concatenate([logits[token] - total, all_ids, top - total])
 
     pairs = (hidden.reshape(ids.size, -1), ids.ravel())
-    return jax.lax.map(score, pairs, batch_size=_TOKENS_AT_ONCE).reshape(ids.shape)
+    return jax.lax.map(score, pairs, batch_size=_TOKENS_AT_ONCE).reshape(*ids.shape, -1)
+
+
+def unpacked(entries: Float[np.ndarray, "length entries"], wanted: int | None) -> np.ndarray | list[TokenLogprob]:
+    """One row's log-probabilities: alone, or each with the `wanted` likeliest tokens."""
+    if wanted is None:
+        return entries[:, 0]
+    top_ids, top = np.split(entries[:, 2:], 2, axis=1)
+    return listed(Logprobs._make((entries[:, 0], top_ids.astype(int), top)), entries[:, 1].astype(int).tolist(), wanted)
 
 
 def sliding_windows(count: int, window: int, stride: int) -> Iterator[tuple[int, int, int]]:

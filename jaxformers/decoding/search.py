@@ -11,7 +11,7 @@ from jaxformers.decoding.highest import highest
 from jaxformers.decoding.logprobs import Logprobs
 from jaxformers.decoding.rules import Rules, apply_rules
 from jaxformers.decoding.sampling import sample
-from jaxformers.decoding.stopping import STOPPED
+from jaxformers.decoding.stopping import STOPPED, Spellings, next_stop_states
 from jaxformers.kernels import logsumexp
 
 
@@ -38,9 +38,14 @@ class Search(NamedTuple):
     prompt_lengths: Int[Array, " prompts"]
     limits: Int[Array, " prompts"]
     done: Bool[Array, " prompts"]
+    """Also true of a line that holds no prompt."""
+    just_read: Bool[Array, " prompts"]
+    """Whether the newest token is in the cache already, as a prompt's last one is. Its state is then `last_hidden`."""
+    last_hidden: Float[Array, "prompts width"]
     streams: UInt32[Array, "prompts 4"]
     """What a row's random numbers depend on: the seed's two halves, the prompt's index and the sample's."""
     logprobs: Logprobs | None
+    """Of the beams that go on. With one beam, the results have them."""
     results: Results
 
     @property
@@ -50,42 +55,44 @@ class Search(NamedTuple):
 
 def ruled(search: Search, scores: Float[Array, "prompts beams vocab"], rules: Rules) -> Array:
     over_beams = jax.vmap(apply_rules, (0, 0, None, None, None, None))
-    over_prompts = jax.vmap(over_beams, (0, 0, 0, 0, 0, None))
+    over_prompts = jax.vmap(over_beams, (0, 0, 0, 0, 0, 0))
     return over_prompts(scores, search.tokens, search.lengths, search.new_tokens, search.limits, rules)
 
 
 def appended(search: Search, held: Any, added: Any) -> Any:
     """Arrays of [prompts, beams, capacity, ...], with [prompts, beams, ...] put at each unfinished prompt's end."""
-    at_end = (jnp.arange(search.tokens.shape[-1])[None] == search.lengths[:, None]) & ~search.done[:, None]
-
-    def append(old: Array, new: Array) -> Array:
-        return jnp.where(jnp.expand_dims(at_end, (1, *range(3, old.ndim))), new[:, :, None], old)
-
-    return jax.tree.map(append, held, added)
+    lines = jnp.arange(len(search.lengths))
+    ends = jnp.where(search.done, search.tokens.shape[-1], search.lengths)
+    return jax.tree.map(lambda old, new: old.at[lines, :, ends].set(new, mode="drop"), held, added)
 
 
-def check_stops(states: Array, chosen: Array, rules: Rules) -> tuple[Array, Array]:
+def check_stops(states: Array, chosen: Array, rules: Rules, spellings: Spellings | None) -> tuple[Array, Array]:
     """The stop strings' states after `chosen`, and whether each sequence ends there."""
-    if rules.stops is not None:
-        states = rules.stops.advance(states, chosen)
-    return states, (states == STOPPED) | jnp.isin(chosen, rules.end_tokens)
+    if spellings is not None:
+        states = jax.vmap(next_stop_states, (0, None, 0, 0))(rules.stop_transitions, spellings, states, chosen)
+    return states, (states == STOPPED) | (chosen[..., None] == rules.end_tokens[:, None]).any(-1)
 
 
-def extend_single(search: Search, logits: Float[Array, "prompts 1 vocab"], rules: Rules, draw: bool) -> Search:
+def extend_single(
+    search: Search, logits: Float[Array, "prompts 1 vocab"], rules: Rules, spellings: Spellings | None
+) -> Search:
     scores = ruled(search, logits, rules)[:, 0]
-    if draw:
-        chosen = sample(
-            scores, jax.vmap(functools.partial(jax.random.uniform, dtype=jnp.float32))(step_keys(search)), rules
-        )[:, None]
-    else:
-        chosen = highest(scores, 1)[1]
-    log_probability = jnp.take_along_axis(logits[:, 0], chosen, -1) - logsumexp(logits)
-    stop_states, stopped = check_stops(search.stop_states, chosen, rules)
+    chosen = highest(scores, 1)[1]
+    if rules.draws.size:
+        uniform = jax.vmap(functools.partial(jax.random.uniform, dtype=jnp.float32))(step_keys(search))
+        chosen = jnp.where(rules.draws, sample(scores, uniform, rules)[:, None], chosen)
+    total = logsumexp(logits)
+    log_probability = jnp.take_along_axis(logits[:, 0], chosen, -1) - total
+    stop_states, stopped = check_stops(search.stop_states, chosen, rules, spellings)
 
-    logprobs = search.logprobs
-    if logprobs is not None:
-        added = logprobs.of_step(logits - logsumexp(logits)[..., None], jnp.zeros_like(chosen), chosen)
-        logprobs = appended(search, logprobs, added)
+    logprobs = search.results.logprobs
+    if (held := logprobs) is not None:
+        added = jax.lax.cond(
+            rules.reports_logprobs.any(),
+            lambda: held.of_step(logits - total[..., None], jnp.zeros_like(chosen), chosen),
+            lambda: jax.tree.map(lambda x: x[:, :, 0], held),
+        )
+        logprobs = appended(search, held, added)
 
     active = ~search.done
     lengths = search.lengths + active.astype(jnp.int32)
@@ -102,7 +109,6 @@ def extend_single(search: Search, logits: Float[Array, "prompts 1 vocab"], rules
         stop_states=stop_states,
         lengths=lengths,
         done=search.done | stopped[:, 0] | (lengths >= search.limits),
-        logprobs=logprobs,
         results=results,
     )
 

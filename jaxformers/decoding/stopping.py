@@ -24,30 +24,33 @@ class Spellings(NamedTuple):
         return cls(jnp.asarray(np.frombuffer(b"".join(tokens), np.uint8)), jnp.asarray(bounds))
 
 
-class Stops(NamedTuple):
-    transitions: Int[Array, "states 256"]
-    spellings: Spellings
+def next_stop_states(
+    transitions: Int[Array, "states 256"],
+    spellings: Spellings,
+    states: Int[Array, "*shape"],
+    tokens: Int[Array, "*shape"],
+) -> Int[Array, "*shape"]:
+    text, bounds = spellings
+    starts, ends = bounds[tokens], bounds[tokens + 1]
 
-    def advance(self, states: Int[Array, "*shape"], tokens: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
-        text, bounds = self.spellings
-        starts, ends = bounds[tokens], bounds[tokens + 1]
+    def read_byte(offset: Array, states: Array) -> Array:
+        byte = text.at[starts + offset].get(mode="clip").astype(jnp.int32)
+        return jnp.where(starts + offset < ends, transitions[states, byte].astype(jnp.int32), states)
 
-        def read_byte(offset: Array, states: Array) -> Array:
-            byte = text.at[starts + offset].get(mode="clip").astype(jnp.int32)
-            return jnp.where(starts + offset < ends, self.transitions[states, byte], states)
-
-        return jax.lax.fori_loop(0, (ends - starts).max(), read_byte, states)
+    return jax.lax.fori_loop(0, (ends - starts).max(), read_byte, states)
 
 
-def build_stops(strings: Sequence[str], spellings: Spellings) -> Stops:
-    """Aho-Corasick: a state is the longest end of the text that begins some stop string."""
+def stop_transitions(strings: Sequence[str]) -> Int[np.ndarray, "states 256"]:
+    """Aho-Corasick: a state is the longest end of the text that begins some stop string. Zeros never stop."""
+    if not strings:
+        return np.zeros((0, 256), np.int16)
     stops = tuple(string.encode() for string in strings)
     prefixes = sorted({stop[:end] for stop in stops for end in range(len(stop) + 1)}, key=len)
     state = {
         prefix: STOPPED if prefix.endswith(stops) else index + bool(index) for index, prefix in enumerate(prefixes)
     }
     # Rounding the size up lets other stop strings reuse the compiled loop.
-    table = np.zeros((max(64, 2 ** len(prefixes).bit_length()), 256), np.int32)
+    table = np.zeros((max(128, 2 ** len(prefixes).bit_length()), 256), np.int16)
     table[STOPPED] = STOPPED
     for prefix in prefixes:
         if state[prefix] == STOPPED:
@@ -58,4 +61,4 @@ def build_stops(strings: Sequence[str], spellings: Spellings) -> Stops:
         for stop in stops:
             if stop.startswith(prefix):
                 table[state[prefix], stop[len(prefix)]] = state[stop[: len(prefix) + 1]]
-    return Stops(jnp.asarray(table), spellings)
+    return table

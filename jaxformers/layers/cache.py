@@ -1,7 +1,9 @@
 """The keys and values of earlier tokens."""
 
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.sharding import Sharding
 from jaxtyping import Array, Float, Int
@@ -31,6 +33,23 @@ class Cache(NamedTuple):
         return self.layers[0].keys.shape[1]
 
 
-def empty_layer(shape: tuple[int, int, int, int], dtype: str, sharding: Sharding | None) -> LayerCache:
-    # Two arrays, since one buffer cannot be donated twice.
-    return LayerCache(jnp.zeros(shape, dtype, device=sharding), jnp.zeros(shape, dtype, device=sharding))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def zeros(shape: tuple[int, ...], dtype: str, sharding: Sharding | None) -> Array:
+    return jnp.zeros(shape, dtype, device=sharding)
+
+
+@functools.partial(jax.jit, donate_argnames="layer")
+def written(layer: LayerCache, lines: Array, slots: Array, new: LayerCache) -> LayerCache:
+    """`layer.write`, in place."""
+    return layer.write(lines, slots, new)
+
+
+@functools.partial(jax.jit, static_argnames=("slots", "stride"))
+def resized(layer: LayerCache, lines: Int[Array, " lines"], slots: int, stride: int) -> LayerCache:
+    """A copy of some lines, with every `stride`th slot, cut or padded to `slots`. A line out of range is zeros."""
+
+    def resize(x: Array) -> Array:
+        x = x[:, : slots * stride : stride].at[lines].get(mode="fill", fill_value=0)
+        return jnp.pad(x, ((0, 0), (0, slots - x.shape[1]), (0, 0), (0, 0)))
+
+    return jax.tree.map(resize, layer)

@@ -1,15 +1,16 @@
 """The one way into a model. Calls, runners, the decoding loop, training, calibration and probing all use `run`."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 from flax import nnx
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Float
 
 from jaxformers.kernels.compute_type import compute_type
 from jaxformers.layers.block import Hidden
-from jaxformers.layers.cache import LayerCache, empty_layer
+from jaxformers.layers.cache import LayerCache, zeros
 from jaxformers.layers.context import Context, Hook, module_name
 from jaxformers.layers.cross_attention import Source
 from jaxformers.layers.pooling import first_tokens, pool, pool_at
@@ -130,11 +131,19 @@ def word_logits(
     return model.head.score(hidden, model.backbone.words, context.at("head"))
 
 
-def empty_cache(model: "Model", lines: int, slots: int) -> tuple[LayerCache, ...]:
+def cache_layout(model: "Model", lines: int, slots: int) -> tuple[LayerCache, ...]:
+    """The shapes, types and shardings of a cache."""
     sharding = NamedSharding(model.mesh, heads_spec(model.mesh, lines)) if model.mesh else None
-    attentions = [block.attention for block in last_stack(model)[1].spec.steps]
-    dtype = _compute_type(model)
-    return tuple(empty_layer((lines, slots, spec.kv_heads, spec.depth), dtype, sharding) for spec in attentions)
+    dtype, layers = _compute_type(model), []
+    for block in last_stack(model)[1].spec.steps:
+        shape = (lines, slots, block.attention.kv_heads, block.attention.depth)
+        layout: Any = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+        layers.append(LayerCache(layout, layout))
+    return tuple(layers)
+
+
+def empty_cache(model: "Model", lines: int, slots: int) -> tuple[LayerCache, ...]:
+    return jax.tree.map(lambda x: zeros(x.shape, x.dtype.name, x.sharding), cache_layout(model, lines, slots))
 
 
 def cache_bytes_per_token(model: "Model") -> int:

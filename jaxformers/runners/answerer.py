@@ -47,6 +47,7 @@ class Answerer(WindowedRunner):
     """
 
     _head = "question-answering"
+    _outputs = ("start_logits", "end_logits")
 
     def answer(self, question: str | Iterable[str], context: str | Iterable[str]) -> Any:
         """The best span of up to 30 tokens. A context with no words gives an empty answer, with score 0.
@@ -70,7 +71,7 @@ class Answerer(WindowedRunner):
         return answers[0] if one_question and one_context else answers
 
     def _answers(self, pairs: list[Pair]) -> Iterator[Answer]:
-        for document, logits in self._run_documents(pairs, self._with_question, ("start_logits", "end_logits")):
+        for document, logits in self._run_documents(pairs, self._with_question):
             answer = self._best(document, logits) if document.words else Answer("", 0, 0, 0.0)
             object.__setattr__(answer, "_context", document.text)
             yield answer

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable
 
 import jax
@@ -13,7 +14,7 @@ from jaxformers.batching.packing import Packed
 from jaxformers.batching.running import FlatModel
 from jaxformers.errors import InputError, check_choice, check_integer
 from jaxformers.hub.sources import Source
-from jaxformers.models.embedding import EmbeddingHead, Normalize, Recipe, recipe_of, unit_length
+from jaxformers.models.embedding import EmbeddingHead, Normalize, Recipe, recipe_of
 from jaxformers.models.forward import run
 from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
@@ -111,13 +112,24 @@ class Embedder(Runner):
             dimensions = check_integer("dimensions", dimensions, 1, self._model.head.width)
         prompt = _choose_prompt(self._recipe, prompt, prompt_name)
         skip = unpooled_tokens(self._recipe, prompt, self.tokenizer)
-        program = functools.partial(_embed, self._flat, skip=skip, dimensions=dimensions, normalize=normalize)
+        program = functools.partial(_embed, self._flat, skip=skip)
         prompted = [prompt + item if isinstance(item, str) else item for item in inputs] if prompt else inputs
         limit = self._max_length or self._recipe.max_length or self._limit
         vectors = np.empty((len(inputs), dimensions or self.dimensions), np.float32)
         for index, vector in enumerate(self._run_inputs(program, prompted, limit)):
-            vectors[index] = vector
+            vectors[index] = self._finished(vector, dimensions, normalize)
         return vectors[0] if single else vectors
+
+    def _finished(self, vector: np.ndarray, dimensions: int | None, normalize: bool | None) -> np.ndarray:
+        """These last steps are the host's, so that calls with other options share a program and its batches."""
+        recipe_normalizes = _ends_normalized(self._recipe)
+        if normalize is None and not (recipe_normalizes and dimensions):
+            return (_unit_length(vector) if recipe_normalizes else vector)[: dimensions or self.dimensions]
+        vector = vector[: dimensions or self.dimensions]
+        return vector if normalize is False else _unit_length(vector)
+
+    def _usual_programs(self) -> list[tuple[functools.partial, bool]]:
+        return [(functools.partial(_embed, self._flat, skip=np.int32(0)), False)]
 
 
 def _choose_prompt(recipe: Recipe, prompt: str | None, name: str | None) -> str:
@@ -132,15 +144,19 @@ def _choose_prompt(recipe: Recipe, prompt: str | None, name: str | None) -> str:
     return recipe.default_prompt if name is None else prompts[name]
 
 
-@functools.partial(jax.jit, static_argnames=("dimensions", "normalize"))
-def _embed(flat: FlatModel, packed: Packed, skip: Array, dimensions: int | None, normalize: bool | None) -> Array:
+def _ends_normalized(recipe: Recipe) -> bool:
+    return recipe.stages[-1:] == (Normalize(),)
+
+
+def _unit_length(vector: np.ndarray) -> np.ndarray:
+    return vector / max(math.sqrt(vector @ vector), 1e-12)
+
+
+@jax.jit
+def _embed(flat: FlatModel, packed: Packed, skip: Array) -> Array:
+    """Whole vectors, without the recipe's last scaling."""
     model = flat.model  # Its modules are new, so they may be changed.
     if (recipe := recipe_of(model.head)) is not None:
-        normalizes = recipe.stages[-1:] == (Normalize(),)
-        stages = recipe.stages[:-1] if normalizes and normalize is False else recipe.stages
-        model.head.recipe = dataclasses.replace(recipe, stages=stages, truncate_dim=dimensions or recipe.truncate_dim)
-        if normalize is None:
-            normalize = normalizes and dimensions is not None and dimensions < model.head.width
-    tokens = packed.tokens()._replace(unpooled=skip)
-    vectors = run(model, tokens, reads_hidden=False).outputs["embedding"][:, :dimensions]
-    return unit_length(vectors) if normalize else vectors
+        stages = recipe.stages[:-1] if _ends_normalized(recipe) else recipe.stages
+        model.head.recipe = dataclasses.replace(recipe, stages=stages, truncate_dim=None)
+    return run(model, packed.tokens()._replace(unpooled=skip), reads_hidden=False).outputs["embedding"]

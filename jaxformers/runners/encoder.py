@@ -30,6 +30,9 @@ class Encoder(Runner):
     def _adapted(self, model: Model) -> Model:
         return encoder_of(model)
 
+    def _usual_programs(self) -> list[tuple[functools.partial, bool]]:
+        return [(functools.partial(_encode, self._flat, pooling="first", use_pooler=False), False)]
+
     def encode(
         self,
         rows: Sequence[Input] | Batch,

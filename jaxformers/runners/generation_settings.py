@@ -22,12 +22,12 @@ class GenerationSettings:
         self._follows = follows is not False and not self._warns
         self._warned_of: frozenset[str] = frozenset()
 
-    def options(self, given: Mapping[str, Any]) -> Options:
+    def options(self, given: Mapping[str, Any], *, warns: bool = True) -> Options:
         """The options of a call: those that were given, then the checkpoint's, then our defaults."""
         saved = settings_in_effect(self._config, given)
         if not self._follows:
             options = parse_options(given, self._config, {})
-            if self._warns:
+            if self._warns and warns:
                 self._warn_once(saved)
             return options
         if refused := {key: saved[key] for key in KEYS[GENERATION_FILE].refused if key in saved}:

@@ -1,44 +1,39 @@
-"""Continuing and scoring text with a language model."""
+"""Continuing text with a language model."""
 
+import contextlib
+import dataclasses
 import functools
-import math
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Float
 
-from jaxformers.batching.rows import make_rows
-from jaxformers.decoding.driver import Continuation, Decoding, Job, Request, group_requests
+from jaxformers.batching.calls import current_call
 from jaxformers.decoding.edits import Editor, activation_widths
+from jaxformers.decoding.engine import Engine
+from jaxformers.decoding.jobs import Continuation, Job
 from jaxformers.decoding.logprobs import TokenLogprob
 from jaxformers.decoding.options import Options
 from jaxformers.decoding.prefixes import Prefixes
-from jaxformers.decoding.rules import make_rules
-from jaxformers.decoding.scoring import next_token_scores, sliding_windows, target_scores
-from jaxformers.decoding.stopping import Spellings, build_stops
+from jaxformers.decoding.stopping import Spellings
+from jaxformers.decoding.teller import Teller
 from jaxformers.decoding.transcript import Answer, Transcript
+from jaxformers.decoding.turns import SharedEngine
+from jaxformers.decoding.warming import warm_up
 from jaxformers.errors import InputError, check_integer
 from jaxformers.hub.sources import Source
 from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh
-from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.replacements import Replacement
-from jaxformers.runners.control_codes import code_id, control_codes, warn_without_code
 from jaxformers.runners.generation_settings import GenerationSettings
-from jaxformers.runners.inputs import Batch, Input, in_chunks, types_of
+from jaxformers.runners.inputs import Batch
 from jaxformers.runners.progress import progress
-from jaxformers.runners.runner import Runner
-from jaxformers.text.chat import Messages, is_conversation
+from jaxformers.runners.prompted import Prompt
+from jaxformers.runners.runner import WARM_TOKENS
+from jaxformers.runners.scorer import Scorer
+from jaxformers.text.chat import is_conversation
 from jaxformers.text.tokenizer import Tokenizer, codec_of
-
-Prompt = Input | Messages
-
-# A call of the loop costs about a millisecond, so a stream takes as many steps at once as last this long.
-_STREAM_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -62,24 +57,12 @@ class Generation:
     logprobs: list[TokenLogprob] | None = None
 
 
-@dataclass(frozen=True)
-class Attribution:
-    """A control code's share (`score`) of the probability that all codes together give a text."""
-
-    control_code: str
-    score: float
-    log_probability: float
-
-
-class Generator(Runner):
+class Generator(Scorer):
     """Generates and scores text with a causal language model or an encoder-decoder.
 
     >>> jf.Generator("distilbert/distilgpt2").generate("One, two, three,", max_new_tokens=3).text
     ' four, five'
     """
-
-    _head = "causal-lm"
-    _cuts_nothing = True
 
     def __init__(
         self,
@@ -91,14 +74,17 @@ class Generator(Runner):
         revision: str | None = None,
         max_length: int | None = None,
         generation_config: bool | None = None,
+        cache_mb: int | None = None,
     ) -> None:
         """`generation_config` says whether the checkpoint's settings are the defaults. None is True, but for GPT-2
-        and CTRL, which then warn of what they leave out."""
+        and CTRL, which then warn of what they leave out. `cache_mb` is the budget for the running texts' cache."""
+        self._budget = None if cache_mb is None else check_integer("cache_mb", cache_mb, 1) * 10**6
         super().__init__(
             source_or_model, tokenizer=tokenizer, dtype=dtype, mesh=mesh, revision=revision, max_length=max_length
         )
         self._settings = GenerationSettings(self._model.config, generation_config)
         self._prefixes = Prefixes()
+        self._shared = self._new_engine(beams=1)
 
     def generate(
         self,
@@ -128,11 +114,23 @@ class Generator(Runner):
         ' four, five'
         """
         inputs, single = self._prompts(prompts)
-        job = self._job(self._settings.options(options), replace)
+        parsed, ids, call = self._settings.options(options), self._prompt_ids(inputs, control_code), current_call()
+        on_piece = None if call is None else call.on_piece
+        job = self._job(ids, parsed, replace, streams=on_piece is not None)
+        teller = Teller(lambda number: self._transcript(inputs[number], parsed))
+        if call is not None:
+            call.tokens_read += sum(map(len, ids))
+        with progress(len(job.requests)) as advance, contextlib.closing(self._engine_for(job).follow(job)) as changes:
+            for request in changes:
+                if on_piece is None:
+                    advance(1)
+                    continue
+                for piece in teller.news_of(request):
+                    on_piece(piece)
         results = []
-        for prompt, found in zip(inputs, self._continue(job, self._prompt_ids(inputs, control_code)), strict=True):
-            several = [self._describe(prompt, one, job.options) for one in found]
-            results.append(several if job.options.num_return_sequences > 1 else several[0])
+        for prompt, found in zip(inputs, job.results(), strict=True):
+            several = [self._describe(prompt, one, parsed) for one in found]
+            results.append(several if parsed.num_return_sequences > 1 else several[0])
         return results[0] if single else results
 
     def stream(
@@ -154,198 +152,51 @@ class Generator(Runner):
             raise InputError("stream gives one text as it grows, so num_beams and num_return_sequences must be 1.")
         if parsed.logprobs is not None:
             raise InputError("stream gives only text. For logprobs, use generate.")
-        job, prompt = self._job(parsed, replace), self._only(prompt, "stream")
+        prompt = self._only(prompt, "stream")
         transcript = self._transcript(prompt, parsed)
-        (ids,) = self._prompt_ids([prompt], control_code)
-        request = self._request(ids, 0, 0)
-        # The checkpoint's own beams settle on a text only at their end.
-        comes_whole = not self._has_room(request.prompt, parsed) or parsed.num_beams > 1
+        job = self._job(self._prompt_ids([prompt], control_code), parsed, replace, streams=True)
 
         def pieces() -> Iterator[str]:
-            if not comes_whole:
-                yield from _pieces(job, request, transcript)
-            elif text := transcript.add(self._continue(job, [ids])[0][0].token_ids, final=True):
-                yield text
+            teller = Teller(lambda _: transcript)
+            with contextlib.closing(self._engine_for(job).follow(job)) as changes:
+                for request in changes:
+                    yield from (piece.text for piece in teller.news_of(request) if piece.text)
 
         return pieces()
 
-    def score(self, texts: Prompt | Iterable[Prompt] | Batch, targets: Input | Iterable[Input] | None = None) -> Any:
-        """For each text, an array with the log-probability of each token after the first.
+    def warm_up(self) -> None:
+        """Compile now what `generate` and `stream` will run, for texts of up to 2,048 tokens and any number of callers.
 
-        With `targets`, that of each token of a text's target, as what follows the text. Several targets may share
-        one text. An encoder-decoder needs targets, and scores their special tokens too.
-
-        >>> generator = jf.Generator("distilbert/distilgpt2")
-        >>> generator.score("The cat sat.").shape, generator.score("The cat", " sat.").shape
-        ((3,), (2,))
+        >>> generator = jf.Generator("distilbert/distilgpt2", max_length=16, cache_mb=1)
+        >>> generator.warm_up()
         """
-        inputs, single = self._prompts(texts)
-        self._refuse_far_too_long(inputs)
-        if targets is None:
-            scores = list(self._scores(self._without_messages(inputs, add_generation_prompt=False)))
-            return scores[0] if single else scores
-        endings, single_target = self._inputs(targets)
-        self._refuse_far_too_long(endings)
-        inputs = inputs * len(endings) if single else inputs
-        if len(endings) != len(inputs):
-            raise InputError(f"There are {len(inputs)} texts but {len(endings)} targets. Give one for each text.")
-        prompts = self._prompt_ids(inputs, None)
-        if self._model.decoder is not None:
-            scores = self._answer_scores(prompts, endings)
-            return scores[0] if single and single_target else scores
-        ends = map(self._target_ids, inputs, endings, prompts)
-        rows = [[*ids, *end] for ids, end in zip(prompts, ends, strict=True)]
-        scores = [row[len(ids) - 1 :] for ids, row in zip(prompts, self._scores(rows), strict=True)]
-        return scores[0] if single and single_target else scores
-
-    def perplexity(self, text: Prompt | Batch, *, window: int | None = None, stride: int | None = None) -> float:
-        """The perplexity of a text of any length.
-
-        Args:
-            window: The tokens read at once. The default is the model's limit.
-            stride: How far the window moves. The default, half a window, gives later tokens at least half
-                a window of context.
-
-        >>> generator = jf.Generator("distilbert/distilgpt2")
-        >>> generator.perplexity("The cat sat.") < generator.perplexity("Sat cat the.")
-        True
-        """
-        limit = self._model.config.max_length
-        window = limit if window is None else check_integer("window", window, 2, limit)
-        stride = window // 2 if stride is None else check_integer("stride", stride, 1, window - 1)
-        (ids,), _ = self._to_ids(self._without_messages([self._only(text, "perplexity")], add_generation_prompt=False))
-        if len(ids) < 2:
-            raise InputError("The text has fewer than 2 tokens, so nothing in it can be scored.")
-        spans = list(sliding_windows(len(ids), window, stride))
-        scores = self._scores(ids[start:end] for start, end, _ in spans)
-        total = sum(float(row[-fresh:].sum(dtype=np.float64)) for (*_, fresh), row in zip(spans, scores, strict=True))
-        return math.exp(-total / (len(ids) - 1))
-
-    def attribute(self, text: Input) -> list[Attribution]:
-        """CTRL's source attribution: the control codes, ranked by how likely each makes `text`."""
-        codes = self._control_codes("attribute")
-        inputs = self._without_messages([self._only(text, "attribute")], add_generation_prompt=False)
-        self._refuse_far_too_long(inputs)
-        (ids,), _ = self._to_ids(inputs)
-        if not len(ids):
-            raise InputError("The text is empty. attribute needs at least 1 token.")
-        totals = np.array([row.sum(dtype=np.float64) for row in self._scores([code, *ids] for code in codes.values())])
-        shares = np.exp(totals - np.logaddexp.reduce(totals))
-        ranked = map(Attribution, codes, shares.tolist(), totals.tolist())
-        return sorted(ranked, key=lambda source: -source.log_probability)
-
-    def _scores(self, inputs: Iterable[Input]) -> Iterator[Float[np.ndarray, " length-1"]]:
-        if self._model.decoder is not None:
-            raise InputError("An encoder-decoder scores a target given its source. Use score(texts, targets).")
-        config, program = self._model.config, functools.partial(next_token_scores, self._flat)
-        inputs = list(inputs)
-        with progress(len(inputs)) as advance:
-            for chunk in in_chunks(inputs):
-                rows = make_rows(config, self._to_ids(chunk)[0])
-                yield from (row[:-1] for row in self._run_rows(program, rows, per_token=True, advance=advance))
-
-    def _answer_scores(self, sources: list[list[int]], targets: list[Input]) -> list[Float[np.ndarray, " length"]]:
-        def ids_of(target: Input) -> Sequence[int]:
-            if not isinstance(target, str):
-                return target
-            return codec_of(self._require_tokenizer()).for_targets.encode_rows([target]).ids[0]
-
-        config = self._model.config
+        options = self._settings.options({"max_new_tokens": 2, "min_new_tokens": 0}, warns=False)
         with own_mesh(self._model):
-            return target_scores(
-                self._flat, config, make_rows(config, sources), make_rows(config, list(map(ids_of, targets)))
-            )
+            spellings = None if self.tokenizer is None else self._spellings
+        warm_up(self._shared.engine, dataclasses.replace(options, num_beams=1), WARM_TOKENS, spellings)
+        if options.num_beams > 1:  # The checkpoint's own, of which only a lone short prompt is compiled.
+            job = self._job([[0]], options, None, streams=False)
+            list(self._engine_for(job).follow(job))
 
-    def _job(self, options: Options, replace: Mapping[str, Replacement] | None) -> Job:
+    def _job(self, prompts: list[list[int]], options: Options, replace: Any, *, streams: bool) -> Job:
         with own_mesh(self._model):
-            stops = build_stops(options.stop_strings, self._spellings) if options.stop_strings else None
+            spellings = self._spellings if options.stop_strings else None
             editor = None if replace in (None, {}) else Editor(self._model, self._activation_widths, replace)
-            return Job(self._model, self._flat, options, make_rules(options, stops), self._prefixes, editor)
+        return Job(self._model.config, prompts, options, editor=editor, spellings=spellings, streams=streams)
 
-    def _request(self, ids: list[int], number: int, sample: int) -> Request:
-        start = self._model.config.decoder_start_token_id
-        return Request(ids, number, sample) if start is None else Request([start], number, sample, source=ids)
+    def _engine_for(self, job: Job) -> SharedEngine:
+        """Beams have another layout, and edits another program, so such a call has a batch to itself."""
+        if job.options.num_beams == 1 and job.editor is None:
+            return self._shared
+        return self._new_engine(job.options.num_beams)
 
-    def _has_room(self, prompt: Sequence[int], options: Options) -> bool:
-        if len(prompt) >= options.max_length:
-            raise InputError(
-                f"A prompt has {len(prompt)} tokens, but the checkpoint's generation_config ends a text at "
-                f"max_length={options.max_length}. Give max_new_tokens."
-            )
-        return len(prompt) < self._model.config.max_length
-
-    def _continue(self, job: Job, prompts: list[list[int]]) -> list[list[Continuation]]:
-        options, wanted = job.options, job.options.num_return_sequences
-        requests = [
-            self._request(prompt, index, sample)
-            for index, prompt in enumerate(prompts)
-            for sample in range(wanted if options.mode == "sample" else 1)
-        ]
-        requests = [request for request in requests if self._has_room(request.prompt, options)]
-        found: list[list[Continuation]] = [[] for _ in prompts]
-        with progress(len(requests)) as advance:
-            for group in group_requests(requests, options, self._model):
-                decoding = Decoding(job, group)
-                decoding.complete()
-                for request, continuations in zip(group, decoding.results(), strict=True):
-                    found[request.number] += continuations[:wanted]
-                decoding.finish()
-                advance(len(group))
-        no_room = [Continuation([], 0.0, "window", None if options.logprobs is None else [])] * wanted
-        return [several or no_room for several in found]
+    def _new_engine(self, beams: int) -> SharedEngine:
+        return SharedEngine(Engine(self._model, self._flat, self._prefixes, beams=beams, budget=self._budget))
 
     def _describe(self, prompt: Prompt, continuation: Continuation, options: Options) -> Generation:
         ids = continuation.token_ids
         text = None if self.tokenizer is None else self._transcript(prompt, options).add(ids, final=True)
         return Generation(text, *continuation)
-
-    def _prompts(self, given: Any) -> tuple[list[Any], bool]:
-        """Like `_inputs`, but a list of messages is one prompt."""
-        given = list(given) if isinstance(given, Iterator) else given
-        return ([given], True) if is_conversation(given) else self._inputs(given)
-
-    def _without_messages(self, inputs: Sequence[Any], add_generation_prompt: bool) -> list[Input]:
-        def ids_of(messages: Messages) -> list[int]:
-            self._refuse_far_too_long([message.get("content") for message in messages if isinstance(message, Mapping)])
-            return codec_of(self._require_tokenizer()).encode_chat(messages, add_generation_prompt)
-
-        return [ids_of(item) if is_conversation(item) else item for item in inputs]
-
-    def _target_ids(self, prompt: Prompt, target: Input, prompt_ids: list[int]) -> Sequence[int]:
-        if not isinstance(target, str):
-            return target
-        tokenizer = self._require_tokenizer()
-        if isinstance(prompt, str):
-            # Encoded alone, a target could gain the space that some vocabularies put before a text.
-            whole = tokenizer.encode(prompt + target)
-            if whole[: len(prompt_ids)] == prompt_ids:
-                return whole[len(prompt_ids) :]
-        return tokenizer.encode(target, add_special_tokens=False)
-
-    def _prompt_ids(self, inputs: Sequence[Prompt], control_code: str | None) -> list[list[int]]:
-        config = self._model.config
-        self._refuse_far_too_long(inputs)
-        rows, _ = self._to_ids(self._without_messages(inputs, add_generation_prompt=True))
-        if control_code is not None:
-            code = code_id(control_code, self._control_codes("control_code"))
-            rows = [[code, *row] for row in rows]
-        if config.bos_token_id is not None:
-            rows = [row if len(row) else [config.bos_token_id] for row in rows]
-        checked = make_rows(config, rows)
-        if (checked.lengths == 0).any():
-            raise InputError("A prompt is empty, and this model has no start token. Give at least 1 token.")
-        prompts = [
-            checked.ids[start : start + length].tolist()
-            for start, length in zip(checked.starts, checked.lengths, strict=True)
-        ]
-        if self.tokenizer is not None:
-            warn_without_code(prompts, control_codes(config, self.tokenizer))
-        return prompts
-
-    def _control_codes(self, feature: str) -> dict[str, int]:
-        if not ARCHITECTURES[self._model.config.model_type].control_codes:
-            raise InputError(f"{feature} is for CTRL, but this is a {self._model.config.model_type} model.")
-        return control_codes(self._model.config, self._require_tokenizer())
 
     @functools.cached_property
     def _activation_widths(self) -> dict[str, tuple[int, ...]]:
@@ -353,39 +204,11 @@ class Generator(Runner):
 
     @functools.cached_property
     def _spellings(self) -> Spellings:
-        return Spellings.of(
-            list(map(codec_of(self._require_tokenizer()).spelling, range(self._model.config.vocab_size)))
-        )
+        spell = codec_of(self._require_tokenizer()).spelling
+        return Spellings.of(list(map(spell, range(self._model.config.vocab_size))))
 
     def _transcript(self, prompt: Prompt, options: Options) -> Transcript:
         if self._model.decoder is not None:
             return Answer(self._require_tokenizer(), options.eos_token_id, options.stop_strings)
         begins_text = is_conversation(prompt) or not len(prompt)
         return Transcript(self._require_tokenizer(), options.eos_token_id, options.stop_strings, begins_text)
-
-    def _only(self, text: Prompt | Batch, method: str) -> Any:
-        inputs, single = self._prompts(text)
-        if not single and not (isinstance(text, Mapping) and len(inputs) == 1):
-            raise InputError(f"{method} takes one text, or one list of token ids, but got a list of {len(inputs)}.")
-        return inputs[0]
-
-    def _to_ids(self, inputs: Sequence[Any], max_length: int | None = None) -> tuple[list[Any], int]:
-        if types_of(inputs) is not None:
-            raise InputError("A Generator takes no token_type_ids other than 0. Call the model itself for those.")
-        return super()._to_ids(inputs, max_length)
-
-
-def _pieces(job: Job, request: Request, transcript: Transcript) -> Iterator[str]:
-    decoding = Decoding(job, [request], streams=True)
-    told, steps = 0, 1
-    try:
-        tokens = decoding.results()[0][0].token_ids
-        while not decoding.done:
-            yield from filter(None, (transcript.add([token], final=False) for token in tokens[told:]))
-            told, start = len(tokens), time.perf_counter()
-            decoding.advance(steps)
-            tokens = decoding.results()[0][0].token_ids
-            steps = math.ceil(steps * _STREAM_SECONDS / (time.perf_counter() - start))
-    finally:  # A reply that its reader cut short is still the start of the next prompt.
-        decoding.finish()
-    yield from filter(None, [transcript.add(tokens[told:], final=True)])

@@ -27,6 +27,7 @@ from jaxformers.text.tokenizer import codec_of
 _CHUNK_CHARACTERS, _CHUNK_ROWS = 20_000, 256
 # Masks are scored in blocks of one size, which compiles once.
 _MASKS_AT_ONCE = 16
+_TOP_K = 5
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,7 +53,7 @@ class MaskFiller(Runner):
     _head = "masked-lm"
     _cuts_nothing = True
 
-    def fill(self, text: str | Iterable[str], top_k: int = 5) -> Any:
+    def fill(self, text: str | Iterable[str], top_k: int = _TOP_K) -> Any:
         """For each mask, its `top_k` candidates, best first. Each is predicted with the other masks in place.
 
         Given several texts, it returns that for each. A blank one among them has no masks.
@@ -69,6 +70,15 @@ class MaskFiller(Runner):
         with progress(len(texts)) as advance:
             results = list(self._fills(texts, top_k, advance))
         return results[0] if single else results
+
+    def warm_up(self) -> None:
+        super().warm_up()
+        config = self._model.config
+        known = min(config.vocab_size, self._require_tokenizer().vocab_size)
+        next(self._candidates(np.zeros((1, config.hidden_size), np.float32), _TOP_K, known))
+
+    def _usual_programs(self) -> list[tuple[functools.partial, bool]]:
+        return [(functools.partial(_hidden_states, self._flat), False)]
 
     def _fills(
         self, texts: Iterable[str], top_k: int, advance: Callable[[int], object]

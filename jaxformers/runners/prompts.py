@@ -32,16 +32,21 @@ class SequenceRunner(Runner):
         self, inputs: Sequence[Any], *, paired: bool, truncation: str = "longest_first"
     ) -> Iterator[np.ndarray]:
         """Each input's logits. A cross-encoder's default prompt goes before the first text of a pair."""
-        recipe, program = recipe_of(self._model.head), functools.partial(head_outputs, self._flat)
-        if recipe is None:
-            return self._run_inputs(program, inputs, self._limit, truncation=truncation)
-        if paired and (prompt := recipe.default_prompt):
-            inputs = [Pair(prompt + pair.first, pair.second) for pair in inputs]
-            if skip := unpooled_tokens(recipe, prompt, self.tokenizer):
-                program = functools.partial(_logits_without_prompt, self._flat, skip=skip)
-        return self._run_inputs(
-            program, inputs, self._max_length or recipe.max_length or self._limit, truncation=truncation
-        )
+        recipe, limit = recipe_of(self._model.head), self._limit
+        if recipe is not None:
+            limit = self._max_length or recipe.max_length or limit
+            if paired and (prompt := recipe.default_prompt):
+                inputs = [Pair(prompt + pair.first, pair.second) for pair in inputs]
+        return self._run_inputs(self._program(paired), inputs, limit, truncation=truncation)
+
+    def _program(self, paired: bool) -> functools.partial:
+        recipe = recipe_of(self._model.head)
+        if paired and recipe is not None and (skip := unpooled_tokens(recipe, recipe.default_prompt, self.tokenizer)):
+            return functools.partial(_logits_without_prompt, self._flat, skip=skip)
+        return functools.partial(head_outputs, self._flat)
+
+    def _usual_programs(self) -> list[tuple[functools.partial, bool]]:
+        return [(self._program(paired), paired) for paired in (False, True)]
 
 
 @jax.jit

@@ -1,5 +1,6 @@
 """Documents in order of their relevance to a query, by a cross-encoder."""
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -53,6 +54,9 @@ class Reranker(SequenceRunner):
         scores = self._activation(logits).tolist()
         # Logits set the order, since a sigmoid can round the best documents to one score.
         return [Ranked(index, scores[index]) for index in np.argsort(-logits, kind="stable")[:top_k].tolist()]
+
+    def _usual_programs(self) -> list[tuple[functools.partial, bool]]:
+        return [(self._program(paired=True), True)]
 
     def _check_head(self, model: Model, name: str) -> None:
         super()._check_head(model, name)

@@ -12,9 +12,11 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxformers.batching.packing import Packed
+from jaxformers.batching.calls import current_call
+from jaxformers.batching.packing import Packed, usual_batches
 from jaxformers.batching.rows import Rows, make_rows, seems_padded
 from jaxformers.batching.running import FlatModel, prefetch, run_rows
+from jaxformers.batching.sharing import SharedBatches
 from jaxformers.checkpoints.reading.loading import dtype_name, open_checkpoint, read_model, with_dtype
 from jaxformers.errors import InputError, TextsCut, check_integer
 from jaxformers.hub.sources import Source, open_source
@@ -40,10 +42,12 @@ _RUNNERS = {
 
 # Far above the average of any vocabulary.
 _CHARACTERS_A_TOKEN = 64
+WARM_TOKENS = 2048
+"""`warm_up` compiles for rows and texts of up to this length."""
 
 
 class Runner:
-    """Runners hold no state between calls, so any number of threads can share one."""
+    """Any number of threads can share a runner. Calls that they make at once are batched together."""
 
     _head: ClassVar[str | None] = None
     _cuts_nothing: ClassVar[bool] = False
@@ -85,7 +89,7 @@ class Runner:
             self._model.config = dataclasses.replace(model.config, max_position_embeddings=positions)
         if self._model.mesh and self._model.mesh.is_multi_process:
             raise InputError("A runner's mesh must hold this process's devices only: use jax.local_devices().")
-        self._flat = FlatModel.of(self._model)
+        self._flat, self._batches = FlatModel.of(self._model), SharedBatches()
 
     @property
     def model(self) -> Model:
@@ -99,6 +103,22 @@ class Runner:
             return self._given_tokenizer
         files = open_source(self._source, self._revision)
         return tokenizer_from(files) if has_tokenizer(files) else None
+
+    def warm_up(self) -> None:
+        """Compile now what calls with the default options would stop to compile, for up to 2,048 tokens a row.
+
+        >>> jf.Embedder("sentence-transformers/all-MiniLM-L6-v2", max_length=16).warm_up()
+        """
+        limit, shards = self._model.config.max_length, axis_size(self._model.mesh, "data")
+        with own_mesh(self._model):
+            for program, is_paired in self._usual_programs():
+                has_types = is_paired and self._model.config.type_vocab_size > 1
+                for packed in usual_batches(limit, min(self._limit, WARM_TOKENS), shards=shards, has_types=has_types):
+                    jax.block_until_ready(program(packed))
+
+    def _usual_programs(self) -> list[tuple[functools.partial, bool]]:
+        """Each with whether its rows come with segment ids."""
+        raise NotImplementedError
 
     def _adapted(self, model: Model) -> Model:
         """A runner's chance to change the model before its head is checked."""
@@ -182,21 +202,35 @@ class Runner:
 
     def _run_rows(
         self,
-        program: Callable[[Packed], Any],
+        program: functools.partial,
         rows: Rows,
         *,
         per_token: bool,
         advance: Callable[[int], object] | None = None,
     ) -> list[np.ndarray]:
-        shards = axis_size(self._model.mesh, "data")
-        with own_mesh(self._model):
-            return run_rows(
-                program, rows, self._model.config.max_length, per_token=per_token, shards=shards, advance=advance
-            )
+        call, limit, shards = current_call(), self._model.config.max_length, axis_size(self._model.mesh, "data")
+
+        def run_some(rows: Rows, advance: Callable[[int], object] | None = None) -> list[np.ndarray]:
+            with own_mesh(self._model):
+                return run_rows(program, rows, limit, per_token=per_token, shards=shards, advance=advance)
+
+        def after_batch(count: int) -> None:
+            if call is not None:
+                call.check()
+            if advance is not None:
+                advance(count)
+
+        if call is not None:
+            call.tokens_read += len(rows.ids)
+        if not self._batches.would_gain(rows):
+            return run_some(rows, after_batch)
+        results = self._batches.run(program, rows, run_some)
+        after_batch(len(results))
+        return results
 
     def _run_inputs(
         self,
-        program: Callable[[Packed], Any],
+        program: functools.partial,
         inputs: Sequence[Any],
         limit: int,
         *,
@@ -218,9 +252,11 @@ class Runner:
             ids, cut = self._to_ids(chunk, limit)
             return self._pair_rows(ids, types_of(ids)), cut
 
-        truncated = 0
+        call, truncated = current_call(), 0
         with progress(len(inputs)) as advance:
             for rows, cut in prefetch(prepare, in_chunks(inputs)):
+                if cut and call is not None and not call.cuts_texts:
+                    raise InputError(f"A text is past the model's limit of {limit} tokens.")
                 truncated += cut
                 yield from self._run_rows(program, rows, per_token=per_token, advance=advance)
         if truncated:

@@ -56,6 +56,7 @@ class Tagger(WindowedRunner):
     """
 
     _head = "token-classification"
+    _outputs = ("logits",)
 
     def tag(self, texts: str | Iterable[str]) -> list[Entity] | list[list[Entity]]:
         """Each text's entities, in order. A word takes the label of its first token.
@@ -73,7 +74,7 @@ class Tagger(WindowedRunner):
         def to_document(text: str) -> Document:
             return self._document(text, max_length=self._limit, stride=self._limit // 4)
 
-        for document, logits in self._run_documents(texts, to_document, ("logits",)):
+        for document, logits in self._run_documents(texts, to_document):
             firsts = _stitched(document.cover, logits)[[word.token for word in document.words]]
             labels = [self._model.config.labels[index] for index in firsts.argmax(-1)]
             yield _Entities(_grouped(document, labels, softmax(firsts).max(-1).tolist()), document.text)

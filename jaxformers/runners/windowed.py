@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Float
@@ -29,6 +29,14 @@ class Document(NamedTuple):
 
 
 class WindowedRunner(Runner):
+    _outputs: ClassVar[tuple[str, ...]]
+
+    def _usual_programs(self) -> list[tuple[functools.partial, bool]]:
+        return [(self._program(), True)]
+
+    def _program(self) -> functools.partial:
+        return functools.partial(head_outputs, self._flat, names=self._outputs)
+
     def _document(self, text: str, *, question: str | None = None, max_length: int, stride: int) -> Document:
         tokenizer = self._require_tokenizer()
         first, second = (text, None) if question is None else (question, text)
@@ -36,7 +44,7 @@ class WindowedRunner(Runner):
         return Document(text, cover, codec_of(tokenizer).words(text, cover.spans))
 
     def _run_documents(
-        self, inputs: Sequence[T], to_document: Callable[[T], Document], outputs: tuple[str, ...]
+        self, inputs: Sequence[T], to_document: Callable[[T], Document]
     ) -> Iterator[tuple[Document, WindowLogits]]:
         """Each input's document, with the head's outputs for each of its windows."""
 
@@ -45,10 +53,9 @@ class WindowedRunner(Runner):
             windows = [window for document in documents for window in document.cover.windows]
             return documents, self._pair_rows([w.ids for w in windows], [w.token_type_ids for w in windows])
 
-        program = functools.partial(head_outputs, self._flat, names=outputs)
         with progress(len(inputs)) as advance:
             for documents, rows in prefetch(prepare, in_chunks(inputs)):
-                logits = iter(self._run_rows(program, rows, per_token=True))
+                logits = iter(self._run_rows(self._program(), rows, per_token=True))
                 advance(len(documents))
                 for document in documents:
                     yield document, list(itertools.islice(logits, len(document.cover.windows)))

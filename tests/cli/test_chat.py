@@ -6,6 +6,7 @@ import pytest
 
 import jaxformers as jf
 from jaxformers.cli import main
+from jaxformers.decoding.batch import Batch
 
 
 @pytest.fixture
@@ -42,10 +43,13 @@ def test_a_full_window_says_what_it_dropped(chat):
 
 
 def test_ctrl_c_ends_the_reply_and_not_the_chat(chat, monkeypatch):
-    def interrupted(self, steps):
-        raise KeyboardInterrupt
+    def interrupted_after_one_token(self, *given):
+        if any(request.found for request in self.requests.values()):
+            raise KeyboardInterrupt
+        return advance(self, *given)
 
-    monkeypatch.setattr("jaxformers.decoding.driver.Decoding.advance", interrupted)
+    advance = Batch.advance
+    monkeypatch.setattr(Batch, "advance", interrupted_after_one_token)
     seen, printed = chat("a\nb\n", *SAYS_THE)
     assert seen == [["a"], ["a", "the", "b"]] and printed.out == "the\nthe\n"
 

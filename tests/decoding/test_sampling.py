@@ -6,7 +6,7 @@ import scipy.stats
 
 import jaxformers as jf
 from jaxformers.decoding.options import Options
-from jaxformers.decoding.rules import make_rules
+from jaxformers.decoding.rules import make_rules, stacked
 from jaxformers.decoding.sampling import sample
 from tests.answers import recorded
 from tests.resources import reference
@@ -33,7 +33,7 @@ def test_evenly_spread_numbers_give_the_filtered_distribution(temperature, top_k
     logits = np.random.default_rng(0).normal(0, 2, 700).astype(np.float32)
     logits[[0, 699]] = -np.inf
     uniform = np.linspace(0, np.nextafter(np.float32(1), 0), 4000, dtype=np.float32)
-    rules = make_rules(Options(temperature=temperature, top_k=top_k, top_p=top_p), None)
+    rules = stacked([make_rules(Options(do_sample=True, temperature=temperature, top_k=top_k, top_p=top_p))] * 4000)
     tokens = np.asarray(jax.jit(sample)(np.tile(logits, (4000, 1)), uniform, rules))
     expected = filtered_by_transformers(logits, temperature, top_k, top_p)
     assert (expected[tokens] > 0).all()

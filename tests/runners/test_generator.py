@@ -13,7 +13,7 @@ import scipy.special
 
 import jaxformers as jf
 from jaxformers.decoding import loop
-from jaxformers.decoding.driver import Decoding
+from jaxformers.decoding.batch import Batch
 from jaxformers.kernels.cpu import library
 from tests.answers import NotRecordedError
 from tests.decoding.expected import assert_same_generations, torch_scores, transformers_generate
@@ -43,12 +43,12 @@ def test_a_stream_joins_to_the_decoded_text(request, name, prompt):
 
 
 def test_a_stream_computes_only_what_is_read(ctrl, monkeypatch):
-    steps, advance = [], Decoding.advance
-    monkeypatch.setattr(Decoding, "advance", lambda self, count: steps.append(count) or advance(self, count))
-    monkeypatch.setattr("jaxformers.runners.generator._STREAM_SECONDS", 1e-9)
+    steps, advance = [], Batch.advance
+    monkeypatch.setattr(Batch, "advance", lambda self, *given: steps.append(given[0]) or advance(self, *given))
+    monkeypatch.setattr("jaxformers.decoding.engine._CALL_SECONDS", 1e-9)
     stream = ctrl.stream("Ask me")
     next(stream), next(stream), next(stream)
-    assert steps == [1, 1]
+    assert steps == [1, 1, 1]
 
 
 @pytest.mark.optimized
@@ -212,7 +212,9 @@ def test_ten_threads_get_the_serial_results(gpt2):
         return gpt2.generate(job[0], max_new_tokens=20, **job[1])
 
     with ThreadPoolExecutor(10) as pool:
-        assert list(pool.map(run, jobs)) == list(map(run, jobs))
+        together = list(pool.map(run, jobs))
+    for shared, alone in zip(together, map(run, jobs), strict=True):
+        assert (shared.token_ids, shared.score) == (alone.token_ids, pytest.approx(alone.score, abs=1e-4))
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxformers as jf
-from jaxformers.decoding import prefixes, prompts
+from jaxformers.decoding import engine, prefixes, prompts
 from jaxformers.decoding.transcript import Transcript
 from tests import tiny
 from tests.answers import recorded
@@ -119,10 +119,15 @@ def test_a_setting_that_cannot_be_followed_is_named(llama, settings, message, tm
 
 @pytest.fixture
 def tokens_read(monkeypatch):
-    """How many tokens each batch of prompts took from a kept prefix, or 0."""
-    reused, read_on, read_packed = [], prompts._read_on, prompts._read_packed
-    monkeypatch.setattr(prompts, "_read_on", lambda *given: reused.append(given[-1]) or read_on(*given))
-    monkeypatch.setattr(prompts, "_read_packed", lambda *given: reused.append(0) or read_packed(*given))
+    """How many tokens each prompt took from a kept prefix, or 0 for each batch that was read whole."""
+    reused = []
+
+    def read_on(*given):
+        reused.append(0 if given[-1] is None else [len(given[-1].ids)])
+        return prompts.ChunkReader(*given)
+
+    monkeypatch.setattr(engine, "ChunkReader", read_on)
+    monkeypatch.setattr(engine, "read_whole", lambda *given: reused.append(0) or prompts.read_whole(*given))
     return reused
 
 
@@ -143,7 +148,7 @@ def test_a_system_prompt_serves_a_batch_and_beams(llama, generator, tokens_read)
     generator.generate(batch[0], **options)
     for ours, prompt in zip(generator.generate(batch, **options), batch, strict=True):
         assert_same_generations(ours, transformers_generate(llama.torch, prompt, **options))
-    assert tokens_read == [0, [80, 80, 82]]
+    assert tokens_read == [0, [80], [80], [82]]
 
 
 def test_kept_prefixes_stay_within_their_budget(generator, tokens_read, monkeypatch):
@@ -196,7 +201,7 @@ def test_a_function_sees_its_variables_as_they_are_and_arrays_compile_nothing(ll
     assert "".join(generator.stream(prompt, replace=replace, **EIGHT)) == result.text
     # The steered calls neither took the kept prefix nor left theirs.
     assert_same_generations(generator.generate(prompt, **EIGHT), transformers_generate(llama.torch, prompt, **EIGHT))
-    assert tokens_read == [0, [89]]
+    assert tokens_read == [0, 0, 0, 0, [89]]
 
 
 @pytest.mark.slow
