@@ -6,7 +6,7 @@ NATIVE := $(wildcard jaxformers/kernels/cpu/*.h jaxformers/kernels/cpu/*.cc) set
 # Without bytecode, each process that a test starts would parse the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-rest answers lint bench gpu-check
+.PHONY: demo test test-all test-rest answers lint bench bench-serving gpu-check
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -35,6 +35,9 @@ lint: .venv/installed-dev
 bench: .venv/installed .venv-bench/installed $(if $(shell command -v cmake),.venv-llama/installed)
 	$(BIN)/python -m benchmarks --peers .venv-bench/bin/python $(ARGS)
 
+bench-serving: .venv/installed-dev $(if $(shell command -v cmake),.venv-llama/server)
+	$(BIN)/python -m benchmarks.serving $(ARGS)
+
 # Installs nothing, since a machine with a card may have no network: see docs/devices.md.
 GPU_PYTHON ?= $(BIN)/python
 gpu-check:
@@ -62,4 +65,8 @@ gpu-check:
 
 .venv-llama/installed: | .venv/created
 	benchmarks/build-llama $(BIN)/python $(@D)
+	touch $@
+
+.venv-llama/server: .venv-llama/installed
+	benchmarks/build-llama-server $(@D)
 	touch $@

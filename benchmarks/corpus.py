@@ -1,21 +1,28 @@
 """The text that workloads are cut from."""
 
+import contextlib
 import csv
 import re
 from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from tokenizers import Tokenizer
 
 
 @cache
 def checkpoint(model: str) -> Path:
     """A model's local folder. Engines are given this, so that no load time includes the network."""
-    wanted = ["config*.json", "*_config.json", "modules.json", "1_Pooling/*", "model.safetensors"]
-    wanted += ["tokenizer.json", "special_tokens_map.json", "vocab.*", "merges.txt", "spiece.model"]
-    return Path(snapshot_download(model, allow_patterns=wanted, ignore_patterns=["onnx/*", "openvino/*"]))
+    # By name, since a mirror of the Hub may give no listing.
+    wanted = ["config_sentence_transformers.json", "sentence_bert_config.json", "modules.json", "1_Pooling/config.json"]
+    wanted += ["model.safetensors", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+    wanted += ["special_tokens_map.json", "vocab.txt", "vocab.json", "merges.txt", "spiece.model"]
+    for name in wanted:
+        with contextlib.suppress(EntryNotFoundError):
+            hf_hub_download(model, name)
+    return Path(hf_hub_download(model, "config.json")).parent
 
 
 @cache

@@ -1,7 +1,7 @@
 """Mixed calls from ten threads on shared runners, checking every result and watching memory. Linux with glibc only.
 
-Each result must be within docs/parity.md's limits of PyTorch's, and equal bit for bit to that of the same call
-made alone. Exits with 1 on a wrong result or on growth in memory.
+Each result must be within docs/parity.md's limits of PyTorch's, and of that of the same call made
+alone, since calls share batches. Exits with 1 on a wrong result or on growth in memory.
 """
 
 import argparse
@@ -20,8 +20,6 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from benchmarks.soak.calls import Call, Runners, make_calls
 from benchmarks.soak.reference import TOLERANCES, difference, torch_answers
@@ -48,7 +46,10 @@ class Job:
         try:
             found = self.runners.answer(self.call)
             problem = difference(self.call, self.dtype, found, self.in_torch)
-            if not problem and not all(np.array_equal(*pair) for pair in zip(found, self.alone, strict=True)):
+            is_refusal = self.call.kind == "bad input"
+            if not problem and (
+                found != self.alone if is_refusal else difference(self.call, self.dtype, found, self.alone)
+            ):
                 problem = "another result than alone"
         except Exception as error:
             problem = repr(error)

@@ -105,10 +105,7 @@ class Runner:
         return tokenizer_from(files) if has_tokenizer(files) else None
 
     def warm_up(self) -> None:
-        """Compile now what calls with the default options would stop to compile, for up to 2,048 tokens a row.
-
-        >>> jf.Embedder("sentence-transformers/all-MiniLM-L6-v2", max_length=16).warm_up()
-        """
+        """Compile now what calls with the default options would stop to compile, for up to 2,048 tokens a row."""
         limit, shards = self._model.config.max_length, axis_size(self._model.mesh, "data")
         with own_mesh(self._model):
             for program, is_paired in self._usual_programs():

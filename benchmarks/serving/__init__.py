@@ -1,0 +1,1 @@
+"""`jaxformers serve` under load, on loopback."""
