@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 from jaxtyping import Array
 from tqdm import tqdm
 
@@ -28,7 +28,7 @@ from jaxformers.training.columns import Data
 from jaxformers.training.evaluation import evaluate_examples
 from jaxformers.training.examples import read_examples
 from jaxformers.training.objective import batch_loss
-from jaxformers.training.step import Weights, compile_update, make_update, split
+from jaxformers.training.step import Weights, compile_update, make_update, split, state_on_mesh
 from jaxformers.training.step_groups import over_group, stack, step_groups
 from jaxformers.training.storage import SavedRun, digest
 
@@ -97,7 +97,7 @@ def fit(
     model, given_mesh = with_mesh(model, mesh), mesh or model.mesh
     weights, frozen = split(model)
     weights = jax.tree.map(jnp.copy, weights)  # Steps overwrite them, and the caller's model must last.
-    state, saved = _first_state(optimizer, weights, model.mesh), None
+    state, saved = state_on_mesh(jax.tree.map(jnp.asarray, optimizer.init(weights)), model.mesh), None
     history: dict[str, list] = {"losses": [], "evaluations": []}
     if folder is not None:
         numbers = {"epochs": epochs, "batch_size": batch_size, "accumulate": accumulate, "seed": seed}
@@ -151,13 +151,6 @@ def _default_optimizer(peak: float, steps: int) -> optax.GradientTransformation:
         mask=lambda weights: jax.tree.map(lambda weight: weight.ndim == 2, weights),
     )
     return optax.chain(optax.clip_by_global_norm(1.0), adamw)
-
-
-def _first_state(optimizer: optax.GradientTransformation, weights: Weights, mesh: Mesh | None) -> optax.OptState:
-    """Counters go on the mesh now, since the step would otherwise compile again once it had put them there."""
-    state = jax.tree.map(jnp.asarray, optimizer.init(weights))
-    everywhere = None if mesh is None else NamedSharding(mesh, PartitionSpec())
-    return jax.tree.map(lambda leaf: leaf if leaf.committed else jax.device_put(leaf, everywhere), state)
 
 
 @jax.jit

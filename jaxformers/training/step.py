@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
 from jaxformers.batching.running import FlatModel
@@ -69,10 +70,28 @@ def make_step(
 
     def step(model: Model, state: optax.OptState, batch: Any, key: Array | None = None) -> tuple[Model, Any, Array]:
         weights, frozen = split(model)
-        weights, state, value = (update if is_traced(weights, batch) else compiled)(weights, state, frozen, batch, key)
+        if is_traced(weights, state, batch):
+            weights, state, value = update(weights, state, frozen, batch, key)
+        else:
+            weights, state, value = compiled(weights, state_on_mesh(state, model.mesh), frozen, batch, key)
         return with_weights(model, weights), state, value
 
     return step
+
+
+def state_on_mesh(state: optax.OptState, mesh: Mesh | None) -> optax.OptState:
+    """optax starts its counters on one device, and Orbax restores them pinned there.
+
+    A step would refuse the pinned ones, and compile again once it had moved the others.
+    """
+    if mesh is None:
+        return state
+
+    def placed(leaf: Any) -> Array:
+        is_on_mesh = isinstance(leaf, jax.Array) and isinstance(leaf.sharding, NamedSharding)
+        return leaf if is_on_mesh else jax.device_put(leaf, NamedSharding(mesh, PartitionSpec()))
+
+    return jax.tree.map(placed, state)
 
 
 def make_update(

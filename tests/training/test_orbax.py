@@ -54,13 +54,19 @@ def test_training_goes_on_from_a_restored_model_and_state(checkpoint, tmp_path, 
     def loss(model, ids, key):
         return jf.training.next_token_loss(model(ids).logits, ids)
 
-    model = jf.load(checkpoint("llama").folder, mesh=mesh_of(shape))
+    def start():
+        model = jf.load(checkpoint("llama").folder, mesh=mesh_of(shape))
+        return model, OPTIMIZER.init(jf.training.trainable(model))
+
     step = jf.training.make_step(loss, OPTIMIZER)
-    model, state, _ = step(model, OPTIMIZER.init(jf.training.trainable(model)), IDS)
-    restored = round_trip({"model": model, "state": state}, tmp_path)
-    for part in restored.values():
+    trained = step(*start(), IDS)[:2]
+    for part in round_trip(trained, tmp_path):
         assert any(not leaf.is_fully_replicated for leaf in jax.tree.leaves(part)) == bool(shape)
-    assert described(step(restored["model"], restored["state"], IDS)) == described(step(model, state, IDS))
+
+    # A new process has only an untrained model and state to restore into.
+    with ocp.StandardCheckpointer() as checkpointer:
+        resumed = checkpointer.restore(tmp_path / "saved", start())
+    assert described(step(*resumed, IDS)) == described(step(*trained, IDS))
 
 
 @on_one_and_four
