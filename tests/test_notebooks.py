@@ -35,7 +35,7 @@ def test_notebook_runs(path, tmp_path):
     code, stored = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code"), pictures(notebook)
     if "import transformers" in code:
         reference("torch")
-    for name in set(re.findall(r'"((?:openai-community|sentence-transformers)/[\w.-]+)"', code)):
+    for name in set(re.findall(r'"((?:HuggingFaceTB|openai-community|sentence-transformers)/[\w.-]+)"', code)):
         on_hub(name)
     nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     assert pictures(notebook) == stored
