@@ -1,8 +1,8 @@
 """How each of our weights is stored by PyTorch, worked out from the architecture's name table."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -35,6 +35,13 @@ class Stored:
         sizes = self.kinds if len(self.names) > 1 else self.shape[:1]
         shapes = [(size, *self.shape[1:]) for size in sizes]
         return {name: shape[::-1] if self.transposed else shape for name, shape in zip(self.names, shapes, strict=True)}
+
+    def renamed(self, names: Iterable[str]) -> "Stored":
+        return replace(self, names=tuple(names))
+
+    def with_columns(self, columns: int) -> "Stored":
+        """For another matrix with the same outputs, such as an adapter's second. PEFT transposes none."""
+        return replace(self, shape=(self.shape[0], columns), transposed=False)
 
     def join(self, parts: list[np.ndarray]) -> np.ndarray:
         """PyTorch's tensors to our weight."""
@@ -114,6 +121,12 @@ def stored_weights(model: Model) -> dict[str, Stored]:
             kinds=kinds,
         )
     return stored
+
+
+def output_module(model: Model) -> str | None:
+    """PyTorch's name for the product with the output table, if the model has a language head."""
+    head = ARCHITECTURES[model.config.model_type].heads.get(model.head_name or "")
+    return str(head.names["decoder"]) if head and "decoder" in head.names else None
 
 
 def saved_weights(model: Model) -> dict[str, Stored]:

@@ -29,6 +29,8 @@ class ModelFiles:
     """Set when the source is on the Hub."""
     subfolder: PurePosixPath = _ROOT
     """Where `folder` lies in the source. `name` ends with it too."""
+    revision: str | None = None
+    """As it was asked for."""
 
     def at(self, subfolder: PurePosixPath = _ROOT) -> "ModelFiles":
         """The files in another subfolder of the same source, which need not exist, or else in its root."""
@@ -139,7 +141,7 @@ def _open_root(source: Source, revision: str | None, subfolder: PurePosixPath) -
     from jaxformers.hub.snapshots import open_snapshot  # huggingface-hub is slow to import, and folders need none.
 
     snapshot = open_snapshot(name, revision, subfolder)
-    return ModelFiles(name, snapshot.folder, snapshot=snapshot)
+    return ModelFiles(name, snapshot.folder, snapshot=snapshot, revision=revision)
 
 
 def _is_inside(file: str) -> bool:

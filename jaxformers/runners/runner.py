@@ -27,7 +27,7 @@ from jaxformers.models.placement import own_mesh, with_mesh
 from jaxformers.models.weights import copy_model
 from jaxformers.runners.inputs import Pair, in_chunks, texts_or_rows, types_of
 from jaxformers.runners.progress import progress
-from jaxformers.text.loading import has_tokenizer, load_tokenizer, tokenizer_from
+from jaxformers.text.loading import has_tokenizer, load_tokenizer, tokenizer_files, tokenizer_from
 from jaxformers.text.tokenizer import Tokenizer, codec_of
 
 _RUNNERS = {
@@ -98,10 +98,10 @@ class Runner:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
-        """The tokenizer that was given, or else the one beside the weights, if any."""
+        """The tokenizer that was given, or else the one beside the weights or an adapter's base, if any."""
         if self._given_tokenizer is not None or self._source is None:
             return self._given_tokenizer
-        files = open_source(self._source, self._revision)
+        files = tokenizer_files(self._source, self._revision)
         return tokenizer_from(files) if has_tokenizer(files) else None
 
     def warm_up(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import tokenizers
 
 from jaxformers.errors import CheckpointError, InputError
+from jaxformers.hub.adapters import named_base
 from jaxformers.hub.sources import ModelFiles, Source, open_source
 from jaxformers.text import marian, sentencepiece_files
 from jaxformers.text.backend import Spec, byte_level_spec, components, new_spec
@@ -49,14 +50,13 @@ def load_tokenizer(
 def tokenizer_files(source: Source, revision: str | None = None, subfolder: str | None = None) -> ModelFiles:
     """Where a model's tokenizer is: in its subfolder, beside it as in a diffusion pipeline, or in the root.
 
-    If there is none, these are the model's own files, of which `has_tokenizer` is false.
+    An adapter without one has its base's. If there is none, `has_tokenizer` is false of the result.
     """
     files = open_source(source, revision, subfolder)
-    inner = files.subfolder
-    if not inner.parts:
-        return files
-    sibling = inner.with_name(inner.name.replace("text_encoder", "tokenizer"))
-    return next(filter(has_tokenizer, [files, files.at(sibling), files.at()]), files)
+    places, inner = [files], files.subfolder
+    if inner.parts:
+        places += [files.at(inner.with_name(inner.name.replace("text_encoder", "tokenizer"))), files.at()]
+    return next(filter(has_tokenizer, places), None) or named_base(files, transformer_stage(files).prefix) or files
 
 
 def has_tokenizer(files: ModelFiles) -> bool:

@@ -26,15 +26,15 @@ def write_tensors(path: Path, format: str, tensors: Mapping[str, Any], notes: Ma
         stream.write(save(arrays, {"format": format, "notes": json.dumps(notes)}))
 
 
-def read_tensors(source: Source, format: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def read_tensors(source: Source, *formats: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     path = Path(source).expanduser()
     if not path.is_file():
         raise CheckpointError(f"There is no file {path}.")
     try:
         opened: Any = safe_open(path, "numpy")
         metadata = opened.metadata() or {}
-        if metadata.get("format") != format:
-            raise CheckpointError(f"{path} has the format {metadata.get('format')!r}. Give a {format!r} file.")
+        if (format := metadata.get("format")) not in formats:
+            raise CheckpointError(f"{path} has the format {format!r}, not {' or '.join(map(repr, formats))}.")
         return {name: opened.get_tensor(name) for name in opened.keys()}, json.loads(metadata["notes"])  # noqa: SIM118
     except (SafetensorError, KeyError, json.JSONDecodeError) as error:
         raise damaged(path, error) from None

@@ -235,16 +235,6 @@ def test_an_unknown_activation_is_refused_at_once(edited, path):
         jf.Reranker(edited("prompted", {SETTINGS: {"activation_fn": path}}))
 
 
-@pytest.mark.parametrize("alone", [False, True])
-def test_an_adapter_is_refused(edited, alone):
-    folder = edited("embedding", {})
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
-    if alone:
-        (folder / "config.json").unlink()
-    with pytest.raises(jf.CheckpointError, match="adapter_config.json.*merge_and_unload"):
-        jf.load(folder, head=None)
-
-
 @pytest.mark.parametrize("name", ["other.safetensors", "other.safetensors.index.json"])
 def test_the_weights_that_the_config_names_are_read(edited, originals, tmp_path, name):
     files = reference("safetensors.numpy")

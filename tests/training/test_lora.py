@@ -6,6 +6,7 @@ import optax
 import pytest
 
 import jaxformers as jf
+from jaxformers.layers.context import Context
 from jaxformers.models.weights import named_weights, with_weights
 from tests import tiny
 from tests.resources import reference
@@ -81,6 +82,34 @@ def test_a_step_leaves_the_base_model_whole(checkpoint):
     assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(base))
 
 
+def test_dropout_falls_on_the_adapters_inputs_alone_and_only_with_a_key(checkpoint):
+    base, rate = jf.load(checkpoint("llama").folder), 0.25  # Llama has no dropout of its own.
+    fresh = jf.training.add_lora(base, key=KEY, dropout=rate)
+    tiny.assert_close(fresh(IDS, key=KEY).logits, base(IDS).logits, 1e-5)
+
+    # On a product of zero, an adapter that is the identity shows what is left of its input.
+    layer, identity = fresh.backbone.blocks[0].attention.out, jax.numpy.eye(tiny.WIDTH)
+    layer = with_weights(layer, {"weight": 0 * identity, "lora_down": identity / 2, "lora_up": identity})
+    ones = jax.numpy.ones((200, tiny.WIDTH))
+    tiny.assert_close(layer(ones, Context()), ones, 1e-6)
+    left = np.asarray(layer(ones, Context(key=KEY)))
+    tiny.assert_close(left[left != 0], np.full(np.count_nonzero(left), 1 / (1 - rate)), 1e-6)
+    assert abs((left == 0).mean() - rate) < 0.03
+
+
+@pytest.mark.slow
+def test_adapters_learn_over_int4_weights(checkpoint, tmp_path):
+    base = jf.load(checkpoint("llama", hidden_size=128, intermediate_size=128, num_hidden_layers=1).folder)
+    base = jf.quantize(base, ROWS, dtype="int4")
+    model = jf.training.add_lora(base, key=KEY, dropout=0.05)
+    result = jf.training.fit(model, {"text": ROWS}, epochs=40, learning_rate=1e-2, progress=False)
+    assert result.model.dtype == "int4"
+    assert result.losses[-1] < result.losses[0] / 3
+    jf.training.save_lora(result.model, tmp_path / "peft", format="peft")
+    restored = jf.training.load_lora(base, tmp_path / "peft")
+    assert tiny.cosines(restored(IDS[2]).logits, result.model(IDS[2]).logits).min() > 0.999
+
+
 def test_mistakes_are_named(checkpoint, tmp_path):
     folder, path = checkpoint("gpt2").folder, tmp_path / "lora.safetensors"
     base = jf.load(folder)
@@ -91,6 +120,7 @@ def test_mistakes_are_named(checkpoint, tmp_path):
         (lambda: jf.export(model, tmp_path / "exported"), "merge_lora"),
         (lambda: jf.training.add_lora(base, key=KEY, layers="attention.qvk"), "nearest: 'attention.qkv'"),
         (lambda: jf.training.add_lora(base, key=KEY, rank=0), "rank=0"),
+        (lambda: jf.training.add_lora(base, key=KEY, dropout=1), "dropout=1"),
         (lambda: jf.training.add_lora(model, key=KEY), "already"),
         (lambda: jf.training.merge_lora(base), "no LoRA"),
         (lambda: jf.training.save_lora(model, path), "overwrite=True"),

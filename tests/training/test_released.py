@@ -11,10 +11,21 @@ import jaxformers as jf
 from tests import tiny
 from tests.fixtures.make_trained import BASE, DATA, STEPS_SAVED, train
 
-RELEASED = sorted((Path(__file__).parents[1] / "fixtures").glob("trained-v*"))
-pytestmark = pytest.mark.parametrize("folder", RELEASED, ids=lambda folder: folder.name)
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
+def each(pattern):
+    return pytest.mark.parametrize("folder", sorted(FIXTURES.glob(pattern)), ids=lambda folder: folder.name)
+
+
+@each("adapted-v*")
+def test_a_stored_adapter_that_came_from_peft_gives_pefts_logits(folder):
+    model = jf.training.load_lora(jf.load(FIXTURES / "trained-v1/base"), folder / "adapter.safetensors")
+    answer = json.loads((folder / "peft.json").read_text())
+    tiny.assert_close(model(answer["ids"]).logits, answer["logits"], 1e-4)
+
+
+@each("trained-v*")
 def test_a_stored_adapter_gives_the_logits_that_it_gave_when_saved(folder):
     model = jf.training.load_lora(jf.load(folder / "base"), folder / "adapter.safetensors")
     stored = load_file(folder / "adapter.safetensors")
@@ -24,6 +35,7 @@ def test_a_stored_adapter_gives_the_logits_that_it_gave_when_saved(folder):
     tiny.assert_close(model(**jf.load_tokenizer(BASE)(DATA["text"])).logits, released["adapter_logits"], 1e-4)
 
 
+@each("trained-v*")
 def test_a_stored_run_resumes_as_its_own_release_would_have(folder, tmp_path):
     steps = []
     run = shutil.copytree(folder / "run", tmp_path / "run")

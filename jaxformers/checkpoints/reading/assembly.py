@@ -10,8 +10,10 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxformers.checkpoints.names import Stored, is_leftover, saved_weights, stored_weights
+from jaxformers.checkpoints.origin import Origin, set_origin
 from jaxformers.checkpoints.reading.filling import by_plain_name, fill
 from jaxformers.checkpoints.reading.new_weights import with_more_words, without_later_blocks
+from jaxformers.checkpoints.reading.peft.files import PeftAdapter
 from jaxformers.checkpoints.reading.shared_tables import as_head_needs, resolve_tied
 from jaxformers.checkpoints.tensors import Tensor
 from jaxformers.errors import CheckpointError, InputError, check_choice, suggest
@@ -48,6 +50,9 @@ class Checkpoint:
     """Set for a folder from `jf.save`, whose tensors have our names rather than PyTorch's."""
     read_from: Mapping[Path, object] = dataclasses.field(default_factory=dict)
     """The files of the config and the tensors, each with its fingerprint when it was opened."""
+    origin: Origin = dataclasses.field(default_factory=Origin)
+    adapter: PeftAdapter | None = None
+    """What goes on the model that `assemble` gives."""
 
     @classmethod
     def from_pytorch(cls, name: str, config: Config, tensors: list[Tensor]) -> "Checkpoint":
@@ -122,7 +127,9 @@ def empty_model(
     decoder = None
     if architecture.decoder is not None and runs_decoder(architecture, head, module):
         decoder = Stack(architecture.decoder.describe(config))
-    return Model(config, backbone, head, module, implementation, decoder=decoder)
+    model = Model(config, backbone, head, module, implementation, decoder=decoder)
+    set_origin(model, Origin())  # So that a new model has the structure of a loaded one.
+    return model
 
 
 def runs_decoder(architecture: Architecture, head: str | None, module: Any) -> bool:
@@ -198,6 +205,7 @@ def assemble(
         tensors = without_later_blocks(model, tensors, saved=checkpoint.saved_dtype is not None)
     used = {name: tensor for name, tensor in tensors.items() if name in wanted or name not in unused}
     fill(model, plan, used, fresh, dtype, checkpoint.name)
+    set_origin(model, checkpoint.origin)
     return model
 
 

@@ -35,11 +35,19 @@ def weights_file(files: ModelFiles, folder: str = "", named: Any = None) -> str:
                 f"transformers_weights in the config of {files.name} names {folder + named}, which is not there."
             )
         return folder + named
-    found = [file for name in _READERS for file in (folder + name, folder + name + _INDEX) if file in files]
+    found = _weights_files(files, folder)
     if not found:
         raise CheckpointError(f"{files.name} has no weights: expected {' or '.join(folder + n for n in _READERS)}.")
     # Many older repositories hold a pickle and a Flax file, and the second needs no PyTorch.
     return min(found, key=lambda file: ".bin" in file and importlib.util.find_spec("torch") is None)
+
+
+def has_weights(files: ModelFiles, folder: str) -> bool:
+    return bool(_weights_files(files, folder))
+
+
+def _weights_files(files: ModelFiles, folder: str) -> list[str]:
+    return [file for name in _READERS for file in (folder + name, folder + name + _INDEX) if file in files]
 
 
 def list_tensors(files: ModelFiles, folder: str = "", named: Any = None) -> list[Tensor]:

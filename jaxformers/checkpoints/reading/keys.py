@@ -1,4 +1,4 @@
-"""Every key of the sentence-transformers files and of generation_config.json: followed, harmless or refused.
+"""Every key of sentence-transformers' and PEFT's files and of generation_config.json: followed, harmless or refused.
 
 docs/settings.md gives the reasons, and tests check both against upstream. The tokenizer's keys are in `text.keys`.
 """
@@ -97,6 +97,22 @@ KEYS = {
             remove_invalid_values token_healing guidance_scale watermarking_config penalty_alpha dola_layers
         """,
     ),
+    "adapter_config.json": _keys(
+        followed="""
+            peft_type task_type auto_mapping base_model_name_or_path revision r lora_alpha rank_pattern alpha_pattern
+            use_rslora lora_dropout init_lora_weights target_modules exclude_modules layers_to_transform
+            ensure_weight_tying
+        """,
+        harmless="""
+            modules_to_save bias layers_pattern fan_in_fan_out inference_mode peft_version
+            runtime_config megatron_core qalora_group_size loftq_config eva_config corda_config astra_config
+            lora_ga_config
+        """,
+        refused="""
+            use_dora lora_bias use_qalora use_bdlora alora_invocation_tokens arrow_config kasa_config velora_config
+            monteclora_config megatron_config layer_replication target_parameters trainable_token_indices
+        """,
+    ),
 }
 
 # In these, upstream fails on a key that it does not know, or hands it on. In the others it ignores such a key.
@@ -128,6 +144,8 @@ def check_keys(table: str, settings: Mapping[str, Any], where: str) -> None:
     for key, value in settings.items():
         if key in keys.refused:
             refused = value not in _USUAL.get(key, UNSET)
+        elif table == "adapter_config.json":  # Each new variant of LoRA brings a key, which is unset in the others.
+            refused = key not in keys.followed + keys.harmless and value not in UNSET
         else:
             refused = table in _NO_OTHER_KEYS and key not in keys.followed + keys.harmless and value is not None
         if refused:

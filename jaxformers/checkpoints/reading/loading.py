@@ -9,14 +9,19 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
+from jaxformers.checkpoints.origin import Origin
 from jaxformers.checkpoints.reading.assembly import Checkpoint, assemble, read_config
 from jaxformers.checkpoints.reading.calibrated import WatchedFiles, calibrated
-from jaxformers.checkpoints.reading.formats import list_tensors, weights_file
+from jaxformers.checkpoints.reading.formats import has_weights, list_tensors, weights_file
 from jaxformers.checkpoints.reading.generation import read_generation, with_generation, with_special_ids
+from jaxformers.checkpoints.reading.peft.applying import with_peft
+from jaxformers.checkpoints.reading.peft.base import base_for
+from jaxformers.checkpoints.reading.peft.files import open_adapter
 from jaxformers.checkpoints.reading.recipes import cross_encoder_keys, read_recipe, recipe_head
 from jaxformers.checkpoints.reading.saved import MANIFEST, open_saved
 from jaxformers.checkpoints.reading.turbo import npz_config
 from jaxformers.errors import CheckpointError, InputError, check_choice
+from jaxformers.hub.adapters import ADAPTER_CONFIG, named_base
 from jaxformers.hub.sources import ModelFiles, Source, open_source
 from jaxformers.kernels.backends import Implementation, check_model_implementation
 from jaxformers.models.model import Model
@@ -41,6 +46,8 @@ def load(
 ) -> Model:
     """Load a model from a Hugging Face name, a folder, or a TurboTransformers `.npz` file.
 
+    A PEFT adapter's name or folder gives its base model with the adapter on it.
+
     Args:
         head: "auto" for the checkpoint's own, None for the backbone alone, or a head's name.
         dtype: "float32", "bfloat16", "float16", "int8" or "int4". The last two calibrate once, and keep the
@@ -61,7 +68,7 @@ def load(
     files = open_source(source, revision, subfolder)
     checkpoint = open_checkpoint(files, config)
     calibrates = dtype in QUANTIZED and checkpoint.saved_dtype not in (dtype, "int4")
-    text_files = tokenizer_files(source, revision, subfolder) if calibrates and subfolder else files
+    text_files = tokenizer_files(source, revision, subfolder) if calibrates else files
     if calibrates and not has_tokenizer(text_files):
         raise CheckpointError(
             f"{files.name} has no tokenizer to calibrate {dtype} with. Load it in float32, and give jf.quantize "
@@ -78,13 +85,43 @@ def read_model(checkpoint: Checkpoint, head: str | None, dtype: str | None, *mor
     model = assemble(checkpoint, head, dtype or checkpoint.saved_dtype or "float32", *more, **named)
     if model.dtype in QUANTIZED:
         warn_if_slow()
-    return model
+    return model if checkpoint.adapter is None else with_peft(model, checkpoint.adapter)
 
 
 def open_checkpoint(files: ModelFiles, overrides: Mapping[str, Any] | None = None) -> Checkpoint:
     watched = WatchedFiles(**vars(files))
-    checkpoint = _open(watched, overrides)
+    if not files.weights and MANIFEST not in watched and _is_adapter(watched):
+        checkpoint = _open_adapted(watched, overrides)
+    else:
+        checkpoint = dataclasses.replace(_open(watched, overrides), origin=Origin.of_files(files))
     return dataclasses.replace(checkpoint, read_from=dict(watched.opened))
+
+
+def _is_adapter(files: ModelFiles) -> bool:
+    return model_stage(files).prefix + ADAPTER_CONFIG in files
+
+
+def _open_adapted(files: WatchedFiles, overrides: Mapping[str, Any] | None) -> Checkpoint:
+    prefix = model_stage(files).prefix
+    adapter = open_adapter(files, prefix)
+    # Like transformers, take a whole model that lies beside the adapter before the one that its config names.
+    base: ModelFiles = files
+    if f"{prefix}config.json" not in files or not has_weights(files, prefix):
+        if (named := named_base(files, prefix)) is None:
+            raise CheckpointError(
+                f"{files.name} is an adapter whose {ADAPTER_CONFIG} has no base_model_name_or_path. "
+                "Load its base model, and use jf.training.load_lora(model, ...)."
+            )
+        base = WatchedFiles(**vars(named), opened=files.opened)
+        if _is_adapter(base):
+            raise CheckpointError(f"The base of the adapter {files.name}, {base.name}, is an adapter too.")
+
+    def open_base(changes: Mapping[str, Any]) -> Checkpoint:
+        chosen = {**changes, **(overrides or {})} if changes else overrides
+        # sentence-transformers saves a recipe beside the adapter.
+        return _open_pytorch(base, chosen, files) if "modules.json" in files else _open(base, chosen)
+
+    return dataclasses.replace(base_for(adapter, open_base), origin=Origin.of_files(base))
 
 
 def _open(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Checkpoint:
@@ -94,7 +131,7 @@ def _open(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Checkpoint:
         tensors = list_tensors(files)
         given = npz_config(files, weights_file(files), tensors, overrides)
         return Checkpoint.from_pytorch(files.name, read_config(given, overrides, files.name), tensors)
-    return _open_pytorch(files, overrides)
+    return _open_pytorch(files, overrides, files)
 
 
 def model_stage(files: ModelFiles) -> TransformerStage:
@@ -102,28 +139,22 @@ def model_stage(files: ModelFiles) -> TransformerStage:
     return transformer_stage(files) if "modules.json" in files else TransformerStage("", {}, None)
 
 
-def _open_pytorch(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Checkpoint:
-    stage = model_stage(files)
-    if f"{stage.prefix}adapter_config.json" in files:
-        raise CheckpointError(
-            f"{files.name} has {stage.prefix}adapter_config.json: it is a PEFT adapter, which is not supported. "
-            "Merge it with peft's merge_and_unload(), and save the result to a new folder. If the folder also holds "
-            "full weights, and you want those without the adapter, remove that file."
-        )
-    head, generation = recipe_head(files, stage), read_generation(files, stage.prefix)
-    given = with_special_ids(files.json(f"{stage.prefix}config.json"), generation)
+def _open_pytorch(files: ModelFiles, overrides: Mapping[str, Any] | None, recipe_files: ModelFiles) -> Checkpoint:
+    prefix, stage = model_stage(files).prefix, model_stage(recipe_files)
+    head, generation = recipe_head(recipe_files, stage), read_generation(files, prefix)
+    given = with_special_ids(files.json(f"{prefix}config.json"), generation)
     if head == "sequence-classification":
-        given |= cross_encoder_keys(files)
+        given |= cross_encoder_keys(recipe_files)
     config_kwargs = stage.settings.get("config_kwargs", {})
     config = with_generation(read_config(given, overrides, files.name, config_kwargs), generation)
 
     named = None
     if "transformers_weights" in given:
         named = {**given, **config_kwargs, **(overrides or {})}["transformers_weights"]
-    checkpoint = Checkpoint.from_pytorch(files.name, config, list_tensors(files, stage.prefix, named))
+    checkpoint = Checkpoint.from_pytorch(files.name, config, list_tensors(files, prefix, named))
     if head is None:
         return checkpoint
-    reader = functools.partial(read_recipe, files, stage, config.max_length)
+    reader = functools.partial(read_recipe, recipe_files, stage, config.max_length)
     return dataclasses.replace(checkpoint, read_recipe=reader, recipe_head=head)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jaxformers.checkpoints.adapters import merged
 from jaxformers.checkpoints.agreement import (
     OUTPUTS,
     TOLERANCES,
@@ -26,6 +27,7 @@ from jaxformers.checkpoints.writing.saved import write_saved
 from jaxformers.checkpoints.writing.stablehlo import input_names, run_exported
 from jaxformers.errors import CheckpointError, InputError
 from jaxformers.hub.sources import ModelFiles
+from jaxformers.layers.lora import has_lora
 from jaxformers.models.model import Model
 from jaxformers.models.weights import QUANTIZED, check_dtype, in_storage_dtype, named_weights
 from jaxformers.quantization.quantize import quantize
@@ -60,6 +62,7 @@ def convert(
     files = tokenizer_files(source, revision, subfolder)
     tokenizer = tokenizer_from(files) if has_tokenizer(files) else None
     model = load(source, head=head, revision=revision, subfolder=subfolder)
+    model = merged(model) if has_lora(model) else model
     check_conversion(model.dtype, dtype)
     config, dtype = model.config, dtype or model.dtype
     check_exportable(format, config.model_type, dtype)

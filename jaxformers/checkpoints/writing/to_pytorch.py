@@ -74,6 +74,13 @@ def torch_head(model: Model) -> HeadSpec | None:
     return ARCHITECTURES[model.config.model_type].heads.get(model.head_name or "")
 
 
+def torch_prefix(model: Model, path: str) -> str:
+    """What the model's PyTorch class puts before the plain names of the weight at `path`."""
+    architecture = ARCHITECTURES[model.config.model_type]
+    prefixed = not path.startswith("head.") and (torch_head(model) is not None or architecture.always_prefixed)
+    return architecture.prefix if prefixed else ""
+
+
 def _write_weights(model: Model, plan: Mapping[str, Stored], folder: Path) -> None:
     from huggingface_hub import split_state_dict_into_shards_factory  # Slow to import.
 
@@ -96,11 +103,9 @@ def _write_weights(model: Model, plan: Mapping[str, Stored], folder: Path) -> No
 
 def _tensors(model: Model, plan: Mapping[str, Stored]) -> Iterator[tuple[str, np.ndarray]]:
     """Under PyTorch's names, and all in the model's type, as PyTorch keeps even biases and norms."""
-    architecture, weights = ARCHITECTURES[model.config.model_type], named_weights(model)
-    head = torch_head(model)
+    weights, head = named_weights(model), torch_head(model)
     for path, stored in plan.items():
-        prefixed = not path.startswith("head.") and (head is not None or architecture.always_prefixed)
-        prefix = architecture.prefix if prefixed else ""
+        prefix = torch_prefix(model, path)
         parts = stored.split(np.asarray(weights[path].get_value(), model.dtype))
         if head and path == "head.bias" and head.bias_is_buffer:
             parts = [parts[0][None]]
