@@ -19,7 +19,7 @@ from jaxformers.serving.settings import Settings
 _KEY_VARIABLE = "JAXFORMERS_API_KEY"
 
 
-def _limit(flag: str, default: int, meaning: str) -> Callable[[Any], Any]:
+def _limit(flag: str, default: int | None, meaning: str) -> Callable[[Any], Any]:
     return click.option(flag, type=click.IntRange(min=1), metavar="N", default=default, show_default=True, help=meaning)
 
 
@@ -30,11 +30,12 @@ def _limit(flag: str, default: int, meaning: str) -> Callable[[Any], Any]:
 @click.option("--dtype", type=DTYPE, help="The weights' type (default: float32, or as saved).")
 @click.option("--api-key", envvar=_KEY_VARIABLE, show_envvar=True, help="Guards every route but /health.")
 @click.option("--accept-token-ids", is_flag=True, help="Take ids in /v1/embeddings as the model's own.")
+@_limit("--cache-mb", None, "Each language model's budget for the keys and values of running texts.")
 @_limit("--max-body-mb", Settings.max_body_mb, "The largest body.")
 @_limit("--max-inputs", Settings.max_inputs, "The most texts, documents, messages or choices in a request.")
 @_limit("--max-new-tokens", Settings.max_new_tokens, "The most tokens that a request may ask for, over all choices.")
 @_limit("--max-requests", Settings.max_requests, "The most requests that run or wait at once.")
-def serve(models: tuple[str, ...], host: str, port: int, dtype: str | None, **flags: Any) -> None:
+def serve(models: tuple[str, ...], host: str, port: int, dtype: str | None, cache_mb: int | None, **flags: Any) -> None:
     """Serve models over HTTP, to the clients of OpenAI, Text Embeddings Inference, Cohere and Jina.
 
     It listens once the models are compiled. SIGTERM lets running requests finish.
@@ -44,6 +45,7 @@ def serve(models: tuple[str, ...], host: str, port: int, dtype: str | None, **fl
     settings = Settings(**flags)
     _check_key(settings.api_key)
 
+    from jaxformers.runners.generator import Generator
     from jaxformers.serving.app import make_app
     from jaxformers.serving.catalog import runner_kind
     from jaxformers.serving.listening import make_server, reserve, url_of
@@ -51,12 +53,12 @@ def serve(models: tuple[str, ...], host: str, port: int, dtype: str | None, **fl
     with reserve(host, port) as held, warnings.catch_warnings():
         kinds = {source: runner_kind(source) for source in models}
         keep_programs(*sorted(kinds), dtype)
-        runners = {source: kind(source, dtype=dtype) for source, kind in kinds.items()}
+        options: dict[type, dict[str, Any]] = {Generator: {"cache_mb": cache_mb}}
+        runners = {source: kind(source, dtype=dtype, **options.get(kind, {})) for source, kind in kinds.items()}
         server = make_server(make_app(runners, settings))
         for source, runner in runners.items():
             note(f"Compiling {source}.")
-            if hasattr(runner, "warm_up"):
-                runner.warm_up()
+            runner.warm_up()
         # From here on, our warnings are about clients' texts. They would fill the log, and may quote those texts.
         warnings.filterwarnings("ignore", category=TextsCut)
         warnings.filterwarnings("ignore", module="jaxformers")

@@ -1,7 +1,7 @@
 """One choice of a completion or a chat, in OpenAI's form: whole, or a piece at a time."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jaxformers.decoding.logprobs import TokenLogprob
@@ -23,16 +23,24 @@ class Echo(NamedTuple):
 
 
 class ChatChoice:
-    def __init__(self, index: int, tokenizer: Tokenizer, streams: bool) -> None:
-        self._index, self._spelling, self._streams = index, codec_of(tokenizer).spelling, streams
+    def __init__(self, index: int, tokenizer: Tokenizer) -> None:
+        self._index, self._spelling = index, codec_of(tokenizer).spelling
         self._has_begun = False
 
-    def add(self, text: str, logprobs: Logprobs, finish_reason: str | None) -> dict[str, Any]:
-        message = {"content": text} if self._has_begun else {"role": "assistant", "content": text}
-        self._has_begun = True
+    def whole(self, text: str, logprobs: Logprobs, finish_reason: str | None) -> dict[str, Any]:
+        return self._form({"message": {"role": "assistant", "content": text}}, logprobs, finish_reason)
+
+    def chunks(self, text: str, logprobs: Logprobs, finish_reason: str | None) -> Iterator[dict[str, Any]]:
+        # The role comes alone, since OpenAI's client counts the logprobs of a stream's first chunk twice.
+        if not self._has_begun:
+            self._has_begun = True
+            yield self._form({"delta": {"role": "assistant", "content": ""}}, None, None)
+        yield self._form({"delta": {"content": text}}, logprobs, finish_reason)
+
+    def _form(self, message: dict[str, Any], logprobs: Logprobs, finish_reason: str | None) -> dict[str, Any]:
         return {
             "index": self._index,
-            "delta" if self._streams else "message": message,
+            **message,
             "logprobs": None if logprobs is None else {"content": list(map(self._with_rivals, logprobs))},
             "finish_reason": finish_reason,
         }
@@ -52,7 +60,11 @@ class TextChoice:
         self._index, self._spelling, self._echo, self._offset = index, codec_of(tokenizer).spelling, echo, offset
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
-    def add(self, text: str, logprobs: Logprobs, finish_reason: str | None) -> dict[str, Any]:
+    def chunks(self, text: str, logprobs: Logprobs, finish_reason: str | None) -> Iterator[dict[str, Any]]:
+        """A chunk has the form of a whole choice. Only the first has the echo."""
+        yield self.whole(text, logprobs, finish_reason)
+
+    def whole(self, text: str, logprobs: Logprobs, finish_reason: str | None) -> dict[str, Any]:
         echo, self._echo = self._echo or Echo(""), None
         table = None
         if logprobs is not None:

@@ -12,6 +12,8 @@ from jaxformers.serving.refusals import Refusal
 from jaxformers.serving.routes import Post, Work
 from jaxformers.text.tokenizer import codec_of
 
+_CHARACTERS_A_TOKEN = 128  # More than any word that a vocabulary spells.
+
 
 def error_shape(refusal: Refusal) -> Any:
     """Cohere's clients read `message`, and Jina's `detail`."""
@@ -73,6 +75,7 @@ def _rerank(body: DocumentsBody, work: Work, version: str, returns_documents: bo
 def _start(text: str, tokens: int, reranker: Reranker, work: Work) -> str:
     """`text`, up to the end of its first so many tokens."""
     work.call.check()
+    text = text[: _CHARACTERS_A_TOKEN * tokens]  # Aligning megabytes would hold the interpreter for seconds.
     spans = codec_of(tokenizer_of(reranker)).aligner.spans(text)
     return text if len(spans) <= tokens else text[: spans[tokens - 1][1]]
 

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -10,7 +10,7 @@ from pydantic import Field
 from jaxformers.batching.calls import Piece
 from jaxformers.runners.generator import Generation, Generator
 from jaxformers.serving.bodies import Body, Several, as_list
-from jaxformers.serving.catalog import tokenizer_of
+from jaxformers.serving.catalog import token_limit, tokenizer_of
 from jaxformers.serving.choices import ChatChoice, Echo, TextChoice
 from jaxformers.serving.openai import Inputs, error_shape
 from jaxformers.serving.refusals import Refusal
@@ -19,9 +19,9 @@ from jaxformers.serving.sampling import SamplingBody
 
 Rivals = Annotated[int, Field(ge=0, le=20)]
 
-# OpenAI would go on to the window's end, but then each such request would claim a whole window of the cache.
-_UNSTATED_LENGTH = 1024
+# Only when `max_tokens` is absent. With null, as in a chat without it, a text may run to the window's end.
 _COMPLETION_LENGTH = 16
+_MOST_ECHOED_LOGPROBS = 1_000_000
 
 
 class CompletionBody(SamplingBody):
@@ -74,7 +74,7 @@ def completions(body: CompletionBody, work: Work) -> Any:
     """OpenAI: continue each prompt."""
     generator, prompts, n = work.runner(Generator, body.model), as_list(body.prompt), body.n or 1
     is_given = "max_tokens" in body.model_fields_set
-    length = _length(body, work, len(prompts), _UNSTATED_LENGTH if is_given else _COMPLETION_LENGTH)
+    length = _length(body, work, len(prompts), token_limit(generator) if is_given else _COMPLETION_LENGTH)
     if length == 0 and not body.echo:
         raise Refusal(400, "`max_tokens` is 0, which leaves nothing to answer without `echo`.", field="max_tokens")
     tokenizer = tokenizer_of(generator)
@@ -84,8 +84,9 @@ def completions(body: CompletionBody, work: Work) -> Any:
     ]
     echoes = list(map(Echo, texts))
     if length == 0 or (body.echo and body.logprobs is not None):
-        scores = work.call.run(generator.score, prompts, logprobs=body.logprobs or 0)
         rows = [tokenizer.encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
+        _check_echo(sum(map(len, rows)) * n * (1 + (body.logprobs or 0)))
+        scores = work.call.run(generator.score, rows, logprobs=body.logprobs or 0)
         echoes = list(map(Echo, texts, rows, scores))
     choices = [
         TextChoice(index, tokenizer, echoes[index // n] if body.echo else None, len(texts[index // n]))
@@ -99,13 +100,13 @@ def chat(body: ChatBody, work: Work) -> Any:
     """OpenAI: the next message of a conversation."""
     generator = work.runner(Generator, body.model)
     work.settings.check_inputs(len(body.messages), "messages")
-    length = _length(body, work, 1, _UNSTATED_LENGTH)
+    length = _length(body, work, 1, token_limit(generator))
     if length == 0:
         raise Refusal(400, "`max_tokens` must be at least 1.", field="max_tokens")
     if body.top_logprobs and not body.logprobs:
         raise Refusal(400, "`top_logprobs` needs `logprobs` to be true.", field="top_logprobs")
     messages = [message.for_template() for message in body.messages]
-    choices = [ChatChoice(index, tokenizer_of(generator), bool(body.stream)) for index in range(body.n or 1)]
+    choices = [ChatChoice(index, tokenizer_of(generator)) for index in range(body.n or 1)]
     head = _head("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", work)
     rivals = (body.top_logprobs or 0) if body.logprobs else None
     return _answer(body, work, generator, [messages], choices, head, length, rivals)
@@ -122,6 +123,13 @@ def _length(body: SamplingBody, work: Work, prompt_count: int, default: int) -> 
         message = f"The request asks for up to {count * length} new tokens in all, but the limit is {most}."
         raise Refusal(413, f"{message} Lower `max_tokens`.", field="max_tokens")
     return length
+
+
+def _check_echo(logprobs: int) -> None:
+    """Each choice repeats its prompt with every token's rivals, so a small body can ask for gigabytes."""
+    if logprobs > _MOST_ECHOED_LOGPROBS:
+        message = f"The echo would hold {logprobs} log-probabilities, but the limit is {_MOST_ECHOED_LOGPROBS}."
+        raise Refusal(413, f"{message} Send fewer prompts, or lower `n` or `logprobs`.", field="echo")
 
 
 def _head(prefix: str, kind: str, work: Work) -> dict[str, Any]:
@@ -143,10 +151,13 @@ def _answer(
     copies = 1 if body.samples else body.n or 1
     no_logprobs: list[Any] | None = None if rivals is None else []
 
+    def emit(chunks: Iterable[dict[str, Any]]) -> None:
+        for chunk in chunks:
+            work.emit(head | {"choices": [chunk]})
+
     def send(piece: Piece) -> None:
         for choice in choices[piece.number * copies : (piece.number + 1) * copies]:
-            logprobs = piece.logprobs or no_logprobs
-            work.emit(head | {"choices": [choice.add(piece.text, logprobs, None)]})
+            emit(choice.chunks(piece.text, piece.logprobs or no_logprobs, None))
 
     if length == 0:
         results = [Generation("", [], 0.0, "length", no_logprobs)] * len(choices)
@@ -165,10 +176,10 @@ def _answer(
     }
     pairs = zip(choices, results, strict=True)
     if not body.stream:
-        whole = [choice.add(result.text or "", result.logprobs, _finish_reason(result)) for choice, result in pairs]
+        whole = [choice.whole(result.text or "", result.logprobs, _finish_reason(result)) for choice, result in pairs]
         return head | {"choices": whole, "usage": usage}
     for choice, result in pairs:
-        work.emit(head | {"choices": [choice.add("", no_logprobs, _finish_reason(result))]})
+        emit(choice.chunks("", no_logprobs, _finish_reason(result)))
     if body.stream_options and body.stream_options.include_usage:
         work.emit(head | {"choices": [], "usage": usage})
     return None

@@ -168,7 +168,9 @@ def _outcome(route: Post, form: TypeAdapter[Any], content: bytes, work: Work) ->
     except Refusal as refusal:
         return refused(refusal, route.error_shape)
     except (InputError, CheckpointError) as error:
-        return refused(Refusal(400, str(error)), route.error_shape)
+        # Clients of Text Embeddings Inference know a text that they would not have cut by its 413.
+        is_uncut = not work.call.cuts_texts and "past the model's limit" in str(error)
+        return refused(Refusal(413 if is_uncut else 400, str(error)), route.error_shape)
     except BaseException as error:  # A Rust library's panic is no `Exception`, and the event loop must hear of it.
         # Its message may quote a user's text, so the log gets only its type and place.
         place = "".join(traceback.format_tb(error.__traceback__))

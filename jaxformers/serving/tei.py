@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-import numpy as np
-from jaxtyping import Float
 from pydantic import Discriminator, Field, Tag, TypeAdapter
 
 from jaxformers import __version__
@@ -94,15 +92,8 @@ def embed(body: EmbedBody, work: Work) -> Any:
     embedder, inputs = work.runner(Embedder, body.model), as_list(body.inputs)
     work.settings.check_inputs(len(inputs), "inputs")
     body.apply(embedder, work)
-    options: dict[str, Any] = {"prompt_name": body.prompt_name, "dimensions": body.dimensions}
-    if body.normalize is False:
-        return work.call.run(embedder.embed, inputs, normalize=False, **options).tolist()
-    # Scaling here lets these inputs share their batches and compiled programs with those of /v1/embeddings.
-    return _unit_length(work.call.run(embedder.embed, inputs, **options)).tolist()
-
-
-def _unit_length(vectors: Float[np.ndarray, "texts width"]) -> Float[np.ndarray, "texts width"]:
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+    options = {"prompt_name": body.prompt_name, "dimensions": body.dimensions, "normalize": body.normalize is not False}
+    return work.call.run(embedder.embed, inputs, **options).tolist()
 
 
 def similarity(body: SimilarityBody, work: Work) -> Any:

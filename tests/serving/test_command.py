@@ -51,7 +51,6 @@ def test_help_imports_neither_jax_nor_the_extra():
     assert "--api-key" in printed and not {"jax", "numpy", "starlette", "pydantic", "uvicorn"} & set(printed)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM")
 def test_it_serves_until_sigterm_and_finishes_what_is_running(folders, runners):
     command = [sys.executable, "-m", "jaxformers", "serve", "--model", str(folders["embedder"]), "--port", "0"]
     with contextlib.ExitStack() as stack:

@@ -76,6 +76,7 @@ def test_past_a_limit_comes_a_413(runners):
         ("/predict", {"inputs": "a", "parameters": {"candidate_labels": texts}}, "limit is 3"),
         ("/v1/completions", {"prompt": texts[:2], "n": 2}, "limit is 3"),
         ("/v1/completions", {"prompt": "a", "n": 2, "max_tokens": 6}, "limit is 10"),
+        ("/v1/completions", {"prompt": [1] * 20_000, "n": 3, "echo": True, "logprobs": 20}, "echo would hold 1260000"),
         ("/embed", {"inputs": "a" * 1_000_000}, "1 MB"),
     ]
     with serving(runners, max_inputs=3, max_new_tokens=10, max_body_mb=1) as http:
