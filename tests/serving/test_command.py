@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import httpx
-import pytest
 
 import jaxformers as jf
 from jaxformers.cli import main
