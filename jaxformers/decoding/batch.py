@@ -32,7 +32,7 @@ class Batch:
     def __init__(self, model: Model, flat: FlatModel, beams: int, usual: Options) -> None:
         """Its programs have room for the `usual` options, whether or not a request has them."""
         self._model, self._flat, self._beams = model, flat, beams
-        self._room = make_rules(usual)
+        self._usual = make_rules(usual)
         self._alternatives = alternatives_for(usual.logprobs, model.config.vocab_size)
         self.shape = Shape(0, 0, 0)
         self.requests: dict[int, Request] = {}
@@ -73,9 +73,8 @@ class Batch:
             self._start(line, request)
         layers, stride = (self._source, 1) if self._source else (self._cache, self._beams)
         for reading in readings:
-            places = jax.device_put(
-                (np.where(reading.owners >= 0, lines[reading.owners], -1), reading.indices * stride)
-            )
+            line_by_token = np.where(reading.owners >= 0, lines[reading.owners], -1)
+            places = jax.device_put((line_by_token, reading.indices * stride))
             for index, new in enumerate(reading.layers):
                 layers[index] = written(layers[index], *places, new)
             if reading.last_hidden is not None:
@@ -106,29 +105,17 @@ class Batch:
         """The loop's, but for the last two."""
         lines, capacity, source_slots = self.shape
         if self._rules is None:
-            # An idle line has the shapes of a running one, on which the number of a beam's candidates depends.
             own = [self.requests[line].job.rules if line in self.requests else _IDLE_RULES for line in range(lines)]
-            rules = stacked(own, [self._room])
-            self._room = jax.tree.map(
-                lambda x: x[0], rules
-            )  # It stays, since a smaller program is one more to compile.
-            self._rules = jax.device_put(rules)
+            self._rules = jax.device_put(stacked(own, [self._usual]))
         edits: Any = {}
         if self.requests and (editor := next(iter(self.requests.values())).job.editor) is not None:
             edits = editor.edits(lines * self._beams, 1, capacity * self._beams, source_slots or None)
         source_rows: Any = np.full((lines, source_slots), -1, np.int32)
         for line, request in self.requests.items():
             source_rows[line, : len(request.source)] = 0
-        spellings = spellings if len(self._room.stop_transitions) else None
-        return (
-            self._flat,
-            cache,
-            Source(source_rows, source) if source else None,
-            self._search,
-            self._rules,
-            spellings,
-            edits,
-        )
+        encoded = Source(source_rows, source) if source else None
+        spellings = spellings if self._rules.stop_transitions.size else None
+        return self._flat, cache, encoded, self._search, self._rules, spellings, edits
 
     def _continuations(self, line: int) -> list[Continuation]:
         """A line's best so far."""

@@ -24,6 +24,8 @@ from jaxformers.layers.sharding import axis_size
 from jaxformers.models.forward import cache_layout
 from jaxformers.models.placement import own_mesh
 
+_USUAL_BIASES = 512
+
 
 def warm_up(engine: Engine, defaults: Options, longest: int, spellings: Spellings | None) -> None:
     """From here on the engine keeps to coarse shapes, and to one program for every usual option."""
@@ -33,7 +35,7 @@ def warm_up(engine: Engine, defaults: Options, longest: int, spellings: Spelling
         do_sample=True,
         presence_penalty=1,
         logprobs=USUAL_ALTERNATIVES,
-        sequence_bias=defaults.sequence_bias or (((0,), 0.0),),
+        sequence_bias=(*defaults.sequence_bias, *(((token,), 0.0) for token in range(_USUAL_BIASES))),
         stop_strings=defaults.stop_strings or (() if spellings is None else (".",)),
     )
     # XLA compiles on other threads while this one traces.
