@@ -1,5 +1,6 @@
 """Adding LoRA to a model, saving and loading it alone, and merging it."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from jaxformers.checkpoints.reading.peft.files import open_adapter
 from jaxformers.checkpoints.reading.peft.settings import check_dropout
 from jaxformers.checkpoints.writing.to_peft import write_peft
 from jaxformers.errors import InputError, check_choice, check_integer, check_number
+from jaxformers.hub.adapters import ADAPTER_CONFIG
 from jaxformers.hub.sources import Source, open_source
 from jaxformers.layers.linear import Linear
 from jaxformers.layers.lora import LoraSpec, has_lora
@@ -89,7 +91,11 @@ def load_lora(model: Model, path: Source) -> Model:
         path: A file from `save_lora`, or a PEFT adapter's folder or Hugging Face name.
     """
     _check_plain(model)
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"Expected an adapter's file, folder or Hugging Face name, not {type(path).__name__}.")
     local = Path(path).expanduser()
+    if local.is_file() and local.name.startswith("adapter_") and local.with_name(ADAPTER_CONFIG).is_file():
+        raise InputError(f"{path} is one file of a PEFT adapter. Give its folder: {local.parent}")
     if local.is_file() or (local.suffix == ".safetensors" and not local.is_dir()):
         return with_lora_file(model, path)
     files = open_source(path)

@@ -17,6 +17,7 @@ from jaxformers.checkpoints.reading.peft.settings import TASK_TYPES
 from jaxformers.cli import main
 from tests import tiny
 from tests.resources import MINILM, needs_pytorch, on_hub, reference
+from tests.training.test_lora import with_random_adapters
 
 pytestmark = [needs_pytorch, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 
@@ -24,7 +25,6 @@ KEY = jax.random.key(0)
 ROWS = tiny.random_rows([9, 9], vocab=tiny.VOCAB - 2)
 ROWS = [[*row, 2] for row in ROWS]  # BART classifies a row at its end token.
 IDS = np.array(ROWS)
-ONE_LAYER = {"num_hidden_layers": 1}
 QV = {"target_modules": ["q_proj", "v_proj"]}
 PATTERNS = {"rank_pattern": {"v_proj": 2, r"layers\.1\..*q_proj": 5}, "alpha_pattern": {"0.self_attn.q_proj": 3}}
 
@@ -49,9 +49,8 @@ def ours(model):
 
 
 def output_of(model):
-    return {None: "last_hidden_state", "question-answering": "end_logits"}.get(model.head_name) or tiny.output_of(
-        model.head_name
-    )
+    others = {None: "last_hidden_state", "question-answering": "end_logits"}
+    return others.get(model.head_name) or tiny.output_of(model.head_name)
 
 
 def theirs(adapted, like):
@@ -229,6 +228,14 @@ def test_parts_that_were_not_asked_for_are_passed_over(checkpoint, tmp_path):
     tiny.assert_close(ours(model), theirs(adapted.get_encoder(), model))
 
 
+@pytest.mark.slow
+def test_a_backbone_alone_has_no_prefix_in_peft(checkpoint, tmp_path):
+    folder = checkpoint("clip_text_model").folder
+    model = with_random_adapters(jf.load(folder, head=None))
+    adapted = in_peft(model, reference("transformers").CLIPTextModel.from_pretrained(folder), tmp_path)
+    tiny.assert_close(ours(model), theirs(adapted, model))
+
+
 def edit(folder, **changes):
     path = folder / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
@@ -265,11 +272,15 @@ def test_a_setting_that_is_not_followed_is_refused_by_name(llama, changes, messa
 def test_mistakes_are_named(llama, checkpoint, tmp_path):
     base, folder = checkpoint("llama").folder, shutil.copytree(llama.folder, tmp_path / "edited")
     model, weights = jf.load(folder), folder / "adapter_model.safetensors"
-    for other in (checkpoint("gpt2"), checkpoint("llama", **ONE_LAYER)):
+    for other in (checkpoint("gpt2"), checkpoint("llama", num_hidden_layers=1)):
         with pytest.raises(jf.CheckpointError, match="does not fit this model. There is no place for"):
             jf.training.load_lora(jf.load(other.folder), folder)
     with pytest.raises(jf.CheckpointError, match="no file adapter_config.json"):
         jf.training.load_lora(jf.load(base), base)
+    with pytest.raises(jf.InputError, match="Give its folder"):
+        jf.training.load_lora(jf.load(base), weights)
+    with pytest.raises(jf.CheckpointError, match="Merge it"):
+        jf.check_parity(folder)
     with pytest.raises(jf.InputError, match="holds a model"):
         jf.training.save_lora(model, shutil.copytree(base, tmp_path / "base"), format="peft", overwrite=True)
     with pytest.raises(jf.InputError, match="overwrite=True"):

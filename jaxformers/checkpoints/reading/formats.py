@@ -9,6 +9,7 @@ from jaxformers.checkpoints.reading.torch_files import read_pickle
 from jaxformers.checkpoints.reading.turbo import read_npz
 from jaxformers.checkpoints.tensors import Tensor, read_safetensors
 from jaxformers.errors import CheckpointError
+from jaxformers.hub.adapters import ADAPTER_CONFIG
 from jaxformers.hub.sources import ModelFiles
 
 _INDEX = ".index.json"
@@ -36,6 +37,8 @@ def weights_file(files: ModelFiles, folder: str = "", named: Any = None) -> str:
             )
         return folder + named
     found = _weights_files(files, folder)
+    if not found and folder + ADAPTER_CONFIG in files:
+        raise CheckpointError(f"{files.name} is an adapter, not a whole model. Merge it with `jaxformers convert`.")
     if not found:
         raise CheckpointError(f"{files.name} has no weights: expected {' or '.join(folder + n for n in _READERS)}.")
     # Many older repositories hold a pickle and a Flax file, and the second needs no PyTorch.

@@ -63,7 +63,9 @@ def _plan(model: Model) -> dict[str, Stored]:
     """With the full names of the modules in the model's PyTorch class."""
     plan = {}
     for path, stored in stored_weights(model).items():
-        plan[path] = stored.renamed(torch_prefix(model, path) + name for name in stored.names)
+        # Without a head no live module has a prefix, although CLIP's files do.
+        prefix = torch_prefix(model, path) if torch_head(model) else ""
+        plan[path] = stored.renamed(prefix + name for name in stored.names)
     if output := output_module(model):
         # peft goes by the name of the live module, where transformers stores its weight under an older one.
         live = {stored: alias for alias, stored in ARCHITECTURES[model.config.model_type].aliases.items()}
