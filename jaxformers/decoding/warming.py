@@ -82,4 +82,4 @@ def _copies(engine: Engine, shapes: list[Shape], readings: list[tuple[int, int]]
         yield written.lower(layer(*batch), integers(*read), integers(*read), layer(*read))
     for size in batches | {(1, slots) for _, slots in batches}:
         keys = layer(*size).keys
-        yield zeros.lower(keys.shape, keys.dtype.name, keys.sharding)
+        yield zeros.lower(keys.shape, keys.dtype)

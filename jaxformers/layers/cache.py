@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Sharding
 from jaxtyping import Array, Float, Int
 
 
@@ -33,9 +32,14 @@ class Cache(NamedTuple):
         return self.layers[0].keys.shape[1]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def zeros(shape: tuple[int, ...], dtype: str, sharding: Sharding | None) -> Array:
-    return jnp.zeros(shape, dtype, device=sharding)
+zeros = jax.jit(jnp.zeros, static_argnums=(0, 1))
+"""Unlike `jnp.zeros` itself, it can be compiled ahead."""
+
+
+def empty_like(layout: jax.ShapeDtypeStruct) -> Array:
+    if layout.sharding is None:
+        return zeros(layout.shape, layout.dtype)
+    return jnp.zeros(layout.shape, layout.dtype, device=layout.sharding)
 
 
 @functools.partial(jax.jit, donate_argnames="layer")

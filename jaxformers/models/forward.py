@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxformers.kernels.compute_type import compute_type
 from jaxformers.layers.block import Hidden
-from jaxformers.layers.cache import LayerCache, zeros
+from jaxformers.layers.cache import LayerCache, empty_like
 from jaxformers.layers.context import Context, Hook, module_name
 from jaxformers.layers.cross_attention import Source
 from jaxformers.layers.pooling import first_tokens, pool, pool_at
@@ -143,7 +143,7 @@ def cache_layout(model: "Model", lines: int, slots: int) -> tuple[LayerCache, ..
 
 
 def empty_cache(model: "Model", lines: int, slots: int) -> tuple[LayerCache, ...]:
-    return jax.tree.map(lambda x: zeros(x.shape, x.dtype.name, x.sharding), cache_layout(model, lines, slots))
+    return jax.tree.map(empty_like, cache_layout(model, lines, slots))
 
 
 def cache_bytes_per_token(model: "Model") -> int:

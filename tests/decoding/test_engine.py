@@ -215,6 +215,20 @@ def test_sources_join_a_running_encoder_decoder(checkpoint):
         assert_same_generations(result(), transformers_generate(t5.torch, source, **exactly(12)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "ways"), [("bart", None), ("llama", (2, 2))])
+def test_warming_up_covers_an_encoder_decoder_and_a_mesh(checkpoint, family, ways):
+    torch_model, folder = checkpoint(family)
+    mesh = ways and jax.make_mesh(ways, ("data", "model"))
+    generator = jf.Generator(folder, mesh=mesh, cache_mb=1)
+    generator.warm_up()
+    with compiled_programs() as compiled:
+        results = generator.generate(ROWS, **exactly(5))
+    for ours, row in zip(results, ROWS, strict=True):
+        assert_same_generations(ours, transformers_generate(torch_model, row, **exactly(5)))
+    assert not [program for program in compiled if "advance" in program["fun_name"] or not mesh], compiled
+
+
 @recorded
 def likeliest(model, row, count):
     logits = torch_outputs(model, [row])["logits"][0, :-1].astype(np.float64)
