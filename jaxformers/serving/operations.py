@@ -52,7 +52,9 @@ def _openapi(routes: Sequence[Get | Post]) -> dict[str, Any]:
     for route in routes:
         operation: dict[str, Any] = {"summary": inspect.getdoc(route.answer), "responses": _RESPONSES}
         if isinstance(route, Post):
-            content = {"application/json": {"schema": bodies[route.path, "validation"]}}
+            body = bodies[route.path, "validation"]
+            # pydantic takes a union's members to exclude each other, but a body for `/` may fit several.
+            content = {"application/json": {"schema": {"anyOf": body["oneOf"]} if "oneOf" in body else body}}
             paths[route.path] = {"post": operation | {"requestBody": {"required": True, "content": content}}}
             continue
         if route.is_open:

@@ -31,7 +31,7 @@ def error_shape(refusal: Refusal) -> Any:
 
 
 class Cutting(Body):
-    neutral = {"raw_scores": (False,), "encoding_format": ("float",)}  # noqa: RUF012
+    neutral = {"raw_scores": (False,)}  # noqa: RUF012
 
     truncate: bool | None = None
     truncation_direction: Literal["right", "Right", "left", "Left"] | None = None
@@ -45,6 +45,8 @@ class Cutting(Body):
 
 
 class EmbedBody(Cutting):
+    neutral = {"encoding_format": ("float",), "parameters": ({},)}  # noqa: RUF012
+
     inputs: Inputs
     model: str | None = None
     normalize: bool | None = None
@@ -155,7 +157,7 @@ def _meant(body: Any) -> str:
         return "[similarity]"
     inputs = fields.get("inputs")
     has_pairs = isinstance(inputs, list) and inputs and isinstance(inputs[0], list) and str in map(type, inputs[0])
-    return "[predict]" if has_pairs or "parameters" in fields else "[embed]"
+    return "[predict]" if has_pairs or fields.get("parameters") else "[embed]"
 
 
 AnyBody = Annotated[
@@ -176,12 +178,16 @@ _ANSWERS: dict[type, Callable[[Any, Work], Any]] = {
 
 def root(body: Any, work: Work) -> Any:
     """Text Embeddings Inference: whichever of /embed, /similarity, /rerank and /predict the body and models fit."""
-    if isinstance(body, EmbedBody):
-        # Bare `inputs` fit both routes, so the model decides.
-        named = work.catalog.runners.get(body.model or "")
-        if isinstance(named, Classifier) or (work.catalog.has(Classifier) and not work.catalog.has(Embedder)):
-            body = parse(_PREDICT_FORM, body.model_dump_json(exclude_unset=True).encode())
+    if isinstance(body, EmbedBody) and _is_for_classifier(body, work.catalog):
+        body = parse(_PREDICT_FORM, body.model_dump_json(exclude_unset=True).encode())
     return _ANSWERS[type(body)](body, work)
+
+
+def _is_for_classifier(body: EmbedBody, catalog: Catalog) -> bool:
+    """Bare `inputs` fit both routes, so the models decide. InferenceClient adds empty `parameters` to classify."""
+    if body.model in catalog.runners:
+        return isinstance(catalog.runners[body.model], Classifier)
+    return catalog.has(Classifier) and (not catalog.has(Embedder) or "parameters" in (body.model_extra or {}))
 
 
 def info(catalog: Catalog, settings: Settings) -> Any:

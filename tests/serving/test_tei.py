@@ -36,8 +36,9 @@ def test_sentence_similarity(hub_client, runners):
 
 
 def test_text_classification(hub_client, runners):
-    answer = hub_client.text_classification(TEXTS[0], top_k=2)
-    assert list(map(dict, answer)) == ranked(runners["classifier"].classify(TEXTS[0]))[:2]
+    expected = ranked(runners["classifier"].classify(TEXTS[0]))
+    assert list(map(dict, hub_client.text_classification(TEXTS[0]))) == expected
+    assert list(map(dict, hub_client.text_classification(TEXTS[0], top_k=2))) == expected[:2]
 
 
 def test_zero_shot_classification(hub_client, http, folders):
