@@ -1,7 +1,7 @@
 """The protocol of Text Embeddings Inference, with the forms that huggingface_hub's `InferenceClient` sends to `/`."""
 
-from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Discriminator, Field, Tag, TypeAdapter
 
@@ -31,7 +31,7 @@ def error_shape(refusal: Refusal) -> Any:
 
 
 class Cutting(Body):
-    neutral = {"raw_scores": (False,)}  # noqa: RUF012
+    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {"raw_scores": (False,)}
 
     truncate: bool | None = None
     truncation_direction: Literal["right", "Right", "left", "Left"] | None = None
