@@ -13,9 +13,10 @@ from jaxformers.runners.inputs import Pair, one_or_many, require_texts
 from jaxformers.runners.results import Mark, Result, highlighted, softmax
 from jaxformers.runners.windowed import Document, WindowedRunner, WindowLogits
 from jaxformers.text.tokenizer import codec_of
+from jaxformers.text.windows import ANSWER_WINDOW, answer_overlap
 
 # In tokens, as in BERT's SQuAD recipe, which most checkpoints were trained by.
-_WINDOW, _OVERLAP, _LONGEST_ANSWER = 384, 128, 30
+_LONGEST_ANSWER = 30
 _SHOWN_CHARACTERS = 400  # On each side of an answer in a notebook.
 
 
@@ -77,14 +78,14 @@ class Answerer(WindowedRunner):
             yield answer
 
     def _with_question(self, pair: Pair) -> Document:
-        window = self._max_length or min(_WINDOW, self._limit)
+        window = self._max_length or min(ANSWER_WINDOW, self._limit)
         taken = len(self._require_tokenizer().encode(pair.first, ""))
         if taken > (most := window * 3 // 4):
             raise InputError(
                 f"The question {pair.first[:40]!r}... takes {taken} tokens, but the limit is {most}. "
                 "Shorten it, and check that it has not changed places with the context."
             )
-        stride = min(_OVERLAP, (window - taken) // 2)
+        stride = answer_overlap(window - taken)
         return self._document(pair.second, question=pair.first, max_length=window, stride=stride)
 
     def _best(self, document: Document, logits: WindowLogits) -> Answer:

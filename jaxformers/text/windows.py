@@ -6,6 +6,9 @@ from typing import NamedTuple
 from jaxformers.errors import InputError, check_integer
 from jaxformers.text.template import Template
 
+# In tokens, as in BERT's SQuAD recipe, which most checkpoints that answer questions were trained by.
+ANSWER_WINDOW, _ANSWER_OVERLAP = 384, 128
+
 
 @dataclass(frozen=True)
 class Window:
@@ -61,3 +64,8 @@ def cover(
         windows.append(Window(template.ids(parts), segments, offsets))
     lead = template.spread([*([False] * len(row) for row in fixed), [True]], False).index(True)
     return Cover(windows, [range(start, min(start + room, len(ids))) for start in starts], lead, spans)
+
+
+def answer_overlap(room: int) -> int:
+    """For windows that have so many tokens left after the question."""
+    return min(_ANSWER_OVERLAP, room // 2)

@@ -15,9 +15,10 @@ from jaxformers.models.embedding import recipe_of
 from jaxformers.models.model import Model
 from jaxformers.text.codec import Codec
 from jaxformers.text.tokenizer import Tokenizer, codec_of
+from jaxformers.text.windows import ANSWER_WINDOW
 from jaxformers.training.columns import Data, read_columns
 from jaxformers.training.losses import IGNORED
-from jaxformers.training.questions import WINDOW, answered_windows
+from jaxformers.training.questions import answered_windows
 
 
 class Masking(NamedTuple):
@@ -64,7 +65,7 @@ def read_examples(model: Model, data: Data, tokenizer: Tokenizer | None, max_len
         texts = [text for column in columns.values() for text in column]
         return Examples(size, _rows(config, texts, None, tokenizer, limit), row_labels=scores)
     if head == "question-answering":
-        return _questions(config, columns, _codec(tokenizer), limit if max_length else min(limit, WINDOW))
+        return _questions(config, columns, _codec(tokenizer), limit if max_length else min(limit, ANSWER_WINDOW))
     if "messages" in columns:
         return _chats(config, columns["messages"], _codec(tokenizer), limit)
 

@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 
 from jaxformers.errors import InputError
 from jaxformers.text.codec import Codec
-from jaxformers.text.windows import Window
+from jaxformers.text.windows import Window, answer_overlap
 
-# In tokens, as in BERT's SQuAD recipe, and as `jf.Answerer` reads a context.
-WINDOW, _OVERLAP = 384, 128
 _NO_ANSWER = (0, 0)  # The class token.
 
 
@@ -25,7 +23,7 @@ def answered_windows(codec: Codec, question: str, context: str, answers: Any, li
     taken = len(codec.encode_rows([question], [""]).ids[0])
     if taken >= limit:
         raise InputError(f"The question takes {taken} tokens, which leaves none of max_length={limit} for its context.")
-    cover = codec.cover(question, context, limit, min(_OVERLAP, (limit - taken) // 2))
+    cover = codec.cover(question, context, limit, answer_overlap(limit - taken))
     start, end = _characters(answers, context)
     tokens = [index for index, (left, right) in enumerate(cover.spans) if left < end and right > start]
     for window, held in zip(cover.windows, cover.ranges, strict=True):

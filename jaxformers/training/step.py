@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
 from jaxformers.batching.running import FlatModel
+from jaxformers.checkpoints.adapters import TASK_HEADS
 from jaxformers.errors import InputError, check_choice, check_integer
 from jaxformers.kernels.checks import is_traced
 from jaxformers.layers.lora import has_lora
@@ -24,7 +25,6 @@ Loss = Callable[[Model, Any, Any], Float[Array, ""]]
 """`loss(model, batch, key)`"""
 
 # These are new, or small and specific to their task, so they are trained along with LoRA.
-_TASK_HEADS = ("sequence-classification", "token-classification", "question-answering")
 
 
 def trainable(model: Model) -> Weights:
@@ -32,7 +32,7 @@ def trainable(model: Model) -> Weights:
     check_model(model)
     weights = named_weights(model)
     if has_lora(model):
-        has_task = model.head_name in _TASK_HEADS
+        has_task = model.head_name in TASK_HEADS
         weights = {k: v for k, v in weights.items() if ".lora_" in k or (has_task and k.startswith("head."))}
     elif is_quantized(model):
         raise InputError(
