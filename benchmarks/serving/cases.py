@@ -56,8 +56,8 @@ def good_cases() -> list[Case]:
         cases.append(Case("embed", request("/v1/embeddings", {"input": texts}), embedder.encode(texts)))
     for index, query in enumerate(sentences[100:106]):
         texts = paragraphs[index * 5 :][:5]
-        scores = reranker.predict([(query, text) for text in texts], activation_fn=torch.nn.Identity())
-        cases.append(Case("rerank", request("/rerank", {"query": query, "texts": texts, "raw_scores": True}), scores))
+        scores = reranker.predict([(query, text) for text in texts])
+        cases.append(Case("rerank", request("/rerank", {"query": query, "texts": texts}), scores))
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT)
     model = transformers.AutoModelForCausalLM.from_pretrained(CHAT, dtype=torch.float32)
@@ -84,7 +84,7 @@ def bad_cases() -> list[Case]:
         ("/v1/chat/completions", chat | {"tools": [{"type": "function"}]}, 400),
         ("/v1/chat/completions", chat | {"logit_bias": {"999999": 1}}, 400),
         ("/v1/completions", {"prompt": [10**8]}, 400),
-        ("/rerank", {"query": 7}, 422),
+        ("/rerank", {"query": 7}, 400),
         ("/nowhere", {}, 404),
     ]
     oversized = [

@@ -114,9 +114,8 @@ class Embedder(Runner):
         skip = unpooled_tokens(self._recipe, prompt, self.tokenizer)
         program = functools.partial(_embed, self._flat, skip=skip)
         prompted = [prompt + item if isinstance(item, str) else item for item in inputs] if prompt else inputs
-        limit = self._max_length or self._recipe.max_length or self._limit
         vectors = np.empty((len(inputs), dimensions or self.dimensions), np.float32)
-        for index, vector in enumerate(self._run_inputs(program, prompted, limit)):
+        for index, vector in enumerate(self._run_inputs(program, prompted)):
             vectors[index] = self._finished(vector, dimensions, normalize)
         return vectors[0] if single else vectors
 

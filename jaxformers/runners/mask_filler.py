@@ -72,6 +72,7 @@ class MaskFiller(Runner):
         return results[0] if single else results
 
     def warm_up(self) -> None:
+        """Compile now what calls with the default `top_k` would stop to compile."""
         super().warm_up()
         config = self._model.config
         known = min(config.vocab_size, self._require_tokenizer().vocab_size)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 
 from tqdm import tqdm
 
+from jaxformers.batching.calls import current_call
+
 _QUIET_SECONDS = 3
 
 
@@ -13,7 +15,7 @@ _QUIET_SECONDS = 3
 def progress(total: int) -> Iterator[Callable[[int], object]]:
     """Gives `advance(count)`. The bar appears only in a terminal or a notebook, once a call has lasted a while."""
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    if total < 2 or not watched:
+    if total < 2 or not watched or current_call() is not None:  # A server shows none.
         yield lambda count: None
         return
     with tqdm(total=total, unit="text", delay=_QUIET_SECONDS, leave=False) as bar:

@@ -32,12 +32,10 @@ class SequenceRunner(Runner):
         self, inputs: Sequence[Any], *, paired: bool, truncation: str = "longest_first"
     ) -> Iterator[np.ndarray]:
         """Each input's logits. A cross-encoder's default prompt goes before the first text of a pair."""
-        recipe, limit = recipe_of(self._model.head), self._limit
-        if recipe is not None:
-            limit = self._max_length or recipe.max_length or limit
-            if paired and (prompt := recipe.default_prompt):
-                inputs = [Pair(prompt + pair.first, pair.second) for pair in inputs]
-        return self._run_inputs(self._program(paired), inputs, limit, truncation=truncation)
+        recipe = recipe_of(self._model.head)
+        if paired and recipe is not None and (prompt := recipe.default_prompt):
+            inputs = [Pair(prompt + pair.first, pair.second) for pair in inputs]
+        return self._run_inputs(self._program(paired), inputs, truncation=truncation)
 
     def _program(self, paired: bool) -> functools.partial:
         recipe = recipe_of(self._model.head)

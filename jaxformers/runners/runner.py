@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxformers.batching.calls import current_call
+from jaxformers.batching.calls import TextTooLong, current_call
 from jaxformers.batching.packing import Packed, usual_batches
 from jaxformers.batching.rows import Rows, make_rows, seems_padded
 from jaxformers.batching.running import FlatModel, prefetch, run_rows
@@ -21,6 +21,7 @@ from jaxformers.checkpoints.reading.loading import dtype_name, open_checkpoint, 
 from jaxformers.errors import InputError, TextsCut, check_integer
 from jaxformers.hub.sources import Source, open_source
 from jaxformers.layers.sharding import axis_size
+from jaxformers.models.embedding import recipe_of
 from jaxformers.models.forward import run
 from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh, with_mesh
@@ -110,7 +111,9 @@ class Runner:
         with own_mesh(self._model):
             for program, is_paired in self._usual_programs():
                 has_types = is_paired and self._model.config.type_vocab_size > 1
-                for packed in usual_batches(limit, min(self._limit, WARM_TOKENS), shards=shards, has_types=has_types):
+                for packed in usual_batches(
+                    limit, min(token_limit(self), WARM_TOKENS), shards=shards, has_types=has_types
+                ):
                     jax.block_until_ready(program(packed))
 
     def _usual_programs(self) -> list[tuple[functools.partial, bool]]:
@@ -141,9 +144,12 @@ class Runner:
 
     @property
     def _limit(self) -> int:
-        """The most tokens in a row: the caller's choice, or else the lower of the model's and the tokenizer's."""
+        """The most tokens in a row: the caller's or recipe's, or else the lower of the model's and the tokenizer's."""
         if self._max_length is not None:
             return self._max_length
+        recipe = None if self._head is None else recipe_of(self._model.head)
+        if recipe is not None and recipe.max_length:
+            return recipe.max_length
         limit = self._model.config.max_length
         return limit if self.tokenizer is None else min(limit, self.tokenizer.max_length or limit)
 
@@ -229,15 +235,14 @@ class Runner:
         self,
         program: functools.partial,
         inputs: Sequence[Any],
-        limit: int,
         *,
-        per_token: bool = False,
         truncation: str = "longest_first",
     ) -> Iterator[np.ndarray]:
-        """Each input's result, in order, cutting texts to `limit` tokens and saying how many were cut.
+        """Each input's result, in order, cutting texts to the limit and saying how many were cut.
 
         The inputs are texts and lists of ids, or else all are `Pair`s.
         """
+        limit = self._limit
 
         def prepare(chunk: list[Any]) -> tuple[Rows, int]:
             if isinstance(chunk[0], Pair):
@@ -253,11 +258,16 @@ class Runner:
         with progress(len(inputs)) as advance:
             for rows, cut in prefetch(prepare, in_chunks(inputs)):
                 if cut and call is not None and not call.cuts_texts:
-                    raise InputError(f"A text is past the model's limit of {limit} tokens.")
+                    raise TextTooLong(f"A text is past the model's limit of {limit} tokens.")
                 truncated += cut
-                yield from self._run_rows(program, rows, per_token=per_token, advance=advance)
+                yield from self._run_rows(program, rows, per_token=False, advance=advance)
         if truncated:
             warnings.warn(TextsCut(truncated, limit), stacklevel=3)
+
+
+def token_limit(runner: Runner) -> int:
+    """Where a runner cuts a text, or the window of one that cuts nothing."""
+    return runner._model.config.max_length if runner._cuts_nothing else runner._limit
 
 
 @functools.partial(jax.jit, static_argnames="names")

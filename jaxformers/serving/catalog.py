@@ -6,7 +6,6 @@ from typing import TypeVar
 from jaxformers.checkpoints.reading.loading import open_checkpoint
 from jaxformers.errors import CheckpointError
 from jaxformers.hub.sources import open_source
-from jaxformers.models.embedding import recipe_of
 from jaxformers.runners.classifier import Classifier
 from jaxformers.runners.embedder import Embedder
 from jaxformers.runners.generator import Generator
@@ -41,17 +40,6 @@ def tokenizer_of(runner: Runner, name: str = "This model") -> Tokenizer:
     if runner.tokenizer is None:
         raise CheckpointError(f"{name} has no tokenizer to serve with. Put its files in the model's folder.")
     return runner.tokenizer
-
-
-def token_limit(runner: Runner) -> int:
-    """Where a runner that was given no `max_length` cuts a text, or a language model's window."""
-    window = runner.model.config.max_length
-    if isinstance(runner, Generator):
-        return window
-    recipe = recipe_of(runner.model.head)
-    if recipe is not None and recipe.max_length:
-        return recipe.max_length
-    return min(window, tokenizer_of(runner).max_length or window)
 
 
 class Catalog:

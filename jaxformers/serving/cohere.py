@@ -6,8 +6,9 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from jaxformers.runners.reranker import Reranker
+from jaxformers.runners.runner import token_limit
 from jaxformers.serving.bodies import Body, Count, Several
-from jaxformers.serving.catalog import token_limit, tokenizer_of
+from jaxformers.serving.catalog import tokenizer_of
 from jaxformers.serving.refusals import Refusal
 from jaxformers.serving.routes import Post, Work
 from jaxformers.text.tokenizer import codec_of

@@ -9,8 +9,9 @@ from pydantic import Field
 
 from jaxformers.batching.calls import Piece
 from jaxformers.runners.generator import Generation, Generator
+from jaxformers.runners.runner import token_limit
 from jaxformers.serving.bodies import Body, Several, as_list
-from jaxformers.serving.catalog import token_limit, tokenizer_of
+from jaxformers.serving.catalog import tokenizer_of
 from jaxformers.serving.choices import ChatChoice, Echo, TextChoice
 from jaxformers.serving.openai import Inputs, error_shape
 from jaxformers.serving.refusals import Refusal

@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from jaxformers.batching.calls import Call, Cancelled
+from jaxformers.batching.calls import Call, Cancelled, TextTooLong
 from jaxformers.errors import CheckpointError, InputError
 from jaxformers.serving.bodies import parse
 from jaxformers.serving.catalog import Catalog
@@ -167,10 +167,10 @@ def _outcome(route: Post, form: TypeAdapter[Any], content: bytes, work: Work) ->
         return Outcome(CLIENT_LEFT, b"")
     except Refusal as refusal:
         return refused(refusal, route.error_shape)
+    except TextTooLong as error:  # Clients of Text Embeddings Inference know it by this status.
+        return refused(Refusal(413, str(error)), route.error_shape)
     except (InputError, CheckpointError) as error:
-        # Clients of Text Embeddings Inference know a text that they would not have cut by its 413.
-        is_uncut = not work.call.cuts_texts and "past the model's limit" in str(error)
-        return refused(Refusal(413 if is_uncut else 400, str(error)), route.error_shape)
+        return refused(Refusal(400, str(error)), route.error_shape)
     except BaseException as error:  # A Rust library's panic is no `Exception`, and the event loop must hear of it.
         # Its message may quote a user's text, so the log gets only its type and place.
         place = "".join(traceback.format_tb(error.__traceback__))

@@ -11,9 +11,9 @@ from jaxformers.runners.classifier import Classification, Classifier
 from jaxformers.runners.embedder import Embedder
 from jaxformers.runners.generator import Generator
 from jaxformers.runners.reranker import Reranker
-from jaxformers.runners.runner import Runner
+from jaxformers.runners.runner import Runner, token_limit
 from jaxformers.serving.bodies import Body, Count, Several, as_list, parse, unsupported
-from jaxformers.serving.catalog import Catalog, token_limit, tokenizer_of
+from jaxformers.serving.catalog import Catalog, tokenizer_of
 from jaxformers.serving.openai import Inputs
 from jaxformers.serving.refusals import Refusal
 from jaxformers.serving.routes import Get, Post, Work
