@@ -68,10 +68,14 @@ class SharedBatches:
         return run(rows) if own.results is None else own.results
 
     def _take_turn(self, leader: _Caller, turn: list[_Caller]) -> None:
-        room = _BATCHES_A_TURN * tokens_per_batch()
+        batch = tokens_per_batch()
         with self._lock:
-            for caller in self._queue:
-                if caller.kind == leader.kind and len(caller.rows.ids) <= room:
+            alike = [caller for caller in self._queue if caller.kind == leader.kind]
+            # What would spill over into a small batch waits for the next turn, which it helps to fill.
+            whole_batches = sum(len(caller.rows.ids) for caller in alike) // batch
+            room = max(min(max(whole_batches, 1), _BATCHES_A_TURN) * batch, len(leader.rows.ids))
+            for caller in alike:
+                if len(caller.rows.ids) <= room:
                     room -= len(caller.rows.ids)
                     caller.is_taken = True
                     turn.append(caller)
