@@ -18,8 +18,10 @@ from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh
 from jaxformers.models.weights import is_quantized
 
-# A call of the loop costs about a millisecond, so a stream or a shared batch takes as many steps as last this long.
+# A call of the loop costs about a millisecond, so a stream takes as many steps at once as last this long.
 _CALL_SECONDS = 0.02
+# Each further caller has work to do between calls, so with up to this many callers a call lasts longer.
+_MOST_CALLERS_COUNTED = 3
 # A lone caller on a CPU gets this many. Between calls, the host drops finished lines and notices Ctrl-C.
 _STEPS_PER_CALL = 16
 # An accelerator would be idle meanwhile, so it gets room for this many at once. Each step reads all that room.
@@ -230,7 +232,8 @@ class Engine:
         room = batch.shape.capacity - max(map(batch.length, batch.requests))
         start = time.perf_counter()
         taken = batch.advance(min(steps, room), few, self.spellings)
-        self._timed_steps = math.ceil(taken * _CALL_SECONDS / (time.perf_counter() - start))
+        seconds = _CALL_SECONDS * min(len(self._jobs), _MOST_CALLERS_COUNTED)
+        self._timed_steps = math.ceil(taken * seconds / (time.perf_counter() - start))
         self._steps_too_large += taken
         for line, request in list(batch.requests.items()):
             is_done = batch.is_done(line)

@@ -8,14 +8,14 @@ from jaxformers.decoding.transcript import Transcript
 
 
 class Teller:
-    def __init__(self, transcript_for: Callable[[int], Transcript]) -> None:
+    def __init__(self, transcript_for: Callable[[int], Transcript], *, by_token: bool) -> None:
         """`transcript_for` makes a new one for the prompt of that number."""
-        self._transcript_for = transcript_for
+        self._transcript_for, self._by_token = transcript_for, by_token
         self._transcripts: dict[int, Transcript] = {}
         self._told: dict[int, int] = {}
 
     def news_of(self, request: Request) -> Iterator[Piece]:
-        """A piece for each token that has not been told. Beams, which come only at their end, get one each."""
+        """What has not been told, for each of its results: token by token, or in one piece."""
         is_done = request.is_done  # Read first: the engine may be adding tokens on another thread.
         job = request.job
         for beam, found in enumerate(request.found):
@@ -24,7 +24,7 @@ class Teller:
                 self._transcripts[number] = self._transcript_for(request.number)
             told, count = self._told.get(number, 0), len(found.token_ids)
             self._told[number] = count
-            size = 1 if job.streams else max(count, 1)
+            size = 1 if self._by_token and job.streams else max(count, 1)
             for start in range(told, count, size):
                 new = slice(start, start + size)
                 text = self._transcripts[number].add(found.token_ids[new], final=is_done and new.stop == count)

@@ -117,7 +117,7 @@ class Generator(Scorer):
         parsed, ids, call = self._settings.options(options), self._prompt_ids(inputs, control_code), current_call()
         on_piece = None if call is None else call.on_piece
         job = self._job(ids, parsed, replace, streams=on_piece is not None)
-        teller = Teller(lambda number: self._transcript(inputs[number], parsed))
+        teller = Teller(lambda number: self._transcript(inputs[number], parsed), by_token=False)
         if call is not None:
             call.tokens_read += sum(map(len, ids))
         with progress(len(job.requests)) as advance, contextlib.closing(self._engine_for(job).follow(job)) as changes:
@@ -157,7 +157,7 @@ class Generator(Scorer):
         job = self._job(self._prompt_ids([prompt], control_code), parsed, replace, streams=True)
 
         def pieces() -> Iterator[str]:
-            teller = Teller(lambda _: transcript)
+            teller = Teller(lambda _: transcript, by_token=True)
             with contextlib.closing(self._engine_for(job).follow(job)) as changes:
                 for request in changes:
                     yield from (piece.text for piece in teller.news_of(request) if piece.text)
