@@ -17,7 +17,7 @@ from benchmarks.serving import servers
 from benchmarks.serving.client import connected, request
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-CLIENTS, SENTENCES, LONE_SENTENCES = 32, 1500, 300
+CLIENTS, SENTENCES, LONE_SENTENCES = 32, 1000, 300
 
 
 def _message(text: str) -> bytes:
