@@ -91,4 +91,6 @@ def measure(corpus: Corpus, dtype: str, rounds: int, *, with_peers: bool) -> Non
         if name in running:
             usual, slow = 1000 * np.percentile([delay for turn in turns[name] for delay in turn.delays], (50, 99))
             cells += [f"{usual:.0f} and {slow:.0f} ms", f"{running[name].start_seconds:.0f} s"]
+        else:
+            cells += ["", ""]
         print(f"| {' | '.join(cells)} |")

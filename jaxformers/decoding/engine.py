@@ -18,7 +18,7 @@ from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh
 from jaxformers.models.weights import is_quantized
 
-# A call of the loop costs about a millisecond, so a stream takes as many steps at once as last this long.
+# A call of the loop costs a millisecond or two, so a stream takes as many steps at once as last this long.
 _CALL_SECONDS = 0.02
 # Each further caller has work to do between calls, so with up to this many callers a call lasts longer.
 _MOST_CALLERS_COUNTED = 3

@@ -27,7 +27,7 @@ class Teller:
             size = 1 if self._by_token and job.streams else max(count, 1)
             for start in range(told, count, size):
                 new = slice(start, start + size)
-                text = self._transcripts[number].add(found.token_ids[new], final=is_done and new.stop == count)
+                text = self._transcripts[number].add(found.token_ids[new], final=is_done and new.stop >= count)
                 yield Piece(number, text, None if found.logprobs is None else found.logprobs[new])
             if is_done and told == count and (held := self._transcripts[number].add([], final=True)):
                 yield Piece(number, held, None if found.logprobs is None else [])
