@@ -2,8 +2,9 @@
 
 import collections
 import dataclasses
+import weakref
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from jaxformers.decoding.edits import Editor
 from jaxformers.decoding.logprobs import TokenLogprob
@@ -25,7 +26,8 @@ class Continuation(NamedTuple):
 class Request:
     """A prompt, or one of its samples. It takes one line of a batch."""
 
-    job: "Job"
+    owner: "weakref.ref[Job]"
+    """Weak, so that a finished job is freed at once, and not by the collector."""
     number: int
     sample: int
     prompt: list[int]
@@ -38,6 +40,10 @@ class Request:
     stop_state: int = 0
     """Of the stop strings' automaton, after what was found."""
     is_done: bool = False
+
+    @property
+    def job(self) -> "Job":
+        return cast(Job, self.owner())
 
     @property
     def text(self) -> list[int]:
@@ -98,7 +104,8 @@ class Job:
                 f"A prompt has {len(prompt)} tokens, but the checkpoint's generation_config ends a text at "
                 f"max_length={options.max_length}. Give max_new_tokens."
             )
-        request = Request(self, number, sample, prompt, source, min(options.limit(len(prompt)), config.max_length))
+        limit = min(options.limit(len(prompt)), config.max_length)
+        request = Request(weakref.ref(self), number, sample, prompt, source, limit)
         if len(prompt) == request.limit:
             nothing = Continuation([], 0.0, "window", None if options.logprobs is None else [])
             request.found, request.is_done = [nothing] * options.results_a_line, True
