@@ -28,22 +28,28 @@ using Int4Scales = ffi::Buffer<ffi::BF16, 3>;
 template <size_t kRank>
 using S32 = ffi::Buffer<ffi::S32, kRank>;
 
-// Fastest first.
+// Those that this CPU has, fastest first. The build defines HAS_... for each that its toolchain could compile.
 std::vector<const Kernels*> supported() {
   std::vector<const Kernels*> sets;
 #if defined(__x86_64__)
   __builtin_cpu_init();
+#ifdef HAS_AVX512_VNNI
   if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
     sets.push_back(&avx512_vnni);
+#endif
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+#ifdef HAS_AVX_VNNI
     unsigned a, b, c, d;
     if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4) sets.push_back(&avx_vnni);
+#endif
+#ifdef HAS_AVX2
     sets.push_back(&avx2);
+#endif
   }
-#elif defined(__APPLE__)
+#elif defined(HAS_ARM_DOTPROD) && defined(__APPLE__)
   sets.push_back(&arm_dotprod);
-#else
+#elif defined(HAS_ARM_DOTPROD)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(&arm_dotprod);
 #endif
   return sets;

@@ -28,7 +28,7 @@ def _load() -> ctypes.CDLL | str:
         return f"they do not load ({error}); install again"
     library.jaxformers_select.restype = ctypes.c_char_p
     if not library.jaxformers_select(b""):
-        return "this CPU has neither AVX2 nor Arm's dot product"
+        return "they were built for no instruction set that this CPU has, such as AVX2 or Arm's dot product"
     try:
         # Until the CPU back end has started, JAX only queues a registration. One that XLA then refused would
         # stop the back end from starting at all.
