@@ -1,14 +1,20 @@
 """The errors that users can mend, and the checks that most of them share."""
 
 import difflib
+import inspect
 import math
 import numbers
+import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
 
 
 class InputError(ValueError):
     """An argument, text or data file cannot be used."""
+
+
+class TextTooLong(InputError):
+    """A text has more tokens than the limit, and may not be cut. Each protocol has its own answer to that."""
 
 
 class CheckpointError(ValueError):
@@ -25,6 +31,14 @@ class TextsCut(UserWarning):
     def __str__(self) -> str:
         texts = "1 text was" if self.count == 1 else f"{self.count} texts were"
         return f"{texts} cut to the model's limit of {self.limit} tokens."
+
+
+def warn_caller(message: str | Warning) -> None:
+    """Python shows a warning once for each line, so the line must be the user's and not ours."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("jaxformers."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -10,7 +10,9 @@ ALLOWED = (
     r"(this CPU or build lacks|needs g\+\+ and a CPU with) (avx512_vnni|avx_vnni|arm_dotprod)",
     r"needs a machine with (a|no) (card|accelerator)",
 )
-ALLOWED_WITHOUT_PYTORCH = (r"(torch|transformers|sentence_transformers|peft|datasets)[\w.]* is not installed",)
+ALLOWED_WITHOUT_PYTORCH = (
+    r"(torch|transformers|sentence_transformers|peft|datasets|pandas|pyarrow)[\w.]* is not installed",
+)
 
 
 def pytest_addoption(parser):

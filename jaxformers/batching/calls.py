@@ -4,8 +4,6 @@ import contextvars
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from jaxformers.errors import InputError
-
 T = TypeVar("T")
 
 _current: contextvars.ContextVar["Call"] = contextvars.ContextVar("call")
@@ -13,10 +11,6 @@ _current: contextvars.ContextVar["Call"] = contextvars.ContextVar("call")
 
 class Cancelled(Exception):
     """Ends a runner's method whose `Call` was cancelled."""
-
-
-class TextTooLong(InputError):
-    """A text would have been cut, which its `Call` does not allow."""
 
 
 class Piece(NamedTuple):

@@ -10,6 +10,7 @@ from jaxformers.errors import InputError
 from jaxformers.kernels.checks import check_range
 from jaxformers.models.config import Config
 from jaxformers.models.inputs import id_limits, too_long
+from jaxformers.text.tokenizer import Tokenizer
 
 
 class Rows(NamedTuple):
@@ -33,15 +34,22 @@ def ranks(lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
-def seems_padded(rows: Sequence[Any], pad_id: int) -> bool:
-    """Whether rows of ids look like a padded batch that has lost its mask. Only a mask could say for sure."""
-    if len(rows) < 2 or not all(isinstance(row, list | tuple | np.ndarray) and len(row) for row in rows):
-        return False
-    if len(set(map(len, rows))) > 1:
-        return False
-    # The longest row of a batch has no padding, so only some rows end in the pad id.
-    ends = [[np.array_equal(row[end], pad_id) for row in rows] for end in (0, -1)]
-    return any(any(padded) and not all(padded) for padded in ends)
+def refuse_padding(rows: Sequence[Any], config: Config, tokenizer: Tokenizer | None, mend: str) -> None:
+    """Refuse rows of ids that look like a padded batch that has lost its mask. Only a mask could say for sure."""
+    if not all(isinstance(row, list | tuple | np.ndarray) and np.shape(row[:1]) == (1,) for row in rows):
+        return
+    if len(set(map(len, rows))) != 1:
+        return
+    stated = config.pad_token_id if tokenizer is None else tokenizer.pad_token_id
+    pad, starts_and_ends = stated or 0, [config.bos_token_id, *config.eos_token_ids]
+    only_pads = stated is not None and stated not in starts_and_ends
+    for last, inner in ((0, 1), (-1, -2)):
+        padded = [row for row in rows if np.array_equal(row[last], pad)]
+        is_repeated = any(len(row) > 1 and np.array_equal(row[inner], pad) for row in padded)
+        # The longest row of a batch has no padding. An id that is also text, like GPT-2's 0, ends a few by chance.
+        are_some = 0 < len(padded) < len(rows) and (only_pads or 4 * len(padded) >= len(rows))
+        if is_repeated or are_some:
+            raise InputError(f"These rows seem padded with the id {pad}, which would be read as text. {mend}")
 
 
 def make_rows(

@@ -21,7 +21,7 @@ from jaxformers.errors import InputError
 
 _DEFAULT_MEGABYTES = "4000"
 # The folder may be one that the user keeps other things in, so nothing but these names is ever removed.
-_OURS = re.compile(r"\.?(programs?|int8|int4|digest)-[0-9a-f]{64}(\.\w+\.partial)?")
+_OURS = re.compile(r"\.?(programs|int8|int4|digest)-[0-9a-f]{64}(\.\w+\.partial)?")
 # JAX rewrites the last two, if it has been given a size limit.
 _UNCHECKED = (".crc", "-atime", ".lockfile")
 
@@ -57,10 +57,10 @@ class Cache:
         return sum(size for _, size, _ in self._entries())
 
     def trim(self) -> None:
-        """Remove the entries that were used longest ago, and those in version 0.1's layout, which nothing reads."""
+        """Remove the entries that were used longest ago."""
         room = self.limit
         for _, size, entry in sorted(self._entries(), reverse=True):
-            if size <= room and not os.path.lexists(entry / "checksum"):
+            if size <= room:
                 room -= size
             else:
                 remove(entry)

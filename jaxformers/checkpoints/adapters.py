@@ -59,7 +59,8 @@ def with_adapters(model: Model, adapters: Mapping[str, Adapter], whole: Mapping[
     model = copy_model(model)
     if model.head_name in TASK_HEADS:
         # A step reuses the memory of what it trains, which must not be the head of the model that was given.
-        model.head = jax.tree.map(jnp.copy, model.head)
+        # It is trained in float32, and Orbax would round it to a narrower type when it restores into such a model.
+        model.head = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.float32), model.head)
     if OUTPUT_TABLE in whole and has_tied_head(model):
         _untie(model)
     modules, weights, usual = layers_of(model, nnx.Module), named_weights(model), task_weights(model)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxformers.errors import InputError
 from jaxformers.models.inputs import takes_decoder_inputs
 from jaxformers.models.model import Model
+from jaxformers.text.checks import checked_texts
 from jaxformers.text.tokenizer import Tokenizer
 
 # For float32, on the largest error. For the others, which round every product, on the relative error.
@@ -52,7 +53,12 @@ class Tally:
         self._scores: dict[str, list[np.ndarray]] = {}
 
     def add(self, actual: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray]) -> None:
-        for name in (name for name in actual if name in expected):
+        if unmatched := [name for name in actual if name not in expected]:
+            raise InputError(
+                f"The reference gives no {unmatched[0]}, so that could not be compared. "
+                "Give the checkpoint that this model was made from."
+            )
+        for name in actual:
             if actual[name].shape != expected[name].shape:
                 raise InputError(
                     f"{name} has shape {actual[name].shape}, but the reference's has {expected[name].shape}. "
@@ -90,7 +96,7 @@ def trial_rows(model: Model, tokenizer: Tokenizer | None, texts: Iterable[str] |
     config = model.config
     rows: Sequence[Any]
     if tokenizer is not None:
-        given = [texts] if isinstance(texts, str) else list(_TEXTS if texts is None else texts)
+        given = checked_texts(_TEXTS if texts is None else texts, "texts")
         batch = tokenizer(given, max_length=config.max_length) if given else {"input_ids": (), "attention_mask": ()}
         rows = [ids[mask == 1] for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)]
     elif texts is None:

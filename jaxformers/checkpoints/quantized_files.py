@@ -1,10 +1,10 @@
-"""Quantized matrices in a safetensors file, laid out so that a CPU computes from the file's own pages."""
+"""Quantized matrices in a safetensors file, laid out so that a CPU can compute from the file's own pages."""
 
 import dataclasses
 import functools
 import json
 import mmap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,13 +44,17 @@ def write_weights(path: Path, weights: Mapping[str, Any]) -> None:
         raise OSError(error.errno, f"Could not write {path.name}: {error.strerror}") from None
 
 
-def read_weights(files: ModelFiles, file: str) -> dict[str, Tensor]:
-    """The parts of each quantized matrix come as one tensor, once they are known to fit together."""
+def read_weights(files: ModelFiles, file: str, *, maps: bool) -> dict[str, Tensor]:
+    """The parts of each quantized matrix come as one tensor, once they are known to fit together.
+
+    `maps` is only for a cache's file, which is never written into. Copying over a mapped file would change the
+    model's answers, or kill the process.
+    """
     named = {tensor.name: tensor for tensor in read_safetensors(files, file)}
     paths = [name.removesuffix(".values") for name in named if name.endswith(".values")]
     if not paths:
         return named
-    mapped = _MappedFile(files.path(file))
+    read = _MappedFile(files.path(file)).read if maps else lambda tensor: tensor.read()
     for path in paths:
         refuse_mismatches(files.name, missing=[name for part in _PARTS if (name := f"{path}.{part}") not in named])
         parts = {part: named.pop(f"{path}.{part}") for part in _PARTS}
@@ -65,7 +69,7 @@ def read_weights(files: ModelFiles, file: str) -> dict[str, Tensor]:
                 if (t.shape, t.dtype) != (expected[part].shape, str(expected[part].dtype))
             ],
         )
-        named[path] = Tensor(path, shape, f"calibrated {kind.dtype}", functools.partial(_matrix, kind, parts, mapped))
+        named[path] = Tensor(path, shape, f"calibrated {kind.dtype}", functools.partial(_matrix, kind, parts, read))
     return named
 
 
@@ -85,6 +89,6 @@ class _MappedFile:
         return np.frombuffer(self._memory, np.uint8, end - start, start).view(tensor.dtype).reshape(tensor.shape)
 
 
-def _matrix(kind: type[QuantizedMatrix], parts: Mapping[str, Tensor], mapped: _MappedFile) -> QuantizedMatrix:
-    arrays: dict[str, Any] = {part: mapped.read(tensor) for part, tensor in parts.items()}
+def _matrix(kind: type[QuantizedMatrix], parts: Mapping[str, Tensor], read: Callable[[Tensor], Any]) -> QuantizedMatrix:
+    arrays: dict[str, Any] = {part: read(tensor) for part, tensor in parts.items()}
     return kind(**arrays)

@@ -10,6 +10,7 @@ import jaxformers as jf
 from jaxformers.cli.file_options import note
 from jaxformers.cli.generation_options import generation_options, given_options
 from jaxformers.cli.model_options import ModelChoice, model_options
+from jaxformers.cli.printing import Streamed, note_cut
 from jaxformers.cli.startup import open_runner
 from jaxformers.errors import InputError
 
@@ -18,13 +19,13 @@ if TYPE_CHECKING:
 
 Message = dict[str, str]
 
-_LONGEST_REPLY = 512
+_ROOM_FOR_A_REPLY = 512
 
 
 @click.command()
 @model_options("HuggingFaceTB/SmolLM2-135M-Instruct", outputs=None)
 @click.option("--system", metavar="TEXT", help="The system prompt (default: the chat template's own, if any).")
-@generation_options(longest=_LONGEST_REPLY, streams_only=True)
+@generation_options("all of a reply", streams_only=True)
 def chat(model: ModelChoice, system: str | None, **flags: Any) -> None:
     """Talk with a model, a line at a time.
 
@@ -34,8 +35,8 @@ def chat(model: ModelChoice, system: str | None, **flags: Any) -> None:
     if (tokenizer := generator.tokenizer) is None:
         raise InputError(f"{model.source} has no tokenizer to chat with. Put its files in the model's folder.")
     window = model.max_length or generator.model.config.max_length
-    options: dict[str, Any] = {"max_new_tokens": max(min(_LONGEST_REPLY, window // 4), 1)} | given_options(flags)
-    room = window - min(options["max_new_tokens"], window // 2)
+    options = given_options(flags)
+    room = window - min(options.get("max_new_tokens", min(_ROOM_FOR_A_REPLY, window // 4)), window // 2)
     opening = [] if system is None else [{"role": "system", "content": system}]
     # What cannot work is refused before the user has typed anything.
     tokenizer.apply_chat_template([*opening, {"role": "user", "content": "Hi"}])
@@ -51,7 +52,7 @@ def chat(model: ModelChoice, system: str | None, **flags: Any) -> None:
         except InputError as error:
             note(f"Note: {error}")
             continue
-        reply = _print_reply(generator.stream([*opening, *history], **options))
+        reply = _print_reply(Streamed(generator.stream([*opening, *history], **options)))
         history.append({"role": "assistant", "content": reply})
 
 
@@ -91,7 +92,7 @@ def _fitting(tokenizer: "Tokenizer", opening: list[Message], history: list[Messa
     return kept
 
 
-def _print_reply(pieces: Iterator[str]) -> str:
+def _print_reply(pieces: Streamed) -> str:
     shown = []
     try:
         for piece in pieces:
@@ -100,4 +101,5 @@ def _print_reply(pieces: Iterator[str]) -> str:
     except KeyboardInterrupt:
         pass
     click.echo()
+    note_cut(pieces.is_cut)
     return "".join(shown)

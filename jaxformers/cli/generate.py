@@ -12,6 +12,7 @@ import jaxformers as jf
 from jaxformers.cli.file_options import file_options, records
 from jaxformers.cli.generation_options import generation_options, given_options
 from jaxformers.cli.model_options import ModelChoice, check_files, each_result, model_options
+from jaxformers.cli.printing import Streamed, note_cut
 from jaxformers.cli.startup import open_runner
 from jaxformers.errors import InputError
 
@@ -26,7 +27,7 @@ _PROMPTS_AT_ONCE = 128
 @click.argument("prompt", required=False)
 @click.option("--file", metavar="FILE", help='Continue each line or record of a file instead ("-": standard input).')
 @model_options(_DEFAULT_MODEL)
-@generation_options(longest=64)
+@generation_options("64, but an encoder-decoder runs to its end")
 @file_options
 def generate(prompt: str | None, file: str | None, model: ModelChoice, output: str | None, **flags: Any) -> None:
     """Continue PROMPT, or with an encoder-decoder answer it, printing the text as it grows.
@@ -55,7 +56,7 @@ def _print_continuations(generator: "Generator", prompt: str, options: dict[str,
 
     texts: list[Iterable[str]]
     if options.get("num_beams", 1) == options.get("num_return_sequences", 1) == 1:
-        texts = [generator.stream(prompt, **options)]
+        texts = [Streamed(generator.stream(prompt, **options))]
     else:
         texts = [[record["text"]] for record in _generation_records(generator, [prompt], options, "-")]
     # CTRL's tokens carry no space before a word.
@@ -67,6 +68,7 @@ def _print_continuations(generator: "Generator", prompt: str, options: dict[str,
         for piece in pieces:
             click.echo(piece, nl=False)
         click.echo()
+        note_cut(isinstance(pieces, Streamed) and pieces.is_cut)
 
 
 def _generation_records(
@@ -82,12 +84,15 @@ def _generation_records(
         results: Iterable[tuple[str, Any]] = zip(prompts, generate_some(prompts), strict=True)
     else:
         results = each_result(generate_some, prompts, source, _PROMPTS_AT_ONCE)
+    cut = 0
     for prompt, result in results:
         for one in result if isinstance(result, list) else [result]:
             record = {"prompt": prompt, **dataclasses.asdict(one)}
             if one.logprobs is None:
                 del record["logprobs"]
+            cut += one.finish_reason == "length"
             yield record
+    note_cut(cut)
 
 
 @click.command()

@@ -58,8 +58,9 @@ _NOT_FOR_A_CHAT: dict[str, tuple[dict[str, Any], str]] = {
 }
 
 
-def generation_options(longest: int, streams_only: bool = False) -> Callable[[Command], Command]:
-    length = {"--max-new-tokens": ({"type": int}, f"The most tokens to add (default: {longest}).")}
+def generation_options(usual_length: str, streams_only: bool = False) -> Callable[[Command], Command]:
+    described = f"The most tokens to add (default: the checkpoint's, or else {usual_length})."
+    length = {"--max-new-tokens": ({"type": int}, described)}
     flags: dict[str, tuple[dict[str, Any], str]] = {**length, **_FLAGS, **({} if streams_only else _NOT_FOR_A_CHAT)}
 
     def decorate(command: Command) -> Command:

@@ -129,9 +129,8 @@ class Batch:
                 logprobs = (request.found[0].logprobs or []) if request.found else []
                 new = Logprobs._make(x[line, beam, start + len(logprobs) : end] for x in results.logprobs)
                 logprobs = logprobs + listed(new, ids[len(logprobs) :], options.logprobs)
-            reason: Any = (
-                "stop" if results.stopped[line, beam] else "length" if end == options.limit(start) else "window"
-            )
+            was_forced = end == request.limit and bool(options.forced_eos_token_id)
+            reason: Any = "stop" if results.stopped[line, beam] and not was_forced else "length"
             found.append(Continuation(ids, float(results.scores[line, beam]), reason, logprobs))
         return found
 

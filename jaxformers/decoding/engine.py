@@ -57,6 +57,8 @@ class Engine:
 
     def add(self, job: Job) -> None:
         for request in job.waiting:
+            if request.is_open_ended:
+                request.limit = self.shapes.longest_alone(request)
             self.shapes.check_fits(request)
         self.spellings = job.spellings or self.spellings
         self._arrivals.append(job)
@@ -136,7 +138,7 @@ class Engine:
         jobs = [job for job in self._jobs if job.runs_alone][:1] or self._jobs
         while running.total() < self.shapes.most_requests and (waiting := [job for job in jobs if job.waiting]):
             job = min(waiting, key=running.__getitem__)
-            # Beams and edited texts could not go on from a prompt, so they never give up their lines.
+            # Beams and edited texts could not go on from a prompt, so room is kept for all that they may need.
             keeps_lines = self.shapes.beams > 1 or job.editor is not None
             shape = self._shape_with(job.waiting[0], ahead=math.inf if keeps_lines else None)
             if running.total() and not self.shapes.fits(shape):
@@ -150,7 +152,7 @@ class Engine:
             ahead = _ACCELERATOR_STEPS if self._has_one_waiter and on_accelerator() else 1
         lengths = {request: self._batch.length(line) for line, request in self._batch.requests.items()}
         lengths |= {request: len(request.text) for request in (*self._joining, *more)}
-        longest = max(min(length + ahead, request.limit) for request, length in lengths.items())
+        longest = max(_reach(request, length, ahead) for request, length in lengths.items())
         return self.shapes.holding(len(lengths), int(longest), max(len(request.source) for request in lengths))
 
     def _fit(self) -> None:
@@ -177,7 +179,8 @@ class Engine:
         else:
             line = min(self._batch.requests, key=self._batch.length)
             request = self._batch.requests[line]
-            self._batch.note_progress(line)
+            if self.shapes.beams == 1:  # Beams start again.
+                self._batch.note_progress(line)
             self._batch.remove(line)
         request.job.waiting.appendleft(request)
 
@@ -268,3 +271,10 @@ class Engine:
                 if (prefix := self._batch.prefix(line, length, slots)) is not None:
                     self._prefixes.keep(prefix)
         self._batch.remove(line)
+
+
+def _reach(request: Request, length: int, ahead: float) -> float:
+    """An open-ended text gets its room as it grows. An edited one does not, since it could never give up its line."""
+    if request.is_open_ended and (request.job.editor is None or ahead < math.inf):
+        ahead = 1
+    return min(length + ahead, request.limit)

@@ -18,7 +18,7 @@ from jaxformers.models.config import Config
 class Continuation(NamedTuple):
     token_ids: list[int]
     score: float
-    finish_reason: Literal["stop", "length", "window"]
+    finish_reason: Literal["stop", "length"]
     logprobs: list[TokenLogprob] | None
 
 
@@ -35,6 +35,8 @@ class Request:
     """For an encoder-decoder, whose prompt is its start token."""
     limit: int
     """The length, with the prompt, at which it ends."""
+    is_open_ended: bool
+    """Whether only the room for it sets that limit, which it is then unlikely to reach."""
     found: list[Continuation] = dataclasses.field(default_factory=list)
     """Its best continuations once it is done. Before that, a stream's text so far."""
     stop_state: int = 0
@@ -60,17 +62,18 @@ class Job:
         prompts: Sequence[list[int]],
         options: Options,
         *,
+        is_chat: Sequence[bool] = (),
         editor: Editor | None = None,
         spellings: Spellings | None = None,
         streams: bool = False,
     ) -> None:
-        """Stop strings need `spellings`."""
+        """`is_chat` says it of each prompt, if any is one. Stop strings need `spellings`."""
         self.options, self.rules, self.editor, self.spellings = options, make_rules(options), editor, spellings
         self.streams = streams and options.num_beams == 1
         """Whether its texts are wanted as they grow. Beams settle on a text only at their end."""
         samples = options.num_return_sequences if options.mode == "sample" else 1
         self.requests = [
-            self._request(config, number, sample, prompt)
+            self._request(config, number, sample, prompt, bool(is_chat and is_chat[number]))
             for number, prompt in enumerate(prompts)
             for sample in range(samples)
         ]
@@ -96,7 +99,7 @@ class Job:
             found[request.number] += request.found
         return list(found.values())
 
-    def _request(self, config: Config, number: int, sample: int, ids: list[int]) -> Request:
+    def _request(self, config: Config, number: int, sample: int, ids: list[int], is_chat: bool) -> Request:
         options, start = self.options, config.decoder_start_token_id
         prompt, source = (ids, []) if start is None else ([start], ids)
         if len(prompt) >= options.max_length:
@@ -104,9 +107,10 @@ class Job:
                 f"A prompt has {len(prompt)} tokens, but the checkpoint's generation_config ends a text at "
                 f"max_length={options.max_length}. Give max_new_tokens."
             )
-        limit = min(options.limit(len(prompt)), config.max_length)
-        request = Request(weakref.ref(self), number, sample, prompt, source, limit)
+        stated = options.limit(len(prompt), is_reply=is_chat or start is not None)
+        limit = min(stated or config.max_length, config.max_length)
+        request = Request(weakref.ref(self), number, sample, prompt, source, limit, is_open_ended=stated is None)
         if len(prompt) == request.limit:
-            nothing = Continuation([], 0.0, "window", None if options.logprobs is None else [])
+            nothing = Continuation([], 0.0, "length", None if options.logprobs is None else [])
             request.found, request.is_done = [nothing] * options.results_a_line, True
         return request

@@ -12,6 +12,8 @@ from jaxformers.models.config import Config
 
 Mode = Literal["greedy", "sample", "beam", "beam-sample"]
 
+# A plain continuation has no natural end, unlike a reply or a translation.
+CONTINUATION_TOKENS = 64
 _MOST_BEAMS = 256
 _MOST_SEQUENCES = 100_000
 _MOST_STOP_BYTES = 1000
@@ -34,7 +36,8 @@ _BEAMS_ONLY = ("length_penalty", "early_stopping")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    max_new_tokens: int = 64
+    max_new_tokens: int | None = None
+    """None where neither the caller nor the checkpoint sets a length."""
     min_new_tokens: int = 0
     do_sample: bool = False
     temperature: float = 1.0
@@ -74,24 +77,30 @@ class Options:
         """Beams share a line of the batch, whereas each sample has its own."""
         return self.num_return_sequences if self.num_beams > 1 else 1
 
-    def limit(self, prompt_length: int) -> int:
-        """The length at which a text ends, if the model's window lasts."""
-        return min(prompt_length + self.max_new_tokens, self.max_length)
+    def limit(self, prompt_length: int, is_reply: bool) -> int | None:
+        """The length at which a text ends, if the model's window lasts. None for a reply that runs to its end."""
+        if self.max_new_tokens is not None:
+            return min(prompt_length + self.max_new_tokens, self.max_length)
+        return None if is_reply else max(prompt_length + max(CONTINUATION_TOKENS, self.min_new_tokens), self.min_length)
 
 
-def parse_options(given: Mapping[str, Any], config: Config, saved: Mapping[str, Any]) -> Options:
+def parse_options(
+    given: Mapping[str, Any], config: Config, saved: Mapping[str, Any], chat_ends: Sequence[int] = ()
+) -> Options:
     """Check what a user asked for, over the checkpoint's `saved` settings.
 
-    None leaves an option at our default, but turns `top_k` and the end token off.
+    None leaves an option at our default, but turns `top_k` and the end token off. `chat_ends` are the
+    tokenizer's end tokens, which count beside the config's.
     """
     defaults = dataclasses.asdict(Options())
     offered = [name for name in defaults if name not in CHECKPOINT_ONLY]
     if unknown := given.keys() - offered:
         name = min(unknown)
-        others = [*offered, "control_code", "replace"]
+        others = [*offered, "continue_final_message", "control_code", "replace"]
         mend = f" Use {_OTHER_NAMES[name]}." if name in _OTHER_NAMES else suggest(name, others)
         raise InputError(f"There is no generation option {name!r}.{mend}")
-    defaults |= {"eos_token_id": config.eos_token_ids, "seed": secrets.randbits(63)}
+    ends = tuple(dict.fromkeys([*config.eos_token_ids, *chat_ends]))
+    defaults |= {"eos_token_id": ends, "seed": secrets.randbits(63)}
     off = {name: value for name, value in (("top_k", 0), ("eos_token_id", ())) if name in given}
     stated = {name: value for name, value in given.items() if value is not None}
     values: dict[str, Any] = {**defaults, **saved, **off, **stated}
@@ -106,10 +115,13 @@ def parse_options(given: Mapping[str, Any], config: Config, saved: Mapping[str, 
 
 
 def _check_numbers(values: dict[str, Any], config: Config, min_is_saved: bool) -> None:
-    for name, least in (("max_new_tokens", 1), ("min_length", 0), ("top_k", 0), ("no_repeat_ngram_size", 0)):
-        check_integer(name, values[name], least, 2**30)
+    for name in ("min_length", "top_k", "no_repeat_ngram_size"):
+        check_integer(name, values[name], 0, 2**30)
+    most = 2**30
+    if values["max_new_tokens"] is not None:
+        most = values["max_new_tokens"] = check_integer("max_new_tokens", values["max_new_tokens"], 1, most)
     check_integer("num_return_sequences", values["num_return_sequences"], 1, _MOST_SEQUENCES)
-    check_integer("min_new_tokens", values["min_new_tokens"], 0, 2**30 if min_is_saved else values["max_new_tokens"])
+    check_integer("min_new_tokens", values["min_new_tokens"], 0, 2**30 if min_is_saved else most)
     check_integer("num_beams", values["num_beams"], 1, min(_MOST_BEAMS, config.vocab_size // 2))
     check_integer("seed", values["seed"], 0, 2**64 - 1)
     if values["logprobs"] is not None:
@@ -134,7 +146,7 @@ def _check_numbers(values: dict[str, Any], config: Config, min_is_saved: bool) -
 
 def _with_ids_checked(values: dict[str, Any], config: Config) -> dict[str, Any]:
     """The options that hold ids or texts, as tuples."""
-    found: dict[str, Any] = {name: int(values[name]) for name in ("max_new_tokens", "num_return_sequences")}
+    found: dict[str, Any] = {"num_return_sequences": int(values["num_return_sequences"])}
     for name in ("eos_token_id", "forced_eos_token_id"):
         found[name] = _ids(name, values[name] if hasattr(values[name], "__len__") else [values[name]], config)
     if values["forced_bos_token_id"] is not None:

@@ -1,5 +1,6 @@
 """The shapes that a batch may take. Each is one compiled program, and each has a cost in cache."""
 
+import bisect
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -66,6 +67,12 @@ class Shapes:
 
     def fits(self, shape: Shape) -> bool:
         return self.bytes_of(shape) <= (self._budget_alone if shape.lines == self._shards else self._budget)
+
+    def longest_alone(self, request: Request) -> int:
+        """The greatest length within its limit that the budget holds, or else the least that adds a token."""
+        lengths = range(len(request.prompt) + 1, request.limit + 1)
+        fitting = bisect.bisect(lengths, False, key=lambda n: not self.fits(self.holding(1, n, len(request.source))))
+        return lengths[max(fitting - 1, 0)]
 
     def check_fits(self, request: Request) -> None:
         shape = self.holding(1, request.limit, len(request.source))

@@ -57,3 +57,19 @@ class Answer(Transcript):
         cleaned, told = clean_spaces(self._whole), self._told
         self._told = len(cleaned) if final or self._stopped else max(len(cleaned) - _CLEANING_REACH, told)
         return cleaned[told : self._told]
+
+
+class WholeAnswer(Transcript):
+    """For a tokenizer whose rules may rewrite any stretch of the text, which is thus settled only at its end."""
+
+    def __init__(self, tokenizer: Tokenizer, unspelt: Collection[int]) -> None:
+        super().__init__(tokenizer, {*unspelt, *codec_of(tokenizer).special_ids}, ())
+        self._ids: list[int] = []
+
+    def add(self, token_ids: Sequence[int], *, final: bool) -> str:
+        self._ids += [token for token in token_ids if token not in self._unspelt]
+        if not final or self._stopped:
+            return ""
+        self._stopped = True
+        text = self._codec.for_targets.pipeline.decode(self._ids)
+        return clean_spaces(text) if self._codec.conventions.cleans_spaces else text

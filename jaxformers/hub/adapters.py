@@ -12,6 +12,8 @@ def named_base(adapter: ModelFiles, prefix: str = "") -> ModelFiles | None:
     name, revision = settings.get("base_model_name_or_path"), settings.get("revision")
     if not name:
         return None
+    if adapter.snapshot is None and str(name).startswith("..") and (adapter.folder / name).is_dir():
+        return open_source((adapter.folder / name).resolve())  # As `save_lora` names a folder.
     try:
         return open_source(name, None if revision is None else str(revision))
     except CheckpointError as error:

@@ -3,6 +3,7 @@
 Its versions raise the errors of three HTTP libraries, which share no base but `Exception`.
 """
 
+import time
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -13,6 +14,8 @@ from jaxformers.errors import CheckpointError
 
 # sentence-transformers puts one of these before a bare name, so that is how its models are known.
 _IMPLIED_OWNERS = ("sentence-transformers", "cross-encoder")
+# Seconds before each new try of a broken connection. They are few, since the machine may have no network.
+_WAITS = (0.25, 1.0)
 _BUSY = (429, 500, 502, 503, 504)
 
 
@@ -48,13 +51,18 @@ def commit_of(name: str, file: str, revision: str | None) -> str | None:
     """The commit that the Hub would serve a file from. Unlike a download, it moves no branch of the cache."""
     url = hub.hf_hub_url(name, file, revision=revision)
     timeout = constants.HF_HUB_ETAG_TIMEOUT
-    try:
-        return hub.get_hf_file_metadata(url, timeout=timeout).commit_hash
-    except errors.HfHubHTTPError as error:
-        if status(error) not in _BUSY:
+    for wait in _WAITS:
+        try:
+            return hub.get_hf_file_metadata(url, timeout=timeout).commit_hash
+        except (errors.OfflineModeIsEnabled, errors.HFValidationError):
             raise
-    # Only a busy Hub is waited for. Retrying a dead connection would hold up every cached model.
-    http_backoff("HEAD", url, headers=build_hf_headers(), timeout=timeout, retry_on_status_codes=_BUSY)
+        except Exception as error:
+            if status(error) in _BUSY:
+                http_backoff("HEAD", url, headers=build_hf_headers(), timeout=timeout, retry_on_status_codes=_BUSY)
+                break
+            if status(error) is not None:
+                raise
+        time.sleep(wait)
     return hub.get_hf_file_metadata(url, timeout=timeout).commit_hash
 
 

@@ -10,7 +10,6 @@ import importlib.util
 import json
 import os
 import re
-import warnings
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote
 
@@ -44,7 +43,6 @@ class Snapshot:
         # Not huggingface-hub's own marks, since a mirror may lack a file that the Hub has.
         self._absent = folder.parents[1] / ".jaxformers-absent" / self._commit
         self._listing_note = self._absent.with_suffix(".json")
-        self._warned: set[str] = set()
 
     def has(self, path: Path) -> bool:
         """Whether the model has a file. Raises if that cannot be told, or if the file cannot be fetched."""
@@ -66,22 +64,31 @@ class Snapshot:
         return exists
 
     def offers(self, path: Path) -> bool:
-        """`has`, for a file that a model can do without. With no Hub, it warns and does without."""
+        """`has`, for a file that a model may be without. It would change the results, so a guess will not do."""
         file, formats = self._file(path), _weight_files()
         cached = [name for name in formats if (path.parent / name).is_file()] if path.name in formats else []
         if cached and formats.index(cached[0]) < formats.index(path.name):
             return False  # The same weights, in a format that would not be chosen.
         if self._is_known_absent(file):
             return False
-        if self._failure and path.name in formats and not cached:
+        if self._failure and cached:
+            return False  # The same weights, in a format that would be preferred.
+        if self._failure and path.name in formats:
             raise client.fetch_error(self.name, f"The weights file of {self.name}", self._failure)
         if self._failure:
-            self._warn(file, client.reason(self._failure))
-            return False
+            raise CheckpointError(
+                f"Only a part of {self.name} is cached, and the Hugging Face Hub cannot be asked for {file} "
+                f"({client.reason(self._failure)}), which could change its results. Load it once with the Hub in "
+                f"reach. To use the cached files as they are, give their folder: {self.folder}"
+            )
         exists = self.has(path)
         if exists and file.endswith(_SMALL) and path.name not in formats:
             self.download(path)  # So that the next load need not ask.
         return exists
+
+    def can_offer(self, path: Path) -> bool:
+        """`offers`, for a file that changes no result, and so is done without if the Hub is out of reach."""
+        return not self._is_known_absent(self._file(path)) and not self._failure and self.offers(path)
 
     def has_folder(self, path: Path) -> bool:
         """Without a listing, a folder is known by the files that a model would have in it."""
@@ -122,8 +129,8 @@ class Snapshot:
         return self._absent / quote(file, safe="", errors="replace")
 
     def _is_known_absent(self, file: str) -> bool:
-        if self._cached_listing:
-            return file not in self._cached_listing
+        if listing := self._kept_listing():
+            return file not in listing
         if os.path.isfile(self._mark(file)):  # noqa: PTH113
             return True
         with contextlib.suppress(ValueError):  # For a name that no file can have.
@@ -161,21 +168,6 @@ class Snapshot:
         except Exception as error:
             return error
         return None if commit == self._commit else CheckpointError(f"it does not serve commit {self._commit}")
-
-    def _warn(self, file: str, reason: str) -> None:
-        if self._cached_listing:
-            problem = f"{self.name} has a file {file} that is not cached"
-        elif (self.folder / "modules.json").is_file() or self._is_known_absent("modules.json"):
-            problem = f"{self.name} may have settings in files that are not cached"
-        else:
-            problem = f"{self.name} may have files that are not cached, such as sentence-transformers' modules.json"
-        if problem not in self._warned:
-            self._warned.add(problem)
-            warnings.warn(
-                f"{problem}, and the Hugging Face Hub cannot be asked ({reason}). It is loaded from the cached files "
-                "alone, which can change its results. Load it once with the Hub in reach.",
-                stacklevel=1,
-            )
 
 
 def open_snapshot(name: str, revision: str | None, subfolder: PurePosixPath) -> Snapshot:

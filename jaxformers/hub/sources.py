@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 Source = str | os.PathLike[str]
 
+MANIFEST = "jaxformers.json"
+
 _LFS_POINTER = b"version https://git-lfs"
 _ROOT = PurePosixPath()
 
@@ -51,11 +53,17 @@ class ModelFiles:
         return sorted({*here, *listed})
 
     def __contains__(self, file: str) -> bool:
-        """Whether the file can be read. One that the model may have, but that cannot be fetched, gives a warning."""
+        """Whether the file can be read. Raises for one that the model may have, but that cannot be fetched."""
         # Path.is_file raises for a name that is too long, which a damaged index can hold.
         if os.path.isfile(self.folder / file):  # noqa: PTH113
             return True
         return self.snapshot is not None and _is_inside(file) and self.snapshot.offers(self.folder / file)
+
+    def can_get(self, file: str) -> bool:
+        """`in`, for a file that changes no result. One that cannot be fetched counts as absent."""
+        if self.snapshot is None or (self.folder / file).is_file():
+            return file in self
+        return self.snapshot.can_offer(self.folder / file)
 
     def require(self, file: str) -> None:
         if not _is_inside(file):
@@ -93,6 +101,12 @@ class ModelFiles:
         if not isinstance(content, kind):
             raise CheckpointError(f"{self.folder / file} should hold a JSON {kind.__name__}.")
         return content
+
+
+def is_saved(files: ModelFiles, prefix: str = "") -> bool:
+    """Whether `jf.save` wrote these files. It writes no config.json, so beside one the Hub need not be in reach."""
+    manifest = prefix + MANIFEST
+    return files.can_get(manifest) if (files.folder / prefix / "config.json").is_file() else manifest in files
 
 
 def open_source(source: Source, revision: str | None = None, subfolder: Source | None = None) -> ModelFiles:

@@ -84,7 +84,7 @@ def probe(
 def logit_lens(model: Model, hidden: Float[ArrayLike, "*rows width"]) -> Float[Array, "*rows vocab"]:
     """The logits that a language model would give if `hidden` were the output of its last block.
 
-    A decoder's last hidden state has been through the final norm already, so it is not such an output.
+    A decoder's last hidden state has been through the final norm already. The lens sees that, and does not repeat it.
 
     >>> model = jf.load("distilbert/distilgpt2")
     >>> _, seen = jf.inspection.probe(model, [[464, 3616]], capture="blocks.5.output")

@@ -6,13 +6,16 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxformers.kernels.activations import ACTIVATIONS
 from jaxformers.kernels.matrices import Matrix
 from jaxformers.kernels.norm import layer_norm
 from jaxformers.layers.context import Context, Hook
 from jaxformers.layers.sharding import Side, by_lines, look_up, product, within_heads
+
+# Room for the epsilon and for 16-bit activations.
+_UNIT_TOLERANCE = 1e-3
 
 
 def placeholder(*shape: int) -> nnx.Param:
@@ -94,6 +97,15 @@ class LayerNorm(nnx.Module):
         """Each head on the device that has it, and in float32 whatever the type of `x`."""
         norm = within_heads(self._norm(context), context.mesh, x.shape[0])
         return norm(x.astype(jnp.float32), *self._weights()).astype(x.dtype)
+
+    def has_produced(self, x: Float[Array, "*rows width"]) -> Bool[Array, ""]:
+        """Whether every vector is one of this norm's results, which have unit size once its weights are undone."""
+        scale, bias = (jnp.broadcast_to(weight, x.shape) for weight in self._weights())
+        plain = (x - bias) / jnp.where(scale == 0, 1, scale)
+        fits = jnp.abs(jnp.square(plain).mean(-1) - 1) < _UNIT_TOLERANCE
+        if not self.rms:
+            fits &= jnp.abs(plain.mean(-1)) < _UNIT_TOLERANCE
+        return (fits | (x == 0).all(-1)).all()  # A model's outputs are zero at padding.
 
     def _norm(self, context: Context) -> Callable[..., Array]:
         implementation = context.implementation

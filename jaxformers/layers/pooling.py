@@ -17,10 +17,12 @@ def pool(
     rows: Int[Array, "batch length"],
     count: Size,
     pooling: str,
-    skip: Int[Array, ""] | int = 0,
+    skip: Int[Array, "*each"] | int = 0,
 ) -> Float[Array, "count width"]:
-    """Pool each of `count` rows, leaving out its first `skip` tokens. A row with no tokens gives zeros."""
+    """Pool each of `count` rows, leaving out its first `skip` tokens, or its own entry's. An empty row gives zeros."""
     hidden, rows = hidden.reshape(-1, hidden.shape[-1]), rows.ravel()
+    if jnp.ndim(skip):
+        skip = jnp.asarray(skip).at[rows].get(mode="clip")
     seen = jnp.cumsum(rows >= 0, dtype=jnp.int32)
     rank = seen - jax.ops.segment_min(seen, rows, count).at[rows].get(mode="clip")
     rows = jnp.where(rank >= skip, rows, -1)  # Segment operations drop negative ids.

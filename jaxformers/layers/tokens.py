@@ -43,8 +43,8 @@ class Tokens(NamedTuple):
     """Lines with an id or position out of range, which must come out as NaN."""
     ancestry: Int[Array, "batch beams capacity"] | None = None
     """In beam search, where a line's tokens are its beams: see `Mask.ancestry`."""
-    unpooled: Int[Array, ""] | int = 0
-    """How many tokens at the start of each row are a prompt that an embedding leaves out."""
+    unpooled: Int[Array, "*each"] | int = 0
+    """How many tokens at the start of each row are a prompt that an embedding leaves out: one count, or each row's."""
     one_row: bool = False
     """Whether it is certain that no line holds several rows."""
 

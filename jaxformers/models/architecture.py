@@ -162,8 +162,6 @@ class Architecture:
     """Whether TurboTransformers' file can hold the backbone."""
     overflows_float16: bool = False
     """Whether its activations pass 65,504."""
-    ignores_generation_config: bool = False
-    """Whether a `Generator` leaves out the checkpoint's settings unless it is asked to follow them."""
     control_codes: tuple[str, ...] = ()
     """Words that the model expects one of at the start of a prompt."""
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Float
@@ -123,11 +124,14 @@ def word_logits(
 ) -> Float[Array, "*rows vocab"]:
     """A language head's logits for chosen hidden states, which spares the rest of them.
 
-    With `finished=False`, `hidden` is a block's output, which still needs whatever follows the last block.
+    With `finished=False`, `hidden` is a block's output, which still needs whatever follows the last block, unless it
+    can be seen to have had that.
     """
     context = Context(model.implementation, model.mesh, hooks=hooks)
     if not finished:
-        hidden = last_stack(model)[1].finish(hidden, context)
+        stack = last_stack(model)[1]
+        if stack.spec.norms_last and stack.norm is not None:
+            hidden = jnp.where(stack.norm.has_produced(hidden), hidden, stack.finish(hidden, context))
     return model.head.score(hidden, model.backbone.words, context.at("head"))
 
 

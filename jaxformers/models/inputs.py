@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxformers.errors import InputError
+from jaxformers.errors import InputError, TextTooLong
 from jaxformers.kernels.checks import as_integers, check_range, is_traced
 from jaxformers.layers.cache import Cache
 from jaxformers.layers.tokens import Tokens
@@ -38,8 +38,8 @@ def id_limits(config: Config) -> dict[str, tuple[int, str]]:
     }
 
 
-def too_long(what: str, length: int, limit: int) -> InputError:
-    return InputError(
+def too_long(what: str, length: int, limit: int) -> TextTooLong:
+    return TextTooLong(
         f"{what} has {length} tokens, but the model's limit is {limit}. Shorten it, or cut it into windows."
     )
 

@@ -1,7 +1,6 @@
 """A checkpoint as PyTorch runs it: read by transformers itself, one unpadded row at a time."""
 
 import contextlib
-import importlib.util
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,11 +9,10 @@ from jaxformers.checkpoints.agreement import OUTPUTS, Row
 from jaxformers.checkpoints.reading.formats import weights_file
 from jaxformers.checkpoints.reading.keys import KEYS
 from jaxformers.checkpoints.reading.loading import model_stage, open_checkpoint
-from jaxformers.checkpoints.reading.saved import MANIFEST
 from jaxformers.checkpoints.reading.torch_files import import_extra
 from jaxformers.checkpoints.writing.to_pytorch import torch_class
 from jaxformers.errors import CheckpointError, InputError
-from jaxformers.hub.sources import ModelFiles
+from jaxformers.hub.sources import ModelFiles, is_saved
 from jaxformers.models.architecture import Architecture
 from jaxformers.models.embedding import RecipeHead
 from jaxformers.models.model import Model
@@ -27,7 +25,7 @@ def by_layer(hidden_states: Sequence[Any], prefix: str = "") -> dict[str, Any]:
 
 
 def check_reference(files: ModelFiles) -> None:
-    if MANIFEST in files or not _has_torch_weights(files):
+    if is_saved(files) or not _has_torch_weights(files):
         raise InputError(
             f"PyTorch cannot read {files.name}. Give the checkpoint that it was made from as reference= "
             "(or --reference)."
@@ -70,14 +68,15 @@ class Reference:
         self._recipe = None
         self._embeds = model.head_name == "embedding"
         if isinstance(model.head, RecipeHead):
-            read_recipe = checkpoint.read_recipe if checkpoint.recipe_head == model.head_name else None
-            if read_recipe is None or importlib.util.find_spec("sentence_transformers") is None:
-                lacking = "sentence-transformers installed" if read_recipe else "a recipe in the reference"
-                output = "embedding" if self._embeds else "score"
-                warnings.warn(f"The {output} is not compared: that needs {lacking}.", stacklevel=3)
-            else:
-                read_recipe()
-                self._recipe = _load_recipe(files, "SentenceTransformer" if self._embeds else "CrossEncoder")
+            output = "embedding" if self._embeds else "score"
+            if checkpoint.read_recipe is None or checkpoint.recipe_head != model.head_name:
+                raise InputError(
+                    f"{files.name} has no sentence-transformers recipe to compare the {output} with. "
+                    "Give a reference that has one, or check the backbone: jf.load(..., head=None)."
+                )
+            import_extra("sentence_transformers", f"Comparing the {output}")
+            checkpoint.read_recipe()
+            self._recipe = _load_recipe(files, "SentenceTransformer" if self._embeds else "CrossEncoder")
 
     def __call__(self, row: Row) -> Row:
         import torch

@@ -1,7 +1,7 @@
 """Measuring what each product's inputs look like, channel by channel."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from jaxformers.models.config import Config
 from jaxformers.models.forward import word_logits
 from jaxformers.models.model import Model
 from jaxformers.quantization.flows import Flow, batches_of, begin, begin_decoder, shell_of, through
+from jaxformers.text.checks import column_values, is_column
 from jaxformers.text.tokenizer import Tokenizer, codec_of
 
 
@@ -40,11 +41,11 @@ def calibration_rows(calibration: Any, tokenizer: Tokenizer | None, config: Conf
         calibration = shipped_texts()
     elif isinstance(calibration, str | Mapping):
         calibration = [calibration]
-    if isinstance(calibration, bytes) or not isinstance(calibration, Iterable):
+    if isinstance(calibration, bytes) or not is_column(calibration):
         raise InputError(f"calibration must be texts or batches of ids, not {type(calibration).__name__}.")
     ids: list[Any] = []
     types: list[Any] = []
-    for item in calibration:
+    for item in column_values(calibration, "calibration"):
         for row, segments in _rows_of(item, tokenizer, config):
             ids.append(row)
             types.append(segments)

@@ -1,7 +1,6 @@
 """`jf.quantize`."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jaxformers.batching.rows import Rows
-from jaxformers.errors import InputError, check_choice
+from jaxformers.errors import InputError, check_choice, warn_caller
 from jaxformers.kernels.cpu.library import why_unavailable
 from jaxformers.kernels.matrices.int8 import Int8Matrix, to_int8
 from jaxformers.kernels.matrices.quantized import by_rows
@@ -137,4 +136,4 @@ def _floored(sizes: np.ndarray, share_of_median: float) -> np.ndarray:
 @functools.cache
 def warn_if_slow() -> None:
     if jax.default_backend() == "cpu" and (reason := why_unavailable()):
-        warnings.warn(f"On a CPU, int8 is slower than float32 without the native kernels: {reason}.", stacklevel=3)
+        warn_caller(f"On a CPU, int8 is slower than float32 without the native kernels: {reason}.")

@@ -3,6 +3,8 @@
 import collections
 import csv
 import itertools
+import json
+import tempfile
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -23,7 +25,7 @@ class _Row(NamedTuple):
 
 def table_records(lines: Iterator[Line], columns: Columns, delimiter: str, tally: Tally) -> Iterator[Record]:
     name = tally.name
-    # The csv module has one limit for the whole process. The real one is kept in `_rows`.
+    # The csv module has one limit for the whole process. The real one is kept in `_quoted_rows`.
     csv.field_size_limit(max(csv.field_size_limit(), streams.MAX_RECORD_CHARACTERS))
     head = list(itertools.islice(lines, _HEAD_LINES))
     samples = {mark: _sample(head, mark) for mark in dict.fromkeys(delimiter + _DELIMITERS)}
@@ -128,8 +130,73 @@ def _numbered_places(name: str, columns: Columns, first: _Row, sample: list[_Row
     return places
 
 
+class _NotACell(Exception):
+    """A quote encloses no cell."""
+
+    def __init__(self, line: int, reason: object) -> None:
+        super().__init__(reason)
+        self.line = line
+
+
 def _rows(lines: Iterator[Line], delimiter: str, spaced: bool, tally: Tally) -> Iterator[_Row]:
-    """Each row as the csv module reads it. A blank line has no cells."""
+    """A blank line has no cells."""
+    try:
+        yield from (
+            _tsv_rows(lines, spaced, tally) if delimiter == "\t" else _quoted_rows(lines, delimiter, spaced, tally)
+        )
+    except _NotACell as error:
+        raise InputError(
+            f"{tally.name}, line {error.line}: a quoted cell is malformed ({error}). "
+            'Close its quotes, and write a quote inside it as "".'
+        ) from None
+
+
+def _tsv_rows(lines: Iterator[Line], spaced: bool, tally: Tally) -> Iterator[_Row]:
+    """Many TSV files quote nothing. Only all of a file can tell, so from its first quote on it is read twice."""
+    width = 0
+    for line in lines:
+        row = _split(line, spaced)
+        if any(cell.startswith('"') for cell in row.cells):
+            break
+        width = width or len(row.cells)
+        yield row
+    else:
+        return
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as spool:
+        spool.writelines(json.dumps(kept) + "\n" for kept in itertools.chain([line], lines))
+
+        def again() -> Iterator[Line]:
+            spool.seek(0)
+            return map(json.loads, spool)
+
+        if _quotes_cells(_quoted_rows(again(), "\t", spaced, tally, width), tally):
+            yield from _quoted_rows(again(), "\t", spaced, tally, width)
+        else:
+            yield from (_split(line, spaced) for line in again())
+
+
+def _split(line: Line, spaced: bool) -> _Row:
+    number, text = line
+    cells = [] if text.isspace() else text.rstrip("\r\n").split("\t")
+    return _Row(number, [cell.lstrip(" ") for cell in cells] if spaced else cells)
+
+
+def _quotes_cells(rows: Iterator[_Row], tally: Tally) -> bool:
+    """Whether a TSV file can be read with quoting. One that has needed quotes and then breaks them is refused."""
+    has_needed_quotes = False
+    try:
+        for row in rows:
+            has_needed_quotes |= any("\t" in cell or "\n" in cell or cell.startswith('"') for cell in row.cells)
+    except _NotACell as error:
+        if has_needed_quotes:
+            raise
+        tally.note(f"{tally.name}, line {error.line}: its quotes enclose no cell, so all the file's quotes are text.")
+        return False
+    return True
+
+
+def _quoted_rows(lines: Iterator[Line], delimiter: str, spaced: bool, tally: Tally, width: int = 0) -> Iterator[_Row]:
+    """Each row as the csv module reads it. `width` is that of the rows before these, if there were any."""
     taken: list[Line] = []  # The lines of the row that is being read.
 
     def take() -> Iterator[str]:
@@ -141,26 +208,15 @@ def _rows(lines: Iterator[Line], delimiter: str, spaced: bool, tally: Tally) -> 
                 raise streams.too_long(tally.name, taken[0][0])
             yield line[1]
 
-    width = 0
     try:
         for cells in csv.reader(take(), delimiter=delimiter, skipinitialspace=spaced, strict=True):
             if delimiter == "\t" and _quotes_join_cells(taken, cells, width or len(cells)):
-                break
+                raise _NotACell(taken[0][0], "its quotes join whole cells")
             yield _Row(taken[0][0], [] if taken[0][1].isspace() else cells)
             width = width or len(cells)
             taken.clear()
-        else:
-            return
     except csv.Error as error:
-        if delimiter != "\t":
-            raise InputError(
-                f"{tally.name}, line {taken[0][0]}: a quoted cell is malformed ({error}). "
-                'Close its quotes, and write a quote inside it as "".'
-            ) from None
-    # Many TSV files quote nothing, and this has turned out to be one.
-    tally.note(f"{tally.name}, line {taken[0][0]}: its quotes enclose no cell, so from here on quotes are text.")
-    for number, text in itertools.chain(taken, lines):
-        yield _Row(number, [] if text.isspace() else text.rstrip("\r\n").split("\t"))
+        raise _NotACell(taken[0][0], error) from None
 
 
 def _quotes_join_cells(lines: list[Line], cells: list[str], width: int) -> bool:

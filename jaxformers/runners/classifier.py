@@ -69,6 +69,10 @@ class Classifier(SequenceRunner):
             return results[0] if single else results
         if multi_label or hypothesis_template != _HYPOTHESIS:
             raise InputError("hypothesis_template and multi_label apply only with candidate_labels.")
+        results = self._classify(inputs, pairs, self._model.config.problem_type)
+        return results[0] if single else results
+
+    def _classify(self, inputs: list[Any], pairs: Any, problem: str | None) -> list[Classification]:
         if pairs is not None:
             seconds, _ = one_or_many(pairs)
             if len(seconds) != len(inputs):
@@ -76,9 +80,7 @@ class Classifier(SequenceRunner):
             require_texts("Each half of a pair", inputs)
             require_texts("Each half of a pair", seconds)
             inputs = list(map(Pair, inputs, seconds))
-        logits = self._logits(inputs, paired=pairs is not None)
-        results = list(map(self._classification, logits))
-        return results[0] if single else results
+        return [self._classification(row, problem) for row in self._logits(inputs, paired=pairs is not None)]
 
     def _zero_shot(self, texts: list[Any], candidates: Candidates) -> list[Classification]:
         require_texts("With candidate_labels, each input", texts)
@@ -93,8 +95,8 @@ class Classifier(SequenceRunner):
             results.append(Classification(best, scores[best], scores))
         return results
 
-    def _classification(self, logits: Float[np.ndarray, " labels"]) -> Classification:
-        labels, problem = self._model.config.labels, self._model.config.problem_type
+    def _classification(self, logits: Float[np.ndarray, " labels"], problem: str | None) -> Classification:
+        labels = self._model.config.labels
         if problem == "regression":
             scores = logits.tolist()
         else:
@@ -102,3 +104,10 @@ class Classifier(SequenceRunner):
             scores = (sigmoid if independent else softmax)(logits).tolist()
         best = int(logits.argmax())
         return Classification(labels[best], scores[best], dict(zip(labels, scores, strict=True)))
+
+
+def raw_scores(
+    classifier: Classifier, texts: Iterable[str], pairs: Iterable[str] | None = None
+) -> list[Classification]:
+    """Like `classify`, with the logits as scores."""
+    return classifier._classify(list(texts), pairs, "regression")

@@ -1,9 +1,8 @@
 """CTRL's control codes: the first token of a prompt, which names the kind of text to write."""
 
-import warnings
 from collections.abc import Sequence
 
-from jaxformers.errors import InputError, suggest
+from jaxformers.errors import InputError, suggest, warn_caller
 from jaxformers.models.config import Config
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.text.tokenizer import Tokenizer, codec_of
@@ -24,8 +23,7 @@ def code_id(code: str, codes: dict[str, int]) -> int:
 def warn_without_code(prompts: Sequence[Sequence[int]], codes: dict[str, int]) -> None:
     ids = set(codes.values())
     if ids and any(prompt[0] not in ids for prompt in prompts):
-        warnings.warn(
+        warn_caller(
             "CTRL writes poorly unless a prompt starts with a control code. Start with one of these "
-            f"(case matters), or pass it as control_code: {', '.join(codes)}.",
-            stacklevel=4,
+            f"(case matters), or pass it as control_code: {', '.join(codes)}."
         )

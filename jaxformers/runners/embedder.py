@@ -17,10 +17,10 @@ from jaxformers.hub.sources import Source
 from jaxformers.models.embedding import EmbeddingHead, Normalize, Recipe, recipe_of
 from jaxformers.models.forward import run
 from jaxformers.models.model import Model
+from jaxformers.models.prompts import unpooled_tokens
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import copy_model
 from jaxformers.runners.inputs import Batch, Input
-from jaxformers.runners.prompts import unpooled_tokens
 from jaxformers.runners.runner import Runner
 from jaxformers.runners.similarity import similarities
 from jaxformers.text.tokenizer import Tokenizer
@@ -111,9 +111,14 @@ class Embedder(Runner):
         if dimensions is not None:
             dimensions = check_integer("dimensions", dimensions, 1, self._model.head.width)
         prompt = _choose_prompt(self._recipe, prompt, prompt_name)
+        if prompt and not all(isinstance(item, str) for item in inputs):
+            raise InputError(
+                f"The prompt {prompt!r:.60} cannot be put before token ids. "
+                'Give the texts, or prompt="" if the ids hold it already.'
+            )
         skip = unpooled_tokens(self._recipe, prompt, self.tokenizer)
         program = functools.partial(_embed, self._flat, skip=skip)
-        prompted = [prompt + item if isinstance(item, str) else item for item in inputs] if prompt else inputs
+        prompted = [prompt + text for text in inputs] if prompt else inputs
         vectors = np.empty((len(inputs), dimensions or self.dimensions), np.float32)
         for index, vector in enumerate(self._run_inputs(program, prompted)):
             vectors[index] = self._finished(vector, dimensions, normalize)

@@ -1,7 +1,6 @@
 """Hidden states of ragged rows, pooled or whole."""
 
 import functools
-import warnings
 from collections.abc import Sequence
 
 import jax
@@ -11,7 +10,7 @@ from jaxtyping import Array, Float
 from jaxformers.batching.packing import Packed
 from jaxformers.batching.rows import make_rows
 from jaxformers.batching.running import FlatModel
-from jaxformers.errors import InputError, TextsCut, check_choice
+from jaxformers.errors import InputError, TextsCut, check_choice, warn_caller
 from jaxformers.models.forward import run
 from jaxformers.models.model import Model, encoder_of
 from jaxformers.runners.inputs import Batch, Input, types_of
@@ -62,7 +61,7 @@ class Encoder(Runner):
             self._refuse_far_too_long(inputs)
         ids, cut = self._to_ids(inputs, self._max_length)
         if cut:
-            warnings.warn(TextsCut(cut, self._limit), stacklevel=2)
+            warn_caller(TextsCut(cut, self._limit))
         types, positions = (
             [given] if single and given is not None else given for given in (token_type_ids, position_ids)
         )

@@ -10,6 +10,7 @@ import numpy as np
 from jaxformers.batching.running import chunks
 from jaxformers.errors import InputError
 from jaxformers.kernels.device import on_accelerator
+from jaxformers.text.checks import column_values, is_column
 
 Input = str | Sequence[int]
 """A text, or its token ids."""
@@ -56,9 +57,10 @@ def one_or_many(inputs: Any) -> tuple[list[Any], bool]:
     """`inputs` as a list, and whether it was a single text or a single list of ids."""
     if isinstance(inputs, str):
         return [inputs], True
-    if isinstance(inputs, bytes | Mapping | set) or not isinstance(inputs, Iterable):
-        raise InputError(f"Expected a text or a list of texts, not {type(inputs).__name__}.")
-    items = list(inputs.tolist() if hasattr(inputs, "tolist") else inputs)
+    if isinstance(inputs, bytes | Mapping | set) or not is_column(inputs):
+        mend = ' Pick a column, as in table["text"].' if isinstance(inputs, Mapping) else ""
+        raise InputError(f"Expected a text or a list of texts, not {type(inputs).__name__}.{mend}")
+    items = column_values(inputs, "The input")
     if items and all(isinstance(item, numbers.Integral) for item in items):
         return [items], True
     return items, False
@@ -71,7 +73,8 @@ def texts_or_rows(given: Any) -> tuple[list[Any], bool]:
     inputs, single = one_or_many(given)
     for index, item in enumerate(inputs):
         if isinstance(item, bytes | Mapping) or not hasattr(item, "__len__"):
-            raise InputError(f"Expected a text or a list of token ids, not {item!r:.60} at index {index}.")
+            mend = ' Pick a column, as in [row["text"] for row in rows].' if isinstance(item, Mapping) else ""
+            raise InputError(f"Expected a text or a list of token ids, not {item!r:.60} at index {index}.{mend}")
     return inputs, single
 
 

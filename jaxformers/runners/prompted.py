@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxformers.batching.rows import make_rows
-from jaxformers.errors import InputError
+from jaxformers.errors import InputError, check_choice
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.runners.control_codes import code_id, control_codes, warn_without_code
 from jaxformers.runners.inputs import Batch, Input, types_of
 from jaxformers.runners.runner import Runner
-from jaxformers.text.chat import Messages, is_conversation
+from jaxformers.text.chat import Messages, ends_in_reply, is_conversation
 from jaxformers.text.tokenizer import codec_of
 
 Prompt = Input | Messages
@@ -24,17 +24,29 @@ class PromptedRunner(Runner):
         given = list(given) if isinstance(given, Iterator) else given
         return ([given], True) if is_conversation(given) else self._inputs(given)
 
-    def _without_messages(self, inputs: Sequence[Any], add_generation_prompt: bool) -> list[Input]:
+    def _without_messages(
+        self, inputs: Sequence[Any], add_generation_prompt: bool, continue_final_message: bool | None = False
+    ) -> list[Input]:
         def ids_of(messages: Messages) -> list[int]:
             self._refuse_far_too_long([message.get("content") for message in messages if isinstance(message, Mapping)])
-            return codec_of(self._require_tokenizer()).encode_chat(messages, add_generation_prompt)
+            continues = self._continues(messages, continue_final_message)
+            return codec_of(self._require_tokenizer()).chats.encode(messages, add_generation_prompt, continues).ids
 
         return [ids_of(item) if is_conversation(item) else item for item in inputs]
 
-    def _prompt_ids(self, inputs: Sequence[Prompt], control_code: str | None) -> list[list[int]]:
+    def _continues(self, messages: Messages, continue_final_message: bool | None) -> bool:
+        """Whether what comes next is more of the last message, rather than a new one."""
+        if continue_final_message is None:
+            return self._model.decoder is None and ends_in_reply(messages)
+        return continue_final_message
+
+    def _prompt_ids(
+        self, inputs: Sequence[Prompt], control_code: str | None = None, continue_final_message: bool | None = None
+    ) -> list[list[int]]:
+        check_choice("continue_final_message", continue_final_message, (None, True, False))
         config = self._model.config
         self._refuse_far_too_long(inputs)
-        rows, _ = self._to_ids(self._without_messages(inputs, add_generation_prompt=True))
+        rows, _ = self._to_ids(self._without_messages(inputs, True, continue_final_message))
         if control_code is not None:
             code = code_id(control_code, self._control_codes("control_code"))
             rows = [[code, *row] for row in rows]

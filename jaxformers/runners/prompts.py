@@ -1,4 +1,4 @@
-"""A sentence-transformers checkpoint's prompts, and the runner of a classifier that may be a cross-encoder."""
+"""The runner of a classifier that may be a cross-encoder, with a prompt."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -10,19 +10,12 @@ from jaxtyping import Array
 
 from jaxformers.batching.packing import Packed
 from jaxformers.batching.running import FlatModel
-from jaxformers.models.embedding import Recipe, recipe_of
+from jaxformers.errors import InputError
+from jaxformers.models.embedding import recipe_of
 from jaxformers.models.forward import run
+from jaxformers.models.prompts import unpooled_tokens
 from jaxformers.runners.inputs import Pair
 from jaxformers.runners.runner import Runner, head_outputs
-from jaxformers.text.tokenizer import Tokenizer, codec_of
-
-
-def unpooled_tokens(recipe: Recipe, prompt: str, tokenizer: Tokenizer | None) -> np.int32:
-    """How many of a prompted row's first tokens the pooling leaves out."""
-    if not prompt or recipe.include_prompt or tokenizer is None:
-        return np.int32(0)
-    ids = tokenizer.encode(prompt)
-    return np.int32(len(ids) - (ids[-1] in codec_of(tokenizer).special_ids))
 
 
 class SequenceRunner(Runner):
@@ -33,8 +26,11 @@ class SequenceRunner(Runner):
     ) -> Iterator[np.ndarray]:
         """Each input's logits. A cross-encoder's default prompt goes before the first text of a pair."""
         recipe = recipe_of(self._model.head)
-        if paired and recipe is not None and (prompt := recipe.default_prompt):
+        prompt = "" if recipe is None else recipe.default_prompt
+        if prompt and paired:
             inputs = [Pair(prompt + pair.first, pair.second) for pair in inputs]
+        elif prompt and not all(isinstance(item, str) for item in inputs):
+            raise InputError(f"The checkpoint's prompt {prompt!r:.60} cannot be put before token ids. Give the texts.")
         return self._run_inputs(self._program(paired), inputs, truncation=truncation)
 
     def _program(self, paired: bool) -> functools.partial:

@@ -12,7 +12,9 @@ from jaxformers.runners.inputs import Pair, one_or_many, require_texts
 from jaxformers.runners.prompts import SequenceRunner
 from jaxformers.runners.results import Result, sigmoid
 
-_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+Activation = Callable[[np.ndarray], np.ndarray]
+
+_ACTIVATIONS: dict[str, Activation] = {
     "Identity": np.asarray,
     "Sigmoid": sigmoid,
     "Tanh": np.tanh,
@@ -44,6 +46,9 @@ class Reranker(SequenceRunner):
         >>> reranker.rerank("Where is Oslo?", ["Cats sleep a lot.", "Oslo is in Norway."])[0].index
         1
         """
+        return self._rank(query, documents, top_k, self._activation)
+
+    def _rank(self, query: str, documents: Iterable[str], top_k: int | None, activation: Activation) -> list[Ranked]:
         if top_k is not None:
             top_k = check_integer("top_k", top_k, 1)
         texts, _ = one_or_many(documents)
@@ -51,7 +56,7 @@ class Reranker(SequenceRunner):
         require_texts("Each document", texts)
         pairs = [Pair(query, document) for document in texts]
         logits = np.array(list(self._logits(pairs, paired=True)), np.float64).reshape(-1)
-        scores = self._activation(logits).tolist()
+        scores = activation(logits).tolist()
         # Logits set the order, since a sigmoid can round the best documents to one score.
         return [Ranked(index, scores[index]) for index in np.argsort(-logits, kind="stable")[:top_k].tolist()]
 
@@ -68,7 +73,14 @@ class Reranker(SequenceRunner):
         self._activation = _read_activation(model, name)
 
 
-def _read_activation(model: Model, name: str) -> Callable[[np.ndarray], np.ndarray]:
+def rerank_for_protocol(
+    reranker: Reranker, query: str, documents: Iterable[str], *, top_k: int | None = None, raw: bool = False
+) -> list[Ranked]:
+    """Scores from 0 to 1, or else `raw` logits, whichever activation the checkpoint names."""
+    return reranker._rank(query, documents, top_k, np.asarray if raw else sigmoid)
+
+
+def _read_activation(model: Model, name: str) -> Activation:
     config = model.config.to_dict()
     newer = config.get("sentence_transformers")
     path = newer.get("activation_fn") if isinstance(newer, dict) else None

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -12,13 +11,13 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxformers.batching.calls import TextTooLong, current_call
+from jaxformers.batching.calls import current_call
 from jaxformers.batching.packing import Packed, usual_batches
-from jaxformers.batching.rows import Rows, make_rows, seems_padded
+from jaxformers.batching.rows import Rows, make_rows, refuse_padding
 from jaxformers.batching.running import FlatModel, prefetch, run_rows
 from jaxformers.batching.sharing import SharedBatches
 from jaxformers.checkpoints.reading.loading import dtype_name, open_checkpoint, read_model, with_dtype
-from jaxformers.errors import InputError, TextsCut, check_integer
+from jaxformers.errors import CheckpointError, InputError, TextsCut, TextTooLong, check_integer, warn_caller
 from jaxformers.hub.sources import Source, open_source
 from jaxformers.layers.sharding import axis_size
 from jaxformers.models.embedding import recipe_of
@@ -41,6 +40,10 @@ _RUNNERS = {
     "question-answering": "jf.Answerer",
 }
 
+_WITH_A_MASK = (
+    'Pass the tokenizer\'s whole result, not only its "input_ids". If every id is real, say so with an '
+    '"attention_mask" of ones in such a dict.'
+)
 # Far above the average of any vocabulary.
 _CHARACTERS_A_TOKEN = 64
 WARM_TOKENS = 2048
@@ -66,17 +69,20 @@ class Runner:
     ) -> None:
         if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
             tokenizer = load_tokenizer(tokenizer)
-        self._given_tokenizer, self._source, self._revision = tokenizer, None, revision
+        self._tokenizer = tokenizer
+        self._tokenizer_problem: str | None = None
         if isinstance(source_or_model, Model):
             if revision is not None:
                 raise InputError(f"revision={revision!r} is for Hub names, but this model is loaded already.")
             model, name, checkpoint = source_or_model, "This model", None
         else:
-            self._source, name = source_or_model, str(source_or_model)
+            name = str(source_or_model)
             dtype, checkpoint = dtype_name(dtype), open_checkpoint(open_source(source_or_model, revision))
             bare = None if checkpoint.config.decoder_start_token_id is None else "encoder"
             # Calibration comes further down, with the runner's tokenizer.
             model = read_model(checkpoint, bare if self._head is None else "auto", dtype, mesh=mesh)
+            if tokenizer is None:
+                self._read_tokenizer(source_or_model, revision)
         model = self._adapted(model)
         self._check_head(model, name)
         if max_length is not None:
@@ -97,13 +103,20 @@ class Runner:
         """The model that runs, in the runner's dtype and on its mesh."""
         return self._whole_model
 
-    @functools.cached_property
+    @property
     def tokenizer(self) -> Tokenizer | None:
         """The tokenizer that was given, or else the one beside the weights or an adapter's base, if any."""
-        if self._given_tokenizer is not None or self._source is None:
-            return self._given_tokenizer
-        files = tokenizer_files(self._source, self._revision)
-        return tokenizer_from(files) if has_tokenizer(files) else None
+        if self._tokenizer_problem is not None:
+            raise CheckpointError(self._tokenizer_problem)
+        return self._tokenizer
+
+    def _read_tokenizer(self, source: Source, revision: str | None) -> None:
+        """Now, since the files may change later. One that cannot be read is no obstacle to a caller with ids."""
+        try:
+            files = tokenizer_files(source, revision)
+            self._tokenizer = tokenizer_from(files) if has_tokenizer(files) else None
+        except CheckpointError as error:
+            self._tokenizer_problem = str(error)
 
     def warm_up(self) -> None:
         """Compile now what calls with the default options would stop to compile, for up to 2,048 tokens a row."""
@@ -161,20 +174,9 @@ class Runner:
     def _inputs(self, given: Any) -> tuple[list[Any], bool]:
         """Texts and rows of real ids, and whether only one was given."""
         inputs, single = texts_or_rows(given)
-        has_mask = isinstance(given, Mapping) and "attention_mask" in given
-        if not has_mask and len(inputs) > 1 and not isinstance(inputs[0], str) and seems_padded(inputs, self._pad_id):
-            warnings.warn(
-                "These ids seem padded, and without a mask the padding counts as text. "
-                'Pass the tokenizer\'s whole result, not only its "input_ids".',
-                stacklevel=3,
-            )
+        if not (isinstance(given, Mapping) and given.get("attention_mask") is not None):
+            refuse_padding(inputs, self._model.config, self._tokenizer, _WITH_A_MASK)
         return inputs, single
-
-    @property
-    def _pad_id(self) -> int:
-        """What a short row would have been filled with."""
-        stated = self._model.config.pad_token_id if self.tokenizer is None else self.tokenizer.pad_token_id
-        return stated or 0
 
     def _refuse_far_too_long(self, inputs: Sequence[Any]) -> None:
         """For methods that cut nothing: spare the time of tokenizing megabytes that cannot fit."""
@@ -187,7 +189,7 @@ class Runner:
                 and len(text) > 4 * sample
                 and len(self._require_tokenizer().encode(text[:sample])) > 2 * limit
             ):
-                raise InputError(
+                raise TextTooLong(
                     f"Text {index} has {len(text):,} characters, far past the model's limit of {limit} tokens. "
                     "Shorten it, or cut it into windows."
                 )
@@ -258,11 +260,14 @@ class Runner:
         with progress(len(inputs)) as advance:
             for rows, cut in prefetch(prepare, in_chunks(inputs)):
                 if cut and call is not None and not call.cuts_texts:
-                    raise TextTooLong(f"A text is past the model's limit of {limit} tokens.")
+                    raise TextTooLong(
+                        f"A text is past the model's limit of {limit} tokens. "
+                        "Shorten it, or start the server with --truncate."
+                    )
                 truncated += cut
                 yield from self._run_rows(program, rows, per_token=False, advance=advance)
         if truncated:
-            warnings.warn(TextsCut(truncated, limit), stacklevel=3)
+            warn_caller(TextsCut(truncated, limit))
 
 
 def token_limit(runner: Runner) -> int:

@@ -117,7 +117,7 @@ class Scorer(PromptedRunner):
         self._refuse_far_too_long(targets)
         if len(targets) != len(inputs):
             raise InputError(f"There are {len(inputs)} texts but {len(targets)} targets. Give one for each text.")
-        prompts = self._prompt_ids(inputs, None)
+        prompts = self._prompt_ids(inputs)
         if self._model.decoder is not None:
             return self._answer_scores(prompts, targets, alternatives)
         ends = map(self._target_ids, inputs, targets, prompts)

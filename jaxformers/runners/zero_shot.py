@@ -1,6 +1,5 @@
 """Classifying by labels that a model was never trained on: each is put to an entailment model as a hypothesis."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -8,12 +7,14 @@ from jaxtyping import Float
 
 from jaxformers.errors import InputError, check_choice
 from jaxformers.runners.results import sigmoid, softmax
+from jaxformers.text.checks import column_values, is_column
 
 
 class Candidates:
     def __init__(self, labels: Any, template: Any, multi_label: bool, model_labels: tuple[str, ...]) -> None:
         check_choice("multi_label", multi_label, (True, False))
-        self.labels = list(labels) if isinstance(labels, Iterable) and not isinstance(labels, str) else []
+        is_several = is_column(labels) and not isinstance(labels, str)
+        self.labels = column_values(labels, "candidate_labels") if is_several else []
         if not self.labels or not all(isinstance(label, str) and label.strip() for label in self.labels):
             raise InputError(f'candidate_labels is {labels!r:.60}. Give a list of texts, such as ["sport", "art"].')
         if repeated := [label for label in self.labels if self.labels.count(label) > 1]:

@@ -15,6 +15,9 @@ COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 class Backend:
     """Text to bare ids. It never changes once built, so threads can share it."""
 
+    rewrites_text = False
+    """Whether decoding applies rules to the joined text, so that a token has no spelling of its own."""
+
     def __init__(self, spec: Spec, splits_special: bool = False) -> None:
         bare = spec | {"truncation": None, "padding": None, "post_processor": None}
         built: Any = tokenizers.Tokenizer.from_str(json.dumps(bare))

@@ -1,24 +1,21 @@
-"""A checkpoint's chat template, rendered in jinja2's sandbox with the helpers that transformers gives it."""
+"""A checkpoint's chat template: from messages to text."""
 
-import datetime
-import functools
+import dataclasses
 import itertools
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxformers.errors import CheckpointError, InputError
-
-if TYPE_CHECKING:
-    import jinja2
 
 Messages = Sequence[Mapping[str, Any]]
 """A conversation, such as `[{"role": "user", "content": "Hi"}]`."""
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # Unicode keeps this character for a program's own use, so no text should hold it.
-_MARK, _MARK_VARIABLE = "\ufdd0", "_generation_mark"
+_MARK = "\ufdd0"
 
 
 class Replies(NamedTuple):
@@ -32,27 +29,42 @@ def is_conversation(value: Any) -> bool:
     return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], Mapping)
 
 
+def ends_in_reply(messages: Messages) -> bool:
+    """Whether the last message is a text that the assistant has begun."""
+    last = messages[-1]
+    return isinstance(last, Mapping) and last.get("role") == "assistant" and not last.get("tool_calls")
+
+
 @dataclass(frozen=True)
 class ChatTemplate:
-    source: Any
+    """Its methods take messages from `checked_messages`."""
+
+    stored: Any
     """As the checkpoint has it: a text, a list of named texts, or None."""
     special_tokens: Mapping[str, str]
     """Under the names that a template knows them by, such as `bos_token`."""
-    sanitizes: bool
-    """Whether the checkpoint asks that special tokens in a message be split."""
+    control_tokens: Sequence[str]
+    """Those that the checkpoint lists, beside its special tokens."""
 
     def render(self, messages: Messages, add_generation_prompt: bool, mark: str = "") -> str:
         """`mark` is written on each side of what the template tags as the assistant's."""
-        template = _compile(self._default_source())
-        variables = {
-            "messages": _checked(messages),
-            "add_generation_prompt": add_generation_prompt,
-            _MARK_VARIABLE: mark,
-        }
+        from jaxformers.text.sandbox import MARK_VARIABLE, compile_template  # Only chats pay for importing jinja2.
+
+        template = compile_template(self.source())
+        variables = {"messages": messages, "add_generation_prompt": add_generation_prompt, MARK_VARIABLE: mark}
         try:
             return template.render(**self.special_tokens, **variables, tools=None, documents=None)
         except Exception as error:  # A template is a program, and can fail as any program can.
             raise InputError(f"The checkpoint's chat template does not take these messages: {error}") from None
+
+    def split_at_final_message(self, messages: Messages) -> tuple[str, str]:
+        """The conversation up to the end of the last message's text, and what the template closes it with."""
+        # The space after the mark shows whether the template trims a message.
+        marked = _with_ending(messages[-1], _MARK + " ")
+        begun, mark, closing = self.render([*messages[:-1], marked], False).rpartition(_MARK)
+        if not mark:
+            raise InputError("The chat template leaves the last message out, so it cannot be continued.")
+        return (begun, closing[1:]) if closing.startswith(" ") else (begun.rstrip(), closing)
 
     def replies(self, messages: Messages, end_tokens: tuple[str, ...]) -> list[Replies]:
         """One text, or several if the template rewrites a turn once another follows it, as some drop its reasoning.
@@ -82,8 +94,8 @@ class ChatTemplate:
             found[0].spans.insert(0, (len(prompt) if text.startswith(prompt) else len(prompt.rstrip(" ")), len(text)))
         return found
 
-    def _default_source(self) -> str:
-        source = self.source
+    def source(self) -> str:
+        source = self.stored
         if isinstance(source, list):
             source = {one.get("name"): one.get("template") for one in source if isinstance(one, dict)}
         if isinstance(source, dict):
@@ -97,13 +109,14 @@ class ChatTemplate:
         return source
 
 
-def _checked(messages: Any) -> list[dict[str, Any]]:
+def checked_messages(messages: Any) -> list[dict[str, Any]]:
+    """A copy that holds only JSON's types, so that a template reaches no method of a caller's object."""
     if not is_conversation(messages):
         raise InputError(f'Expected messages such as [{{"role": "user", "content": "Hi"}}], not {messages!r:.60}.')
     result = []
     for index, message in enumerate(messages):
         given = message.items() if isinstance(message, Mapping) else ()
-        fields = {key: value for key, value in given if value is not None}
+        fields = _plain({key: value for key, value in given if value is not None})
         has_content = isinstance(fields.get("content"), str | list) or "tool_calls" in fields
         if not isinstance(fields.get("role"), str) or not has_content:
             raise InputError(f'Message {index} needs a "role" and a "content", both text, but is {message!r:.80}.')
@@ -114,39 +127,28 @@ def _checked(messages: Any) -> list[dict[str, Any]]:
     return result
 
 
-@functools.lru_cache(8)
-def _compile(source: str) -> "jinja2.Template":
-    import jinja2.ext  # Only chats pay for this import.
-    import jinja2.sandbox
-
-    class GenerationTag(jinja2.ext.Extension):
-        """Marks the assistant's words, for training."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: Any) -> Any:
-            next(parser.stream)
-            body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-            opening, closing = (jinja2.nodes.Output([jinja2.nodes.Name(_MARK_VARIABLE, "load")]) for _ in range(2))
-            return jinja2.nodes.Scope([opening, *body, closing])
-
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, jinja2.ext.loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(
-        raise_exception=_refuse, strftime_now=lambda form: datetime.datetime.now().strftime(form)
-    )
-    try:
-        return environment.from_string(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise CheckpointError(f"The chat template cannot be read, at line {error.lineno}: {error.message}") from None
+def _plain(value: Any) -> Any:
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, np.generic):
+        return _plain(value.item())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _plain(dataclasses.asdict(value))
+    if hasattr(value, "model_dump"):  # pydantic's models, such as the tool calls from OpenAI's client.
+        return _plain(value.model_dump())
+    return str.__str__(value if isinstance(value, str) else str(value))
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    """jinja2's own filter escapes for HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
-
-
-def _refuse(reason: str) -> None:
-    raise ValueError(reason)
+def _with_ending(message: Mapping[str, Any], ending: str) -> dict[str, Any]:
+    content = message.get("content")
+    if isinstance(content, str):
+        return {**message, "content": content + ending}
+    parts = list(content or ())
+    if not (parts and isinstance(parts[-1], dict) and isinstance(parts[-1].get("text"), str)):
+        raise InputError("The last message does not end in text, so it cannot be continued.")
+    parts[-1] = parts[-1] | {"text": parts[-1]["text"] + ending}
+    return {**message, "content": parts}

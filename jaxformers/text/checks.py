@@ -7,6 +7,27 @@ from typing import Any
 from jaxformers.errors import InputError
 
 
+def is_table(value: Any) -> bool:
+    """A DataFrame, an Arrow table, a data set or an array of records, known without importing their libraries."""
+    has_columns = hasattr(type(value), "columns") or hasattr(type(value), "column_names")
+    return has_columns or bool(getattr(getattr(value, "dtype", None), "names", None))
+
+
+def is_column(value: Any) -> bool:
+    """Whether it holds items. Arrow's tables and the columns of some libraries can only be indexed."""
+    return isinstance(value, Iterable) or (hasattr(value, "__len__") and hasattr(value, "__getitem__"))
+
+
+def column_values(column: Iterable[Any], name: str) -> list[Any]:
+    """The items of any column, as Python's own values. Iterating over a table would give its columns' names."""
+    if is_table(column):
+        raise InputError(f'{name} is a whole table ({type(column).__name__}). Pick a column, as in table["text"].')
+    for method in ("to_pylist", "tolist"):
+        if hasattr(column, method):
+            return list(getattr(column, method)())
+    return list(column)
+
+
 def checked_pair(text: Any, pair: Any) -> list[str]:
     return [checked_text(text, "text")] + ([] if pair is None else [checked_text(pair, "pair")])
 
@@ -14,11 +35,11 @@ def checked_pair(text: Any, pair: Any) -> list[str]:
 def checked_texts(texts: Any, name: str) -> list[str]:
     if isinstance(texts, str):
         return [checked_text(texts, name)]
-    if isinstance(texts, bytes | Mapping) or not isinstance(texts, Iterable):
+    if isinstance(texts, bytes | Mapping) or not is_column(texts):
         raise InputError(f"{name} should be a string or a list of strings, not {type(texts).__name__}.")
     return [
         text if type(text) is str and text.isascii() else checked_text(text, f"{name}[{index}]")
-        for index, text in enumerate(texts)
+        for index, text in enumerate(column_values(texts, name))
     ]
 
 

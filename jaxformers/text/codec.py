@@ -1,17 +1,20 @@
 """Text to ids and back, in the forms that the rest of the package needs. Users see it through `Tokenizer`."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxformers.errors import CheckpointError, InputError, check_choice, check_integer
+from jaxformers.errors import InputError, TextTooLong, check_choice, check_integer
 from jaxformers.hub.sources import Source
 from jaxformers.records.streams import display_name, open_text
 from jaxformers.text import pieces
-from jaxformers.text.chat import ChatTemplate, Messages
+from jaxformers.text.chat import ChatTemplate
+from jaxformers.text.chat_ids import ChatEncoder
 from jaxformers.text.checks import checked_pair, checked_text, checked_texts
+from jaxformers.text.control_tokens import ChatText
 from jaxformers.text.offsets import Aligner
 from jaxformers.text.pipeline import Pipeline
 from jaxformers.text.template import TRUNCATIONS, Conventions, Template, kept_lengths
@@ -25,11 +28,6 @@ class EncodedRows(NamedTuple):
     truncated: int  # How many rows were cut.
 
 
-class EncodedReplies(NamedTuple):
-    ids: list[int]
-    is_reply: np.ndarray  # For each id, whether the assistant wrote it.
-
-
 class Codec:
     def __init__(
         self,
@@ -41,7 +39,7 @@ class Codec:
     ) -> None:
         """`targets` is for a tokenizer that splits the texts of its target language in another way."""
         self.for_targets = self if targets is None else Codec(targets, conventions, chat, files)
-        self.chat = chat
+        self.chats = ChatEncoder(chat, pipeline, conventions.role_ids.get("unk"), self.bare_ids)
         self.pipeline = pipeline
         self.conventions = conventions
         self._files = files
@@ -77,36 +75,13 @@ class Codec:
                     try:
                         rows[index] = self._truncate(row, room, truncation)
                     except InputError as error:
-                        raise InputError(
-                            f"Row {index} has {length + special} tokens, over max_length={max_length}, and {error}"
+                        raise TextTooLong(
+                            f"Row {index} has {length + special} tokens, over the limit of {max_length}, and {error}"
                         ) from None
                     truncated += 1
         typed = pairs is not None and self.conventions.has_segments
         types = [template.segments(row) for row in rows] if typed else None
         return EncodedRows([template.ids(row) for row in rows], types, truncated)
-
-    def encode_chat(self, messages: Messages, add_generation_prompt: bool) -> list[int]:
-        return self._chat_ids([self.chat.render(messages, add_generation_prompt)])[0]
-
-    def encode_replies(self, messages: Messages) -> Iterator[EncodedReplies]:
-        """A conversation as rows to train on. A token that lies across the edge of a reply belongs to it."""
-        added = tuple(token["content"] for token in self.pipeline.added.values())
-        for text, spans in self.chat.replies(messages, added):
-            ids, *beginnings = self._chat_ids([text, *(text[:edge] for span in spans for edge in span)])
-            is_reply = np.zeros(len(ids), bool)
-            for before, through in zip(beginnings[::2], beginnings[1::2], strict=True):
-                stop = min(_common_length(through, ids) + 1, len(through))
-                is_reply[_common_length(before, ids) : stop] = True
-            yield EncodedReplies(ids, is_reply)
-
-    def _chat_ids(self, texts: list[str]) -> list[list[int]]:
-        """A template writes its own start token, so none is added."""
-        if self.chat.sanitizes:
-            raise CheckpointError(
-                "tokenizer_config.json sets sanitize_control_tokens, which is not supported. "
-                "Remove that key to let a special token in a message count as that token."
-            )
-        return self.bare_ids([checked_text(text, "The conversation") for text in texts])
 
     def _truncate(self, row: tuple[list[int], ...], room: int, truncation: str | None) -> list[list[int]]:
         kept = kept_lengths(list(map(len, row)), room, truncation, favour_first=self.pipeline.kind == "ctrl")
@@ -119,8 +94,20 @@ class Codec:
 
     def bare_ids(self, texts: list[str]) -> list[list[int]]:
         longest = 4 * pieces.PIECE_CHARACTERS
-        short = iter(self.pipeline.lists([text for text in texts if len(text) <= longest]))
-        return [next(short) if len(text) <= longest else self._cutter.encode(text).tolist() for text in texts]
+        is_usual = [len(text) <= longest and not isinstance(text, ChatText) for text in texts]
+        usual = iter(self.pipeline.lists(list(itertools.compress(texts, is_usual))))
+        return [next(usual) if fits else self._in_parts(text) for text, fits in zip(texts, is_usual, strict=True)]
+
+    def _in_parts(self, text: str) -> list[int]:
+        if not isinstance(text, ChatText):
+            return self._cutter.encode(text).tolist()
+        first, *rest = (text[start:end] for start, end in itertools.pairwise([0, *text.cuts, len(text)]))
+        # Behind a line end, a part does not gain the space that some tokenizers put before a text.
+        ids, line_end, *others = self.bare_ids([first, "\n", *("\n" + part for part in rest)])
+        for part, behind in zip(rest, others, strict=True):
+            is_apart = behind[: len(line_end)] == line_end
+            ids += behind[len(line_end) :] if is_apart else self.bare_ids([part])[0]
+        return ids
 
     def bare_arrays(self, texts: list[str]) -> list[np.ndarray]:
         longest = 4 * pieces.PIECE_CHARACTERS
@@ -156,8 +143,3 @@ class Codec:
         texts = checked_pair(text, pair)
         template, spans = self.template(pair is not None, True), self.aligner.spans(texts[-1])
         return cover(template, self.bare_ids(texts), spans, max_length, stride, self.conventions.has_segments)
-
-
-def _common_length(first: list[int], second: list[int]) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))

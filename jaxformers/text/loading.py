@@ -101,6 +101,9 @@ def _build(files: ModelFiles, stage: TransformerStage, names: tuple[str, ...], l
         # As arguments, these replace the file's template, which a saved copy could not record.
         refuse_keys(f"{stage.file}", settings.arguments, ["add_bos_token", "add_eos_token"])
     changes = _config_changes(settings, stage, known, lowercase)
+    is_bare = names == ("vocab.txt",) and stage.prefix + "tokenizer_config.json" not in files
+    if is_bare and "do_lower_case" not in changes and not stage.settings.get("do_lower_case") and _is_cased(spec):
+        changes["do_lower_case"] = False
     config = settings.config | changes
     defaults = known.tokens if known and kind else {"pad": (spec.get("padding") or {}).get("pad_token", "")}
     roles = settings.roles(defaults)
@@ -142,19 +145,28 @@ def _build(files: ModelFiles, stage: TransformerStage, names: tuple[str, ...], l
     saved, targets = _files_to_save(files, stage.prefix, names, changes), None
     if kind == "marian":
         refuse_keys("this Marian tokenizer", config, [LOWERCASE_KEY])
-        backends = (marian.MarianBackend(saved[name], spec, role_ids["unk"], splits_special) for name in names[:2])
+        backends = marian.backends(saved, spec, role_ids["unk"], splits_special)
         pipeline, targets = (Pipeline(spec, backend=backend) for backend in backends)
     else:
         pipeline = Pipeline(spec, None if table is None else vocab, table, splits_special=splits_special)
     return Tokenizer(Codec(pipeline, conventions, _chat_template(settings, roles, saved), saved, targets))
 
 
+def _is_cased(spec: Spec) -> bool:
+    """Whether a vocabulary was made from text with capitals. An uncased one may have gained a few words by hand."""
+    words = [word for token in vocabulary(spec) if (word := token.removeprefix("##")).isalpha()]
+    capitalized = [word for word in words if word != word.lower()]
+    return any(len(word) == 1 for word in capitalized) or len(capitalized) > len(words) / 100
+
+
 def _chat_template(settings: Settings, roles: dict[str, Spec], saved: dict[str, bytes]) -> ChatTemplate:
     named = {f"{role}_token": token for role, token in roles.items()} | settings.named_specials()
     tokens = {name: token if isinstance(token, str) else token["content"] for name, token in named.items()}
     source = settings.arguments.get("chat_template") or saved.get("chat_template.jinja")
-    sanitizes = bool(settings.config.get("sanitize_control_tokens"))
-    return ChatTemplate(source or settings.config.get("chat_template"), tokens, sanitizes)
+    controls = settings.config.get("chat_control_tokens") or []
+    if not isinstance(controls, list):
+        raise ValueError(f"chat_control_tokens is {controls!r:.60}, but should be a list")
+    return ChatTemplate(source or settings.config.get("chat_template"), tokens, controls)
 
 
 def _cleans_spaces(config: dict[str, Any], is_bpe: bool) -> bool:
@@ -243,7 +255,9 @@ def _files_to_save(files: ModelFiles, prefix: str, used: tuple[str, ...], change
     folder = files.folder / prefix
     at_hand = [name for group in _VOCABULARY_FILES for name in group if (folder / name).is_file()]
     names = dict.fromkeys([*used, *at_hand, *_SIDE_FILES, *_more_templates(files, prefix)])
-    saved = {name: files.path(prefix + name).read_bytes() for name in names if prefix + name in files}
+    # Whatever bears on the ids has been asked for by now.
+    present = [name for name in names if name in used or files.can_get(prefix + name)]
+    saved = {name: files.path(prefix + name).read_bytes() for name in present}
 
     def update(name: str, values: dict[str, Any]) -> None:
         content = files.json(prefix + name, optional=True)
@@ -251,7 +265,7 @@ def _files_to_save(files: ModelFiles, prefix: str, used: tuple[str, ...], change
             saved[name] = (json.dumps(content | values, indent=2) + "\n").encode()
 
     update("tokenizer_config.json", changes)
-    if changes:  # An old value left in this file would win over the new one.
-        tokens = files.json(prefix + "special_tokens_map.json", optional=True)
+    if changes and "special_tokens_map.json" in saved:  # An old value left in this file would win over the new one.
+        tokens = files.json(prefix + "special_tokens_map.json")
         update("special_tokens_map.json", {key: changes[key] for key in tokens if key in changes})
     return saved

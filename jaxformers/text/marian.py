@@ -1,13 +1,14 @@
 """Marian's tokenizer: a SentencePiece model for each language splits the text, and one vocabulary numbers it."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxformers.text.backend import Backend, Spec
-from jaxformers.text.sentencepiece_files import import_sentencepiece
+from jaxformers.text.sentencepiece_files import has_denormalizer, import_sentencepiece
 
 FILES = ("source.spm", "target.spm", "vocab.json")
 
@@ -19,10 +20,19 @@ def marian_spec(vocab: dict[str, int]) -> Spec:
     return {"model": {"vocab": vocab}}
 
 
+def backends(files: Mapping[str, bytes], spec: Spec, unknown: int, splits_special: bool) -> list[Backend]:
+    """The source language's, and the target's."""
+    models = [import_sentencepiece().SentencePieceProcessor(model_proto=files[name]) for name in FILES[:2]]
+    return [MarianBackend(both, spec, unknown, splits_special) for both in (models, models[::-1])]
+
+
 class MarianBackend(Backend):
-    def __init__(self, content: bytes, spec: Spec, unknown: int, splits_special: bool) -> None:
-        self._splitter: Any = import_sentencepiece().SentencePieceProcessor(model_proto=content)
-        added = {token["content"]: token["id"] for token in spec["added_tokens"]}
+    def __init__(self, models: Sequence[Any], spec: Spec, unknown: int, splits_special: bool) -> None:
+        """`models` are the two languages' SentencePiece models, its own first."""
+        self._models, self._splitter = models, models[0]
+        proto = import_sentencepiece().sentencepiece_model_pb2.ModelProto
+        self.rewrites_text = any(has_denormalizer(proto.FromString(one.serialized_model_proto())) for one in models)
+        added = self._whole = {token["content"]: token["id"] for token in spec["added_tokens"]}
         self._ids, self._unknown = spec["model"]["vocab"] | added, unknown
         self._tokens = {id: token for token, id in self._ids.items()}
         longest_first = sorted([] if splits_special else added, key=len, reverse=True)
@@ -35,7 +45,17 @@ class MarianBackend(Backend):
         return [np.array(ids, np.int32) for ids in self.lists(texts)]
 
     def decode(self, ids: list[int]) -> str:
-        return "".join(self._tokens.get(id, "") for id in ids).replace("\u2581", " ").removeprefix(" ")
+        tokens = [self._tokens[id] for id in ids if id in self._tokens]
+        pieces = [token for token in tokens if token not in self._whole]
+        # The ids may be of either language. Only the model that has a piece knows what it stands for.
+        model = min(self._models, key=lambda one: sum(one.piece_to_id(piece) == one.unk_id() for piece in pieces))
+        text = ""
+        for is_added, group in itertools.groupby(tokens, self._whole.__contains__):
+            run = list(group)
+            text += " ".join(run) + " " if is_added else model.decode_pieces(run)
+        # SentencePiece leaves a piece that it does not have as it is.
+        text = text.replace("\u2581", " ").removeprefix(" ")
+        return text.removesuffix(" ") if tokens and tokens[-1] in self._whole else text
 
     def _pieces(self, text: str) -> list[str]:
         pieces: list[str] = []

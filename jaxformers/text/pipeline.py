@@ -63,7 +63,7 @@ class Pipeline:
             "unk_id", self.backend_vocab.get(spec["model"].get("unk_token"))
         )
         self.continuation: str = spec["model"].get("continuing_subword_prefix") or ""
-        self._has_byte_tokens = bool(spec["model"].get("byte_fallback"))
+        self._has_byte_tokens = bool(spec["model"].get("byte_fallback")) or "<0xC3>" in self.backend_vocab
         self._table = table
         self._spellings: dict[int, bytes] = {}
 

@@ -24,11 +24,18 @@ def import_sentencepiece() -> Any:
     return sentencepiece
 
 
+def has_denormalizer(model: Any) -> bool:
+    """Whether it has rules for decoded text, such as those that turn case marks back into capitals."""
+    return bool(model.denormalizer_spec.precompiled_charsmap)
+
+
 def sentencepiece_spec(content: bytes, kind: Stages | None, sentinels: list[str]) -> Spec:
     """With the ids that transformers gives the pieces for a class of that `kind`."""
     model = import_sentencepiece().sentencepiece_model_pb2.ModelProto.FromString(content)
     if not model.pieces:
         raise ValueError("the SentencePiece file has no pieces")
+    if has_denormalizer(model):
+        raise ValueError("its denormalizer_spec has rules for decoding, which are followed only for Marian")
     pieces = [(piece.piece, piece.score) for piece in model.pieces]
     if kind == "t5":
         pieces += _unscored(*reversed(sentinels))

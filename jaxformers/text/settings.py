@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxformers.errors import CheckpointError, check_integer
-from jaxformers.hub.sources import ModelFiles
+from jaxformers.hub.sources import MANIFEST, ModelFiles, is_saved
 from jaxformers.text.backend import Spec
 from jaxformers.text.classes import BY_MODEL_TYPE, BY_NAME, DISTRUSTED_MODEL_TYPES, TokenizerClass
 from jaxformers.text.keys import KEYS, is_followed, refuse_keys
@@ -131,7 +131,7 @@ def read_settings(files: ModelFiles, stage: TransformerStage) -> Settings:
     def read(name: str) -> dict[str, Any]:
         return files.json(stage.prefix + name, optional=True)
 
-    model = read("jaxformers.json").get("config") or read("config.json")
+    model = (read(MANIFEST).get("config") or {}) if is_saved(files, stage.prefix) else read("config.json")
     config = read("tokenizer_config.json")
     if "added_tokens_decoder" not in config:
         config |= read("special_tokens_map.json")

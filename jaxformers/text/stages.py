@@ -101,11 +101,13 @@ def _unigram_stages(config: dict[str, Any], spec: Spec, unknown: int, normalizer
     scheme = "always" if config.get("add_prefix_space", True) else "never"
     metaspace = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme, "split": True}
     charsmaps = [step for step in components(spec.get("normalizer")) if step["type"] == "Precompiled"]
+    # transformers never encodes to byte pieces here, but a model such as mT5 may write them.
+    has_bytes = any(piece == "<0xC3>" for piece, _ in spec["model"]["vocab"])
     return {
         "model": {"type": "Unigram", "vocab": spec["model"]["vocab"], "unk_id": unknown, "byte_fallback": False},
         "normalizer": _in_turn(normalizers + charsmaps[:1]),
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace]},
-        "decoder": metaspace,
+        "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, metaspace]} if has_bytes else metaspace,
     }
 
 

@@ -99,7 +99,7 @@ def kept_lengths(lengths: list[int], room: int, truncation: str | None, *, favou
     """How many tokens of each text stay, when together they exceed `room`."""
     excess = sum(lengths) - room
     if truncation is None:
-        raise InputError("truncation is off. Raise max_length, or pass truncation='longest_first'.")
+        raise InputError("nothing is cut unasked. Pass truncation=True to cut it, or use windows() to keep it all.")
     if truncation == "longest_first":
         if len(lengths) == 1:
             return [room]

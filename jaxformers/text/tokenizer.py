@@ -11,6 +11,7 @@ from jaxformers.text import pieces, trimming
 from jaxformers.text.chat import Messages
 from jaxformers.text.checks import checked_ids, checked_pair, checked_text
 from jaxformers.text.codec import Codec
+from jaxformers.text.template import TRUNCATIONS
 from jaxformers.text.windows import Window
 
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
@@ -96,7 +97,7 @@ class Tokenizer:
         pairs: str | Iterable[str] | None = None,
         *,
         max_length: int | None = None,
-        truncation: str | None = "longest_first",
+        truncation: str | bool | None = "auto",
         padding: str = "longest",
         pad_to_multiple_of: int | None = None,
         padding_side: str | None = None,
@@ -105,8 +106,9 @@ class Tokenizer:
 
         That width is rounded up to `pad_to_multiple_of`. `padding_side` is "left" or "right", and by
         default the checkpoint's, which is the right unless it says otherwise.
-        Rows are cut to `max_length`, by default the checkpoint's. With `truncation=None` nothing is
-        cut, and a row that exceeds a `max_length` given here is an error.
+        A row past the checkpoint's limit is an error. Give `max_length` to cut rows to that length, or
+        `truncation=True` or a strategy to cut them to the limit. With `truncation=None` nothing is
+        cut, and only a row that exceeds a `max_length` given here is an error.
 
         >>> tok = jf.load_tokenizer("google-bert/bert-base-uncased")
         >>> tok(["Hello world", "Hello"])["attention_mask"].tolist()
@@ -117,14 +119,20 @@ class Tokenizer:
         check_choice("padding", padding, ("longest", "max_length"))
         check_choice("padding_side", padding_side, ("right", "left", None))
         multiple = 1 if pad_to_multiple_of is None else check_integer("pad_to_multiple_of", pad_to_multiple_of, 1)
-        if max_length is None and (truncation is not None or padding == "max_length"):
+        check_choice("truncation", truncation, ("auto", True, False, *TRUNCATIONS))
+        is_limited = bool(truncation)
+        if truncation == "auto":
+            truncation = max_length is not None
+        if not isinstance(truncation, str):
+            truncation = "longest_first" if truncation else None
+        if max_length is None and (is_limited or padding == "max_length"):
             max_length = self.max_length
         if max_length is None and padding == "max_length":
             raise InputError("padding='max_length' needs a max_length, since this checkpoint states no limit.")
         rows = self._codec.encode_rows(texts, pairs, max_length=max_length, truncation=truncation)
-        if max_length is not None and truncation is not None and max_length % multiple:
+        if max_length is not None and is_limited and max_length % multiple:
             raise InputError(
-                f"Rows are cut to {max_length} tokens, and pad_to_multiple_of={multiple} could pad them past that. "
+                f"Rows end at {max_length} tokens, and pad_to_multiple_of={multiple} could pad them past that. "
                 f"Give a max_length that is a multiple of {multiple}."
             )
         lengths = np.array([len(row) for row in rows.ids], np.int32)
@@ -148,17 +156,22 @@ class Tokenizer:
             batch["token_type_ids"] = padded(rows.types, 0)
         return batch
 
-    def apply_chat_template(self, messages: Messages, *, add_generation_prompt: bool = True) -> str:
+    def apply_chat_template(
+        self, messages: Messages, *, add_generation_prompt: bool = True, continue_final_message: bool = False
+    ) -> str:
         """A conversation as the model's text, which ends where the assistant's reply begins unless told otherwise.
 
-        The text has its special tokens already, so encode it with `add_special_tokens=False`.
+        With `continue_final_message`, it ends inside the last message instead. The text has its special tokens
+        already, so encode it with `add_special_tokens=False`. Encoded as it is returned, a control token that a
+        message spells out stays text.
 
         >>> tok = jf.load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> tok.apply_chat_template([{"role": "user", "content": "Hi"}]).splitlines()[-2:]
         ['Hi<|im_end|>', '<|im_start|>assistant']
         """
         check_choice("add_generation_prompt", add_generation_prompt, (True, False))
-        return self._codec.chat.render(messages, add_generation_prompt)
+        check_choice("continue_final_message", continue_final_message, (True, False))
+        return self._codec.chats.encode(messages, add_generation_prompt, continue_final_message).text
 
     def windows(self, text: str, pair: str | None = None, *, max_length: int, stride: int = 0) -> list[Window]:
         """Cover the last text with rows of at most `max_length` ids that overlap by `stride` tokens.

@@ -34,6 +34,8 @@ class Batch(NamedTuple):
     """For an encoder-decoder. Each is in the same line as its source."""
     present: Any
     """Whether each of a part's rows is there. A short batch lacks some."""
+    unpooled: Any = None
+    """For each of a part's rows, as in `Examples`."""
 
 
 class Batcher:
@@ -80,7 +82,8 @@ class Batcher:
         packed, labels, counted, targets, present = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
         total = int(np.sum(counted))
         shares = np.where(counted, self._parts / max(total, 1), 0).astype("f")
-        return Batch(packed, labels, shares, targets, present), total
+        unpooled = None if self._examples.unpooled is None else self._examples.unpooled[by_part].ravel()
+        return Batch(packed, labels, shares, targets, present, unpooled), total
 
     def _rows_by_part(self, members: np.ndarray) -> np.ndarray:
         """[parts, rows], with -1 where a short batch has no example."""

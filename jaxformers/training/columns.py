@@ -1,14 +1,16 @@
 """Which of a user's columns play which part, by the names that public data sets give them."""
 
 import re
-import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxformers.errors import InputError, suggest
+import numpy as np
+
+from jaxformers.errors import InputError, suggest, warn_caller
+from jaxformers.text.checks import column_values, is_table
 
 Data = Any
-"""A dict of columns, or a `datasets.Dataset`."""
+"""A dict of columns, a list of dicts, a DataFrame, an Arrow table or a `datasets.Dataset`."""
 Form = dict[str, str]
 """The column that plays each part."""
 
@@ -53,9 +55,9 @@ def read_columns(data: Data, head: str | None) -> dict[str, list]:
             f"The data has no column {missing[0]!r}, only {list(table)}. The {head!r} head needs {wanted}."
         )
     if unused:
-        warnings.warn(f"The columns {list(form.values())} are read, and {unused} are not.", stacklevel=4)
+        warn_caller(f"The columns {list(form.values())} are read, and {unused} are not.")
     _check_lengths({name: table[name] for name in form.values()})
-    columns = {part: list(table[name]) for part, name in form.items()}
+    columns = {part: column_values(table[name], f"The column {name!r}") for part, name in form.items()}
     _check_texts({form[part]: column for part, column in columns.items() if _holds_texts(part)})
     return columns
 
@@ -96,12 +98,28 @@ def _as_table(data: Data) -> Mapping[str, Any]:
         if any(map(_is_dataset, data.values())):
             raise InputError(f"The data holds the splits {list(data)}. Give one, such as data[{next(iter(data))!r}].")
         return data
+    if isinstance(data, list | tuple) and data and all(isinstance(row, Mapping) for row in data):
+        return _columns_of_rows(data)
+    if not is_table(data):
+        raise InputError(
+            f"The data is a {type(data).__name__}. Give a dict of columns, a list of dicts, a DataFrame "
+            "or a datasets.Dataset."
+        )
     if not _is_dataset(data):
-        raise InputError(f"The data is a {type(data).__name__}. Give a dict of columns, or a datasets.Dataset.")
+        names = list(data.dtype.names if isinstance(data, np.ndarray) else getattr(data, "column_names", data.columns))
+        if len(set(names)) < len(names):
+            raise InputError(f"Two of the columns {names} have one name. Rename or drop one.")
+        return {name: data[name] for name in names}
     if not hasattr(data, "__len__"):
         raise InputError("A stream cannot be shuffled whole. Give a part: Dataset.from_list(list(data.take(10_000))).")
     # A format only changes the type of the values. A transform, which is the format "custom", changes the values.
     return data[:] if data.format["type"] == "custom" else data.with_format(None)[:]
+
+
+def _columns_of_rows(rows: Sequence[Mapping[str, Any]]) -> dict[str, list]:
+    """A row that lacks a key gets None there, which is refused if that column is read."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names}
 
 
 def _is_dataset(value: Any) -> bool:
@@ -127,5 +145,5 @@ def _check_texts(columns: Mapping[str, list]) -> None:
     for name, column in columns.items():
         for index, item in enumerate(column):
             is_several = isinstance(item, list | tuple) and len(item) > 0 and isinstance(item[0], str)
-            if item is None or is_several:
+            if item is None or isinstance(item, float) or is_several:  # pandas has NaN for a missing text.
                 raise InputError(f"Row {index} of {name!r} is {item!r:.40}. Give one text, or one row of ids.")

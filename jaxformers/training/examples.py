@@ -1,24 +1,25 @@
 """A user's columns of data, checked and turned into rows and the targets that the model's head needs."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxformers.batching.rows import Rows, make_rows, seems_padded
-from jaxformers.errors import InputError, check_integer
+from jaxformers.batching.rows import Rows, make_rows
+from jaxformers.errors import InputError
 from jaxformers.kernels.checks import check_range
 from jaxformers.models.config import Config
-from jaxformers.models.embedding import recipe_of
+from jaxformers.models.embedding import Recipe, recipe_of
 from jaxformers.models.model import Model
+from jaxformers.models.prompts import retrieval_prompts, unpooled_tokens
 from jaxformers.text.codec import Codec
 from jaxformers.text.tokenizer import Tokenizer, codec_of
 from jaxformers.text.windows import ANSWER_WINDOW
 from jaxformers.training.columns import Data, read_columns
 from jaxformers.training.losses import IGNORED
 from jaxformers.training.questions import answered_windows
+from jaxformers.training.texts import TextReader
 
 
 class Masking(NamedTuple):
@@ -40,41 +41,47 @@ class Examples(NamedTuple):
     masking: Masking | None = None
     targets: Rows | None = None
     """What an encoder-decoder should make of each row."""
+    unpooled: np.ndarray | None = None
+    """How many of each row's first tokens are a prompt that the pooling leaves out."""
 
     @property
     def rows_each(self) -> int:
         return len(self.rows.lengths) // self.size
 
 
-def read_examples(model: Model, data: Data, tokenizer: Tokenizer | None, max_length: int | None) -> Examples:
+def read_examples(
+    model: Model, data: Data, tokenizer: Tokenizer | None, max_length: int | None, *, verbatim: bool = False
+) -> Examples:
     config, head = model.config, model.head_name
     columns = read_columns(data, head)
     size = len(next(iter(columns.values())))
-    if not isinstance(tokenizer, Tokenizer | None):
-        raise InputError(f"tokenizer must come from jf.load_tokenizer, not be a {type(tokenizer).__name__}.")
-    recipe = recipe_of(model.head) if head == "embedding" else None
-    limit = recipe.max_length if recipe and recipe.max_length else config.max_length
-    if max_length is not None:
-        limit = check_integer("max_length", max_length, 1, config.max_length)
+    reader = TextReader.of(model, tokenizer, max_length, verbatim)
+    recipe = (None if verbatim else recipe_of(model.head)) or Recipe(max_length=None)
 
     if head == "seq2seq-lm":
-        targets = _rows(config, columns["target"], None, tokenizer, limit, are_targets=True)
-        return Examples(size, _rows(config, columns["source"], None, tokenizer, limit), targets=targets)
+        targets = reader.rows(columns["target"], are_targets=True)
+        return Examples(size, reader.rows(columns["source"]), targets=targets)
     if head == "embedding":
-        scores = _scores(columns.pop("label")) if "label" in columns else None
-        texts = [text for column in columns.values() for text in column]
-        return Examples(size, _rows(config, texts, None, tokenizer, limit), row_labels=scores)
+        return _embedded(reader, recipe, columns, size)
     if head == "question-answering":
-        return _questions(config, columns, _codec(tokenizer), limit if max_length else min(limit, ANSWER_WINDOW))
+        limit = reader.limit if max_length else min(reader.limit, ANSWER_WINDOW)
+        return _questions(config, columns, reader.codec, limit)
     if "messages" in columns:
-        return _chats(config, columns["messages"], _codec(tokenizer), limit)
+        return _chats(reader, columns["messages"])
 
+    # As in a runner, a cross-encoder's prompt goes before a pair. Ids may be those of a pair.
+    prompt = recipe.default_prompt if columns.keys() & {"pair", "input_ids"} else ""
     if "input_ids" in columns:
         columns = _without_padding(columns, per_token_labels=head != "sequence-classification")
-    texts = columns.get("input_ids") or columns["text"]
-    rows = _rows(config, texts, columns.get("pair"), tokenizer, limit, types=columns.get("token_type_ids"))
+        ids, types = reader.prompted(prompt, columns["input_ids"]), columns.get("token_type_ids")
+        rows = reader.id_rows(ids, types, are_real="attention_mask" in columns)
+    else:
+        ends = head == "causal-lm" and "label" not in columns and not verbatim
+        texts, end_token = reader.prompted(prompt, columns["text"]), _end_token(reader) if ends else None
+        rows = reader.rows(texts, columns.get("pair"), end_token=end_token)
     if head == "sequence-classification":
-        return Examples(size, rows, row_labels=_row_labels(config, columns["label"]))
+        unpooled = _unpooled(reader, recipe, [prompt], size)
+        return Examples(size, rows, row_labels=_row_labels(config, columns["label"]), unpooled=unpooled)
     if head == "masked-lm" and "label" not in columns:
         if tokenizer is None or tokenizer.mask_token_id is None:
             raise InputError("Masking needs a tokenizer= with a mask token. Or mask the ids, and give their 'label'.")
@@ -109,20 +116,42 @@ def _questions(config: Config, columns: dict[str, list], codec: Codec, limit: in
     return Examples(len(windows), rows, row_labels=np.array(answers, np.int32))
 
 
-def _chats(config: Config, chats: list, codec: Codec, limit: int) -> Examples:
-    encoded = []
+def _end_token(reader: TextReader) -> int | None:
+    """What `generate` stops at. Without it after each text, a model learns never to stop."""
+    own = None if reader.tokenizer is None else reader.tokenizer.eos_token_id
+    ends = reader.config.eos_token_ids
+    return own if own in ends or not ends else ends[0]
+
+
+def _embedded(reader: TextReader, recipe: Recipe, columns: dict[str, list], size: int) -> Examples:
+    """Scored pairs are two texts of one kind. Otherwise the first is a query, and the others are documents."""
+    scores = _scores(columns.pop("label")) if "label" in columns else None
+    query, document = retrieval_prompts(recipe) if scores is None else [recipe.default_prompt] * 2
+    prompts = [query, *[document] * (len(columns) - 1)]
+    texts = [text for pair in zip(prompts, columns.values(), strict=True) for text in reader.prompted(*pair)]
+    return Examples(size, reader.rows(texts), row_labels=scores, unpooled=_unpooled(reader, recipe, prompts, size))
+
+
+def _unpooled(reader: TextReader, recipe: Recipe, prompts: list[str], size: int) -> np.ndarray | None:
+    counts = [unpooled_tokens(recipe, prompt, reader.tokenizer) for prompt in prompts]
+    return np.repeat(counts, size) if any(counts) else None
+
+
+def _chats(reader: TextReader, chats: list) -> Examples:
+    encoded, limit, encoder = [], reader.limit, reader.codec.chats
     for index, messages in enumerate(chats):
         with _naming_row(index):
-            replies = list(codec.encode_replies(messages))
+            # pandas holds a list from a Parquet file as an array.
+            messages = messages.tolist() if isinstance(messages, np.ndarray) else messages
+            replies = list(encoder.encode_replies(messages, trusted=reader.verbatim))
             if not any(one.is_reply.any() for one in replies):
                 raise InputError('The chat has no reply to learn from. Add a message whose "role" is "assistant".')
         encoded += replies
     is_reply = np.concatenate([one.is_reply[:limit] for one in encoded])
     if not is_reply.any():
         raise InputError(f"No reply begins within max_length={limit} tokens. Raise it, or give shorter chats.")
-    if cut := sum(len(one.ids) > limit for one in encoded):
-        warnings.warn(f"{cut} of the chats were cut to {limit} tokens.", stacklevel=4)
-    rows = make_rows(config, [one.ids[:limit] for one in encoded])
+    reader.count_cuts(sum(len(one.ids) > limit for one in encoded), "chats")
+    rows = make_rows(reader.config, [one.ids[:limit] for one in encoded])
     return _predicting_tokens(rows, np.where(is_reply, rows.ids, IGNORED).astype(np.int32), next_token=True)
 
 
@@ -146,40 +175,6 @@ def _without_padding(columns: dict[str, list], per_token_labels: bool) -> dict[s
         except (TypeError, ValueError):
             raise InputError(f"Each row of {name!r} needs a value for each one of its 'attention_mask'.") from None
     return kept
-
-
-def _codec(tokenizer: Tokenizer | None) -> Codec:
-    if tokenizer is None:
-        raise InputError("Training on text needs tokenizer=, from jf.load_tokenizer.")
-    return codec_of(tokenizer)
-
-
-def _rows(
-    config: Config,
-    texts: list,
-    pairs: list | None,
-    tokenizer: Tokenizer | None,
-    limit: int,
-    are_targets: bool = False,
-    types: list | None = None,
-) -> Rows:
-    if pairs is None and not any(isinstance(text, str) for text in texts):
-        rows = make_rows(config, texts, types if config.type_vocab_size > 1 else None)
-        if tokenizer is not None and seems_padded(texts, tokenizer.pad_token_id or 0):
-            warnings.warn(
-                "The rows of ids seem padded, and padding is trained on. Give only real tokens.", stacklevel=4
-            )
-    else:
-        codec = _codec(tokenizer).for_targets if are_targets else _codec(tokenizer)
-        encoded = codec.encode_rows(texts, pairs, max_length=limit)
-        if encoded.truncated:
-            warnings.warn(f"{encoded.truncated} of the texts were cut to {limit} tokens.", stacklevel=4)
-        rows = make_rows(config, encoded.ids, encoded.types if config.type_vocab_size > 1 else None)
-    unfit = (rows.lengths == 0) | (rows.lengths > limit)
-    if unfit.any():
-        row = unfit.argmax()
-        raise InputError(f"Row {row} has {rows.lengths[row]} tokens. Give from 1 to max_length={limit}.")
-    return rows
 
 
 def _as_numbers(labels: list, names: tuple[str, ...]) -> np.ndarray:

@@ -28,7 +28,7 @@ from jaxformers.training.columns import Data
 from jaxformers.training.evaluation import evaluate_examples
 from jaxformers.training.examples import read_examples
 from jaxformers.training.objective import batch_loss
-from jaxformers.training.step import Weights, compile_update, make_update, split, state_on_mesh
+from jaxformers.training.step import Weights, compile_update, make_update, split, state_on_mesh, with_trained
 from jaxformers.training.step_groups import over_group, stack, step_groups
 from jaxformers.training.storage import SavedRun, digest
 
@@ -66,10 +66,11 @@ def fit(
     """Train a copy of `model`, with the loss that its head calls for. docs/training.md has the details.
 
     Args:
-        data: A dict of columns or a `datasets.Dataset`, with those that the head needs: "text" and "label";
-            "anchor", "positive" and "negative"; "question", "context" and "answers"; "messages"; and others.
+        data: A dict of columns, a list of dicts, a DataFrame or a `datasets.Dataset`, with the columns that the head
+            needs: "text" and "label"; "anchor", "positive" and "negative"; "messages"; and others.
         validation: Columns to evaluate on after each epoch.
         learning_rate: The peak for the default optimizer: 5e-5, or 1e-3 with LoRA.
+        max_length: Cuts longer texts. Without it, a text past the model's limit is an error.
         accumulate: Runs each batch in this many parts, for the same step in less memory.
         folder: Where the run is saved, every `save_every` steps and each epoch. The same call resumes it.
         on_step: Called with the number of steps done and the last one's loss.
@@ -79,8 +80,12 @@ def fit(
         check_integer(name, value, 1)
     check_integer("accumulate", accumulate, 1, batch_size)
     check_integer("seed", seed, 0, 2**31 - 1)
-    examples = read_examples(model, data, tokenizer, max_length)
-    held_out = None if validation is None else read_examples(model, validation, tokenizer, max_length)
+    saved = None if folder is None else SavedRun(folder)
+    verbatim = saved is not None and saved.is_verbatim
+    examples = read_examples(model, data, tokenizer, max_length, verbatim=verbatim)
+    held_out = (
+        None if validation is None else read_examples(model, validation, tokenizer, max_length, verbatim=verbatim)
+    )
     lacks_negatives = examples.rows_each == 2 and examples.row_labels is None
     if lacks_negatives and min(batch_size, examples.size) < 2 * accumulate:
         raise InputError("The other pairs of a batch are the negatives. Give each of its parts at least 2 pairs.")
@@ -97,13 +102,14 @@ def fit(
     model, given_mesh = with_mesh(model, mesh), mesh or model.mesh
     weights, frozen = split(model)
     weights = jax.tree.map(jnp.copy, weights)  # Steps overwrite them, and the caller's model must last.
-    state, saved = state_on_mesh(jax.tree.map(jnp.asarray, optimizer.init(weights)), model.mesh), None
+    state = state_on_mesh(jax.tree.map(jnp.asarray, optimizer.init(weights)), model.mesh)
     history: dict[str, list] = {"losses": [], "evaluations": []}
-    if folder is not None:
+    if saved is not None:
         numbers = {"epochs": epochs, "batch_size": batch_size, "accumulate": accumulate, "seed": seed}
-        settings = {"learning_rate": learning_rate, "compute_dtype": compute_dtype, "model": digest(model)}
-        saved = SavedRun(folder, {k: int(v) for k, v in numbers.items()} | settings | {"data": digest(examples)})
-        (weights, state), history = saved.read((weights, state), history)
+        settings: dict[str, Any] = {name: int(value) for name, value in numbers.items()}
+        settings |= {"learning_rate": learning_rate, "compute_dtype": compute_dtype}
+        settings |= {"model": saved.model_digest(model), "data": digest(examples)}
+        (weights, state), history = saved.resume(settings, (weights, state), history)
     losses, start = history["losses"], len(history["losses"])
 
     # Batches, masks and dropout depend only on the seed and the step, so a resumed run repeats nothing.
@@ -138,7 +144,7 @@ def fit(
                 bar.set_postfix(history["evaluations"][-1])
             if saved is not None:
                 saved.write((weights, state), history)
-    return FitResult(on_mesh(with_weights(model, weights), given_mesh), tuple(losses), tuple(history["evaluations"]))
+    return FitResult(on_mesh(with_trained(model, weights), given_mesh), tuple(losses), tuple(history["evaluations"]))
 
 
 def _default_optimizer(peak: float, steps: int) -> optax.GradientTransformation:

@@ -26,13 +26,8 @@ def write_lora_file(model: Model, path: Path) -> None:
     tensors = dict(whole)
     for name, layer in layers.items():
         tensors |= {f"{name}.lora_down": layer.lora_down.get_value(), f"{name}.lora_up": layer.lora_up.get_value()}
-    spec, *others = {layer.spec for layer in layers.values()}
-    # The lowest version that can hold them, so that earlier releases open all that they can.
-    if others or spec.kinds or whole.keys() - set(task_weights(model)):
-        specs = {name: dataclasses.asdict(layer.spec) for name, layer in layers.items()}
-        write_tensors(path, _FORMATS[1], tensors, {"adapters": specs})
-    else:
-        write_tensors(path, _FORMATS[0], tensors, {"scale": spec.scales[0], "dropout": spec.dropout})
+    specs = {name: dataclasses.asdict(layer.spec) for name, layer in layers.items()}
+    write_tensors(path, _FORMATS[-1], tensors, {"adapters": specs})
 
 
 def with_lora_file(model: Model, path: Source) -> Model:

@@ -21,8 +21,10 @@ def batch_loss(model: Model, batch: Batch, key: Array | None) -> Float[Array, ""
 
 
 def batch_metrics(model: Model, batch: Batch, key: Array | None = None) -> dict[str, Float[Array, ""]]:
-    packed, labels, shares, targets, present = batch
+    packed, labels, shares, targets, present, unpooled = batch
     tokens = packed.tokens(shares_long_lines=True)._replace(row_count=len(present))
+    if unpooled is not None:
+        tokens = tokens._replace(unpooled=unpooled)
     source = None
     if targets is not None:
         start = model.config.decoder_start_token_id or 0

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxformers.batching.running import FlatModel
 from jaxformers.checkpoints.adapters import TASK_HEADS
+from jaxformers.checkpoints.origin import Origin, set_origin
 from jaxformers.errors import InputError, check_choice, check_integer
 from jaxformers.kernels.checks import is_traced
 from jaxformers.layers.lora import has_lora
@@ -23,8 +24,6 @@ from jaxformers.models.weights import check_model, is_quantized, named_weights, 
 Weights = dict[str, Array]
 Loss = Callable[[Model, Any, Any], Float[Array, ""]]
 """`loss(model, batch, key)`"""
-
-# These are new, or small and specific to their task, so they are trained along with LoRA.
 
 
 def trainable(model: Model) -> Weights:
@@ -45,6 +44,13 @@ def split(model: Model) -> tuple[Weights, FlatModel]:
     """What is trained, and a model with holes in its place."""
     weights = trainable(model)
     return weights, FlatModel.of(with_weights(model, dict.fromkeys(weights)))
+
+
+def with_trained(model: Model, weights: Weights) -> Model:
+    model = with_weights(model, weights)
+    if not has_lora(model) and hasattr(model, "origin"):
+        set_origin(model, Origin())  # An adapter on these weights must not name the checkpoint as its base.
+    return model
 
 
 def make_step(
@@ -70,11 +76,17 @@ def make_step(
 
     def step(model: Model, state: optax.OptState, batch: Any, key: Array | None = None) -> tuple[Model, Any, Array]:
         weights, frozen = split(model)
+        if model.dtype != "float32" and not has_lora(model):
+            # Orbax restores into the types of the model that it is given, and would round them without a word.
+            raise InputError(
+                f"A step makes all the weights that it trains float32, but this model is {model.dtype}. "
+                'Load it in float32 and give make_step compute_dtype="bfloat16", or use jf.training.add_lora.'
+            )
         if is_traced(weights, state, batch):
             weights, state, value = update(weights, state, frozen, batch, key)
         else:
             weights, state, value = compiled(weights, state_on_mesh(state, model.mesh), frozen, batch, key)
-        return with_weights(model, weights), state, value
+        return with_trained(model, weights), state, value
 
     return step
 

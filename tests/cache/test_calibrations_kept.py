@@ -92,7 +92,9 @@ def test_the_version_and_calibration_text_are_part_of_the_fingerprint(file, tmp_
 def test_an_entry_evicted_while_it_is_opened_is_a_miss(calibrates, monkeypatch):
     calibrates()
     read = calibrated.read_weights
-    monkeypatch.setattr(calibrated, "read_weights", lambda files, name: shutil.rmtree(files.name) or read(files, name))
+    monkeypatch.setattr(
+        calibrated, "read_weights", lambda files, name, maps: shutil.rmtree(files.name) or read(files, name, maps=maps)
+    )
     assert calibrates()
 
 

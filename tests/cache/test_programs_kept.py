@@ -27,6 +27,8 @@ def jax_settings(monkeypatch):
     for name in before:
         monkeypatch.delenv(name.upper(), raising=False)
     jax.config.update("jax_compilation_cache_dir", None)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 1.0)
+    reset_cache()
 
     def choose(name, value):
         monkeypatch.setenv(name.upper(), str(value))
@@ -60,14 +62,6 @@ def test_the_entries_used_longest_ago_go_first_and_nothing_else_does(tmp_path):
     assert check(entries[0])
     cache.trim()
     assert set(tmp_path.iterdir()) == {thesis, entries[0], entries[2]}
-
-
-def test_the_first_releases_entries_are_removed(cache):
-    for kind in ("program", "int8"):
-        write(cache.folder / f"{kind}-{'0' * 64}", 10, file="checksum")
-    with cached_programs(cache):
-        pass
-    assert not list(cache.folder.glob("*-0000*"))
 
 
 def test_the_environment_moves_bounds_or_turns_off_the_cache(cache, monkeypatch, capfd):

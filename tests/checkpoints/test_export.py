@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from tests.checkpoints.formats import state_of, turbo_arrays
 from tests.models.test_heads import EVERY_HEAD
 from tests.resources import reference
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 IDS = np.array(tiny.random_rows([7, 7]))
 HEADS = [(name, None) for name in ARCHITECTURES] + EVERY_HEAD
 
@@ -104,8 +106,30 @@ def test_turbo_npz_has_turbos_layout_and_loads_again(checkpoint, tmp_path):
         assert all(np.array_equal(written[n], expected[n]) and written[n].flags.c_contiguous for n in expected)
     pooled = jf.load(tmp_path / "out.npz")(IDS).pooler_output
     tiny.assert_close(pooled, tiny.torch_outputs(original, IDS)["pooler_output"])
-    with pytest.warns(UserWarning, match="masked-lm head is left out"):
-        jf.export(jf.load(checkpoint("bert").folder), tmp_path / "out.npz", "turbo-npz", overwrite=True)
+
+
+def test_no_export_leaves_out_a_head_or_a_tokenizer(checkpoint, tmp_path):
+    folder, embedder = checkpoint("bert").folder, FIXTURES / "saved-v1" / "float32"
+    for source, format, tokenizer, message in (
+        (folder, "turbo-npz", None, "masked-lm head would be lost"),
+        (folder, "stablehlo", jf.load_tokenizer(folder), "no place for a tokenizer"),
+        (embedder, "pytorch", None, "cannot read text without a tokenizer"),
+    ):
+        with pytest.raises(jf.InputError, match=message):
+            jf.export(jf.load(source), tmp_path / "out", format, tokenizer=tokenizer)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_tokenizer_beside_a_program_has_the_runners_limit(checkpoint, tmp_path):
+    embedder = jf.Embedder(checkpoint("xlm-roberta", None).folder, pooling="mean")
+    jf.export(embedder.model, tmp_path, "stablehlo-folder", tokenizer=embedder.tokenizer)
+    theirs = reference("transformers").PreTrainedTokenizerFast(tokenizer_file=str(tmp_path / "tokenizer.json"))
+    long, short = (
+        reference("tokenizers").Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode_batch(["a " * 99, "a"])
+    )
+    assert long.ids == theirs("a " * 99, max_length=tiny.WINDOW, truncation=True)["input_ids"]
+    assert short.attention_mask == [1] * 3 + [0] * (tiny.WINDOW - 3)
+    assert jf.load_tokenizer(tmp_path).max_length == tiny.WINDOW
 
 
 RUN_PROGRAMS = """

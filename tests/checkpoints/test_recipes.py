@@ -71,7 +71,7 @@ def test_the_older_form(folder):
     shutil.rmtree(folder / "4_Normalize")
     expected = theirs(folder)
     assert_close(jf.Embedder(folder).embed(TEXTS), expected, 1e-5)
-    assert_close(jf.load(folder)(**jf.load_tokenizer(folder)(TEXTS)).embedding, expected, 1e-5)
+    assert_close(jf.load(folder)(**jf.load_tokenizer(folder)(TEXTS, truncation=True)).embedding, expected, 1e-5)
 
 
 def test_the_recipe_travels_through_quantize_and_save(saved, tmp_path):

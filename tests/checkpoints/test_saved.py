@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import chex
-import jax
 import numpy as np
 import pytest
 
@@ -41,7 +40,7 @@ def test_released_folders_open_and_give_pytorchs_answers(name):
 
 
 @pytest.mark.parametrize("name", sorted(FOLDERS))
-def test_a_round_trip_is_exact_and_keeps_the_format_version(name, tmp_path):
+def test_a_round_trip_is_exact_and_in_todays_format(name, tmp_path):
     source = FOLDERS[name]
     model = jf.load(source)
     jf.save(model, tmp_path / "new" / "model", tokenizer=jf.load_tokenizer(source))
@@ -50,22 +49,17 @@ def test_a_round_trip_is_exact_and_keeps_the_format_version(name, tmp_path):
     assert np.array_equal(again([[5, 6, 7]]).last_hidden_state, model([[5, 6, 7]]).last_hidden_state)
     assert contents(tmp_path / "new" / "model").keys() == contents(source).keys()
     version = json.loads((tmp_path / "new" / "model" / "jaxformers.json").read_text())["format_version"]
-    assert name.startswith(f"saved-v{version}-")
+    assert version == 2
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
-@pytest.mark.parametrize("source", [INT8, INT4], ids=["int8", "int4"])
-def test_quantized_matrices_are_the_files_own_pages(source, tmp_path):
-    jf.save(jf.load(source), tmp_path / "model")
-    model = jf.load(tmp_path / "model")
-    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(tmp_path) in line]
-    spans = [range(*(int(edge, 16) for edge in line.split()[0].split("-"))) for line in lines]
-    addresses = [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(model) if leaf.dtype == np.uint8]
-    assert len(addresses) == 9 and all(any(address in span for span in spans) for address in addresses)
-
-    before = model([[5, 6, 7]]).logits
-    jf.save(jf.load(FLOAT32), tmp_path / "model", overwrite=True)
-    assert np.array_equal(model([[5, 6, 7]]).logits, before)
+@pytest.mark.parametrize("source", [INT8, INT4, FLOAT32], ids=["int8", "int4", "float32"])
+def test_a_loaded_model_does_not_depend_on_the_users_files(source, tmp_path):
+    jf.save(jf.load(source), tmp_path, tokenizer=jf.load_tokenizer(source))
+    encoder = jf.Encoder(tmp_path)
+    for file in tmp_path.iterdir():
+        with file.open("r+b") as stream:  # In place, as cp writes.
+            stream.write(bytes(file.stat().st_size))
+    assert np.array_equal(encoder.encode("a"), jf.Encoder(source).encode("a"))
 
 
 def test_a_saved_folder_takes_another_dtype_or_no_head():

@@ -1,15 +1,15 @@
-"""generation_config.json travels with the model, and what a call leaves out of it is named."""
+"""generation_config.json travels with the model, and gives a generator its defaults."""
 
 import json
-import re
 import shutil
-import warnings
 
 import pytest
 
 import jaxformers as jf
+from jaxformers.checkpoints.reading.generation import settings_in_effect
 from jaxformers.checkpoints.writing.conversion import convert
 from tests import tiny
+from tests.decoding.expected import assert_same_generations, transformers_generate
 from tests.resources import GPT2, on_hub, reference
 
 FILE = "generation_config.json"
@@ -28,13 +28,6 @@ def with_file(checkpoint, tmp_path):
 
 def read(path):
     return json.loads(path.read_text())
-
-
-def warned_keys(call):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        call()
-    return [set(re.findall(r"(\w+)=", str(one.message))) for one in caught if "generation_config" in str(one.message)]
 
 
 def test_saving_exporting_and_converting_keep_the_file(with_file, tmp_path):
@@ -62,34 +55,35 @@ def test_an_overridden_end_token_outlives_an_export(with_file, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("saved", "options", "expected"),
+    ("saved", "options", "in_effect"),
     [
         (SAVED, {}, {"do_sample", "temperature", "repetition_penalty"}),
         (SAVED, {"do_sample": False}, {"repetition_penalty"}),
-        (SAVED, {"do_sample": True, "temperature": 0.9, "repetition_penalty": 1.0}, None),
-        ({"temperature": 0.7, "length_penalty": 2.0, "use_cache": False, "num_beams": 1}, {}, None),
+        (SAVED, {"do_sample": True, "temperature": 0.9, "repetition_penalty": 1.0}, set()),
+        ({"temperature": 0.7, "length_penalty": 2.0, "use_cache": False, "num_beams": 1}, {}, set()),
         ({"temperature": 0.7, "top_k": 0, "top_p": 1.0}, {"do_sample": True}, {"temperature", "top_k"}),
         ({"length_penalty": 0.0}, {"num_beams": 2}, {"length_penalty"}),
         ({"max_length": 30, "forced_eos_token_id": 0}, {}, {"max_length", "forced_eos_token_id"}),
-        ({"max_length": 30}, {"max_new_tokens": 3}, None),
+        ({"max_length": 30}, {"max_new_tokens": 3}, set()),
     ],
 )
-def test_one_warning_names_what_is_left_out(with_file, saved, options, expected):
-    generator = jf.Generator(with_file(saved))
-    assert warned_keys(lambda: [generator.generate([], **options) for _ in range(2)]) == [expected] * bool(expected)
+def test_a_key_counts_only_where_it_changes_the_result(with_file, saved, options, in_effect):
+    assert settings_in_effect(jf.load(with_file(saved)).config, options).keys() == in_effect
 
 
-def test_without_the_file_an_older_configs_keys_count(with_file):
-    folder = with_file({})
-    (folder / FILE).unlink()
-    (folder / "config.json").write_text(json.dumps(read(folder / "config.json") | {"no_repeat_ngram_size": 2}))
-    assert reference("transformers").GPT2LMHeadModel.from_pretrained(folder).generation_config.no_repeat_ngram_size == 2
-    assert warned_keys(lambda: jf.Generator(folder).stream("a")) == [{"no_repeat_ngram_size"}]
+@pytest.mark.parametrize("family", tiny.DECODERS)
+@pytest.mark.parametrize("file", [FILE, "config.json"])
+def test_gpt2_and_ctrl_follow_their_settings_from_either_file(checkpoint, tmp_path, family, file):
+    original, source = checkpoint(family)
+    folder, settings = shutil.copytree(source, tmp_path / "source"), {"no_repeat_ngram_size": 1, "max_length": 12}
+    (folder / file).write_text(json.dumps(read(folder / file) | settings))
+    if file != FILE:
+        (folder / FILE).unlink()
+    assert_same_generations(jf.Generator(folder).generate([5, 6]), transformers_generate(original, [5, 6], **settings))
 
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", [GPT2, "distilbert/distilgpt2"])
-def test_the_real_files_give_no_warning(name):
-    generator = jf.Generator(on_hub(name))
-    for options in ({}, {"do_sample": True}, {"num_beams": 2}):
-        assert warned_keys(lambda options=options: generator.generate([], **options)) == []
+def test_the_real_files_change_no_default(name):
+    config = jf.load(on_hub(name)).config
+    assert not any(settings_in_effect(config, options) for options in ({}, {"do_sample": True}, {"num_beams": 2}))

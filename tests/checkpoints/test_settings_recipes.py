@@ -77,28 +77,25 @@ def test_stored_folders_open(kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "changes", "head", "stages"),
+    ("kind", "head", "stages"),
     [
-        ("embedding", {}, "embedding", ["layer_norm", "dense", "layer_norm", "normalize", "truncate"]),
-        ("pooled", {SETTINGS: {"default_prompt_name": None}}, "cross-encoder", ["dense", "layer_norm", "dense"]),
-        ("prompted", {SETTINGS: {"default_prompt_name": None}}, "cross-encoder", []),
-        ("prompted", {STAGE: {"processing_kwargs": {}}}, "cross-encoder", []),
-        (
-            "prompted",
-            {SETTINGS: {"default_prompt_name": None}, STAGE: {"processing_kwargs": {}, "max_seq_length": 9}},
-            "sequence-classification",
-            [],
-        ),
+        ("embedding", "embedding", ["layer_norm", "dense", "layer_norm", "normalize", "truncate"]),
+        ("pooled", "sequence-classification", ["dense", "layer_norm", "dense"]),
+        ("prompted", "sequence-classification", []),
     ],
 )
-def test_what_the_first_release_would_misread_has_a_name_that_it_refuses(edited, tmp_path, kind, changes, head, stages):
-    """It knows the stages "dense" and "normalize", and reads a recipe only for the head "embedding"."""
-    folder = edited(kind, changes)
-    jf.save(jf.load(folder), tmp_path / "saved", tokenizer=jf.load_tokenizer(folder))
+def test_the_manifest_is_of_todays_format_and_lists_the_stages(originals, tmp_path, kind, head, stages):
+    jf.save(jf.load(originals[kind]), tmp_path / "saved")
     manifest = read(tmp_path / "saved/jaxformers.json")
-    assert (manifest["format_version"], manifest["head"]) == (1, head)
+    assert (manifest["format_version"], manifest["head"]) == (2, head)
     assert [stage["kind"] for stage in manifest["recipe"]["stages"]] == stages
     assert manifest["recipe"].keys() == read(FOLDER.with_name("saved-v1") / "float32/jaxformers.json")["recipe"].keys()
+
+
+def test_a_cross_encoders_prompt_is_not_left_out_of_ids(originals):
+    classifier = jf.Classifier(originals["prompted"])
+    with pytest.raises(jf.InputError, match="prompt 'the q: ' cannot be put before token ids"):
+        classifier.classify(classifier.tokenizer([QUERY], TEXTS[:1]))
 
 
 @pytest.mark.parametrize("kind", ["embedding", "pooled"])

@@ -44,7 +44,7 @@ def test_generate_prints_text_or_writes_records(run, tmp_path):
     assert run("generate", "the", "--model", DECODER, "--max-new-tokens", 5, "--suppress-tokens", "1,2") == (
         0,
         f"the{text}\n",
-        "",
+        "Note: The text was cut at the length limit, which is --max-new-tokens within the model's window.\n",
     )
     prompts = [f"a{number}" for number in range(160)]
     (tmp_path / "in.txt").write_text("\n".join(prompts))

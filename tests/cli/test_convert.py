@@ -91,6 +91,13 @@ def test_the_check_catches_a_faulty_writer(checkpoint, tmp_path, capsys, monkeyp
     assert not list(tmp_path.iterdir())
 
 
+def test_a_result_past_its_tolerance_is_not_written(checkpoint, tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(conversion.TOLERANCES, "bfloat16", 0.002)  # Less than one rounding can cost.
+    assert convert(checkpoint("bert").folder, tmp_path / "out", "--dtype", "bfloat16") == 1
+    assert "past the tolerance of 0.002, so nothing was written" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
 def test_the_check_catches_an_overflow(checkpoint, tmp_path, capsys):
     original = checkpoint("bert", None).torch
     state = state_of(original)

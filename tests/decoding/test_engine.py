@@ -12,6 +12,7 @@ from jaxformers.batching.calls import Call, Cancelled
 from jaxformers.decoding import engine, prompts
 from jaxformers.decoding.batch import Batch
 from jaxformers.models.weights import with_weights
+from jaxformers.runners.generator import _described
 from tests.answers import recorded
 from tests.compiles import compiled_programs
 from tests.decoding.expected import assert_same_generations, transformers_generate
@@ -55,13 +56,13 @@ def calls(monkeypatch):
 
 def following(generator, prompt, **options):
     """A job that has joined the batch, and a function that gives its result."""
-    job = generator._job([prompt], generator._settings.options(options), None, streams=True)
+    job = generator._job([prompt], [prompt], generator._options(options), None, streams=True)
     changes = generator._shared.follow(job)
     next(changes)
 
     def result():
         list(changes)
-        return generator._describe(prompt, job.results()[0][0], job.options)
+        return _described(job.results()[0][0], generator._transcript(prompt, job.options, None))
 
     return result
 
@@ -141,7 +142,7 @@ def test_finished_rows_of_a_long_list_make_room(gpt2, calls):
 
 
 def test_a_long_list_lets_another_caller_in(gpt2, warm, calls):
-    job = warm._job([ROWS[1]] * 40, warm._settings.options(exactly(3)), None, streams=False)
+    job = warm._job([ROWS[1]] * 40, [ROWS[1]] * 40, warm._options(exactly(3)), None, streams=False)
     changes = warm._shared.follow(job)
     next(changes)
     warm.generate(ROWS[0], **exactly(3))

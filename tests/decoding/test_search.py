@@ -82,10 +82,10 @@ def test_the_window_fills_exactly_and_padding_uses_none_of_it(pair, beams):
     results = generator.generate(prompts, max_new_tokens=5, min_new_tokens=5, num_beams=beams)
     assert [(len(r.token_ids), r.finish_reason) for r in results] == [
         (5, "length"),
-        (4, "window"),
+        (4, "length"),
         (5, "length"),
         (5, "length"),
-        (0, "window"),
+        (0, "length"),
     ]
     for prompt, result in zip(prompts[:3], results, strict=False):
         count = len(result.token_ids)

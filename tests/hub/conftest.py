@@ -14,6 +14,8 @@ import pytest
 from huggingface_hub import constants, file_download, hf_api
 from huggingface_hub.utils import _http
 
+from jaxformers.hub import client
+
 _FILE = re.compile(r"/(?P<name>.+?)/resolve/(?P<revision>[^/]+)/(?P<file>.+)")
 _API = re.compile(r"/api/models/(?P<name>.+?)(/(?P<kind>revision|tree)/(?P<revision>[^/]+)(/(?P<under>.+))?)?")
 
@@ -118,8 +120,8 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(hf_api.api, "endpoint", server.url)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     impatient = types.SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})
-    for module in (_http, file_download):
-        monkeypatch.setattr(module, "time", impatient)
+    for module in (_http, file_download, client):
+        monkeypatch.setattr(module, "time", impatient, raising=False)
     assert huggingface_hub.hf_hub_url("a/b", "c").startswith(server.url)
     _new_session()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -9,8 +9,6 @@ from tests.resources import reference
 NAME = "owner/model"
 TEXT = "the cat sat"
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*not cached")
-
 
 @pytest.fixture
 def published(hub, checkpoint, tmp_path, monkeypatch):

@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import sys
 from pathlib import Path
 
 import huggingface_hub
+import jax
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
@@ -95,28 +97,43 @@ def test_a_partial_cache_is_completed(hub, api):
 
 
 @pytest.mark.parametrize("outage", ["offline", "hang up", 401, 429, 503])
-def test_a_partial_cache_loads_without_the_hub_but_warns_once(hub, outage):
+def test_a_partial_cache_is_refused_without_the_hub(hub, outage):
     hub.publish(NAME, MODEL)
     fill(*BACKBONE)
     hub.fault = lambda method, path: outage
     if outage == "offline":
         hub.go_offline()
-    with pytest.warns(UserWarning, match="not cached, such as .*modules.json") as caught:
-        assert jf.load(NAME).head_name == "masked-lm"
-    assert len(caught) == 1
+    with pytest.raises(CheckpointError, match="Only a part of .* is cached.*modules.json") as caught:
+        jf.load(NAME)
+    assert jf.load(str(caught.value).rpartition("their folder: ")[2]).head_name == "masked-lm"
 
 
-def test_a_partial_cache_with_a_listing_loads_offline(hub):
+def test_with_a_listing_only_files_that_matter_are_missed_offline(hub):
     hub.publish(NAME, MODEL | {"model.safetensors": b"not cached", "special_tokens_map.json": {}})
     fill_with_listing(*BACKBONE, *TOKENIZER)
+    hub.publish("owner/whole", MODEL | {"model.safetensors": b"not cached", "special_tokens_map.json": {}})
+    huggingface_hub.snapshot_download("owner/whole", allow_patterns=list(MODEL))
     hub.go_offline()
-    with pytest.warns(UserWarning, match="not cached") as caught:
-        assert jf.load(NAME).head_name == "masked-lm"
-        assert jf.load_tokenizer(NAME).encode("cat") == [2, 5, 3]
-    assert any("modules.json" in str(warning.message) for warning in caught)
+    with pytest.raises(CheckpointError, match="Only a part of .* is cached.*modules.json"):
+        jf.load(NAME)
+    assert jf.load("owner/whole").head_name == "embedding"
+    assert jf.load_tokenizer("owner/whole").encode("cat") == [2, 5, 3]
 
 
-def test_files_known_to_be_absent_give_no_warning(hub):
+@pytest.mark.parametrize("file", ["config.json", "modules.json"])
+def test_a_first_download_is_tried_again_and_never_does_without_its_recipe(hub, file):
+    hub.publish(NAME, MODEL)
+    hub.mirror = True
+
+    def hangs_up_once(method, path):
+        is_first = path.endswith(f"/{file}") and hub.requests.count((method, path)) == 1
+        return 404 if path.startswith("/api/") else "hang up" if is_first and method == "HEAD" else None
+
+    hub.fault = hangs_up_once
+    assert jf.load(NAME).head_name == "embedding"
+
+
+def test_files_known_to_be_absent_need_no_hub(hub):
     hub.publish(NAME, MODEL)
     fill("config.json", *OPTIONAL)
     hub.go_offline()
@@ -133,10 +150,10 @@ def test_a_dropped_commit_does_not_make_its_files_absent(hub, mirror):
     hub.publish(NAME, BACKBONE)
     del hub.commits[NAME][old]
     hub.mirror = mirror
-    with pytest.warns(UserWarning, match="HTTP 404"):
-        assert "modules.json" not in open_source(NAME)
-    with pytest.warns(UserWarning), pytest.raises(CheckpointError, match=f"weights.*hf download {NAME}"):
+    with pytest.raises(CheckpointError, match="Only a part.*HTTP 404"):
         jf.load(NAME)
+    with pytest.raises(CheckpointError, match=f"weights.*hf download {NAME}"):
+        assert "model.safetensors" in open_source(NAME)
 
 
 @pytest.mark.parametrize(("mirror", "api"), [(False, None), (False, 429), (True, 404), (True, 200), (True, "hang up")])
@@ -225,3 +242,15 @@ def test_a_wrong_revision_and_an_empty_offline_cache_are_named(hub):
     hub.go_offline()
     with pytest.raises(CheckpointError, match="not cached.*HF_HUB_OFFLINE"):
         open_source(NAME)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize("name", ["saved-v1/int8", "saved-v2/int4"])
+def test_quantized_matrices_are_the_caches_own_pages(hub, tmp_path, name):
+    jf.save(jf.load(FIXTURES / name), tmp_path / "model")
+    hub.publish(NAME, {path.name: path.read_bytes() for path in (tmp_path / "model").iterdir()})
+    model = jf.load(NAME)
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(hub.cache) in line]
+    spans = [range(*(int(edge, 16) for edge in line.split()[0].split("-"))) for line in lines]
+    addresses = [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(model) if leaf.dtype == np.uint8]
+    assert len(addresses) == 9 and all(any(address in span for span in spans) for address in addresses)

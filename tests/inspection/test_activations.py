@@ -93,3 +93,10 @@ def test_repr_is_a_summary(checkpoint):
     assert repr(jax.eval_shape(lambda: model)) == f"{summary})"
     assert repr(jax.tree.map(lambda weight: True, model)) == "Model(gpt2, head='causal-lm')"
     assert summary in repr(nnx.List([model]))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_the_lens_does_not_norm_a_last_hidden_state_again(checkpoint, family):
+    original, folder = checkpoint(family)
+    expected = tiny.torch_outputs(original, CLEAN, output_hidden_states=True)
+    tiny.assert_close(jf.inspection.logit_lens(jf.load(folder), expected["hidden_states"][-1]), expected["logits"])

@@ -135,3 +135,10 @@ def test_real_checkpoints(name, other_gelu, outputs):
     weight = model.backbone.blocks[4].attention.out.weight
     weight.set_value(weight.get_value().T)
     assert jf.check_parity(model, reference=name).first_failure == "layer 4"
+
+
+@needs_pytorch
+def test_it_does_not_pass_with_the_embedding_left_out(checkpoint):
+    folder = checkpoint("bert", None).folder
+    with pytest.raises(jf.InputError, match="no sentence-transformers recipe to compare the embedding"):
+        jf.check_parity(jf.Embedder(folder, pooling="mean").model, reference=folder)

@@ -134,6 +134,13 @@ def test_quotes_in_an_unquoted_tsv_are_text(read, notes, texts):
     assert len(notes) == 1 and "line 2" in notes[0]
 
 
+def test_a_tsv_is_read_one_way_from_start_to_end(read):
+    texts = ['"Yes"', *["plain"] * 5000, '"No," she said.', '"Yes"']
+    assert read("a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts)) == texts
+    with pytest.raises(InputError, match="line 4: a quoted cell is malformed"):
+        read("a.tsv", 'id\ttext\n1\t"two\nlines"\n2\t"No," she said.\n')
+
+
 def test_a_tsv_without_a_header_is_split_at_tabs_only(read):
     assert read("a.tsv", "a, b\nc, d\n", columns=["1"]) == ["a, b", "c, d"]
     assert read("a.tsv", '" a, b\t0\nc, d\t1\n', columns=["1"]) == ['" a, b', "c, d"]

@@ -15,9 +15,8 @@ import jaxformers as jf
 from jaxformers.decoding import loop
 from jaxformers.decoding.batch import Batch
 from jaxformers.kernels.cpu import library
-from tests.answers import NotRecordedError
 from tests.decoding.expected import assert_same_generations, torch_scores, transformers_generate
-from tests.resources import reference
+from tests.rounding import plainly_rounded
 from tests.tiny import END, VOCAB, WINDOW, assert_close, random_rows
 
 SAMPLING = {"do_sample": True, "temperature": 2.0, "top_k": 0, "max_new_tokens": 30, "min_new_tokens": 30}
@@ -106,14 +105,18 @@ def test_stop_strings_end_beams_as_in_transformers(gpt2, checkpoint):
 def test_every_mode_runs_in_every_dtype(checkpoint, model_type, dtype):
     torch_model, folder = checkpoint(model_type)
     generator, prompts = jf.Generator(jf.load(folder, dtype=dtype)), random_rows([9, 2])
-    # Rounding may pick another token, but PyTorch must agree on how likely the chosen ones are.
-    for mode in ({}, {"do_sample": True, "seed": 0}, {"num_beams": 2, "length_penalty": 0.0}):
-        for prompt, result in zip(prompts, generator.generate(prompts, max_new_tokens=5, **mode), strict=True):
-            try:
-                expected = torch_scores(torch_model, prompt + result.token_ids)[len(prompt) - 1 :].sum()
-            except NotRecordedError:  # This processor or JAX rounded to a token that has no stored score.
-                reference("torch")
-            assert result.score == pytest.approx(expected, abs=0.2)
+    modes = ({}, {"do_sample": True, "seed": 0}, {"num_beams": 2, "length_penalty": 0.0})
+    results = [result for mode in modes for result in generator.generate(prompts, max_new_tokens=5, **mode)]
+    # Rounding may pick another token, so no answer is stored. PyTorch must agree on how likely the chosen ones are.
+    rounded, ours, plain = plainly_rounded(torch_model, dtype), [], []
+    for prompt, result in zip(prompts * len(modes), results, strict=True):
+        exact, near = (
+            torch_scores.__wrapped__(model, prompt + result.token_ids)[len(prompt) - 1 :]
+            for model in (torch_model, rounded)
+        )
+        ours.append(abs(result.score - exact.sum()))
+        plain.append(np.abs(near - exact).sum())
+    assert max(ours) < 1.5 * max(plain)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "ctrl"])
@@ -162,7 +165,7 @@ def test_an_empty_prompt_starts_from_the_start_token(gpt2, ctrl):
         ({"max_length": 9}, "Use max_new_tokens"),
         ({"max_new_tokens": 0}, "max_new_tokens=0"),
         ({"max_new_tokens": 2.5}, "max_new_tokens=2.5"),
-        ({"min_new_tokens": 65}, "min_new_tokens=65.*0 to 64"),
+        ({"min_new_tokens": 65, "max_new_tokens": 64}, "min_new_tokens=65.*0 to 64"),
         ({"do_sample": True, "temperature": 0}, "temperature=0"),
         ({"do_sample": True, "temperature": math.nan}, "temperature=nan"),
         ({"do_sample": True, "top_p": 1.1}, "top_p=1.1"),

@@ -11,6 +11,7 @@ import jaxformers as jf
 from jaxformers.cli import main
 from jaxformers.models.weights import copy_model
 from jaxformers.text.codec import Codec
+from tests.resources import reference
 from tests.tiny import END, WINDOW, assert_close, pad, random_rows, torch_outputs
 
 TEXTS = ["the cat sat on the mat", "hi"]
@@ -46,15 +47,38 @@ def test_segments_in_a_batch_reach_the_model(checkpoint):
     assert_close(jf.Encoder(folder).encode(batch), expected["hidden_states"][-1][:, 0], 1e-4)
 
 
-def test_padded_ids_without_their_mask_get_a_warning(generator):
+def test_padded_ids_without_their_mask_are_refused(generator):
     ids = generator.tokenizer(TEXTS)["input_ids"]
-    for given in (ids, ids.tolist(), ids[:, ::-1], {"input_ids": ids}):
-        with pytest.warns(UserWarning, match="seem padded.*whole result"):
+    for given in (ids, ids.tolist(), ids[:, ::-1], ids[1], {"input_ids": ids}):
+        with pytest.raises(jf.InputError, match="seem padded.*whole result"):
             generator.score(given)
-    with pytest.warns(UserWarning, match="seem padded"), pytest.raises(jf.InputError, match="max_length=2"):
-        jf.training.evaluate(generator.model, {"text": ids}, tokenizer=generator.tokenizer, max_length=2)
-    with warnings.catch_warnings(action="error"):
-        generator.score(np.array(random_rows([4, 4])))
+    with pytest.raises(jf.InputError, match="seem padded"):
+        jf.training.evaluate(generator.model, {"text": ids}, tokenizer=generator.tokenizer)
+    for given in (np.array(random_rows([ids.shape[1]] * 2)), {"input_ids": ids, "attention_mask": np.ones_like(ids)}):
+        assert np.shape(generator.score(given)) == (2, ids.shape[1] - 1)
+
+
+def test_any_column_of_texts_works_and_a_table_says_to_pick_one(checkpoint):
+    pandas, arrow, datasets = map(reference, ("pandas", "pyarrow", "datasets"))
+    embedder, columns = jf.Embedder(checkpoint("bert", None).folder, pooling="mean"), {"text": TEXTS, "n": [1, 2]}
+    tables = [pandas.DataFrame(columns), arrow.table(columns), datasets.Dataset.from_dict(columns)]
+    for column in (*(table["text"] for table in tables), arrow.array(TEXTS), np.array(TEXTS)):
+        assert_close(embedder.embed(column), embedder.embed(TEXTS), 0)
+        assert_close(embedder.tokenizer(column)["input_ids"], embedder.tokenizer(TEXTS)["input_ids"], 0)
+    for table in (*tables, tables[0][["text"]], tables[0].to_records()):
+        for method in (embedder.embed, embedder.tokenizer):
+            with pytest.raises(jf.InputError, match="Pick a column"):
+                method(table)
+    for table in (columns, tables[1].to_pylist()):
+        with pytest.raises(jf.InputError, match="Pick a column"):
+            embedder.embed(table)
+
+
+def test_a_prompt_is_never_left_out_of_ids(checkpoint):
+    embedder = jf.Embedder(checkpoint("bert", None).folder, pooling="mean")
+    for given in (embedder.tokenizer(TEXTS), ["a", [2, 5, 3]]):
+        with pytest.raises(jf.InputError, match="prompt 'q: ' cannot be put before token ids"):
+            embedder.embed(given, prompt="q: ")
 
 
 @pytest.mark.parametrize(

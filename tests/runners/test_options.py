@@ -60,7 +60,7 @@ def test_distances_are_negative(measure, metric):
 def test_a_generators_max_length_is_its_window(checkpoint):
     generator = jf.Generator(checkpoint("gpt2").folder, max_length=8)
     result = generator.generate([5] * 6, eos_token_id=None)
-    assert (len(result.token_ids), result.finish_reason) == (2, "window")
+    assert (len(result.token_ids), result.finish_reason) == (2, "length")
     assert generator.model.config.max_length == tiny.WINDOW
     with pytest.raises(jf.InputError, match="9 tokens.*limit is 8"):
         generator.generate([5] * 9)

@@ -92,7 +92,7 @@ def write_files(folder, **files):
 
 
 def tiny_bert(folder, **files):
-    return write_files(folder, vocab_txt="\n".join(WORDS) + "\n", **files)
+    return write_files(folder, vocab_txt="\n".join(WORDS) + "\n", **{"tokenizer_config_json": {}} | files)
 
 
 def tiny_gpt2(folder, **files):

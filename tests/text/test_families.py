@@ -155,7 +155,7 @@ def test_padding_by_hand(tmp_path):
         ({"padding_side": "up"}, "padding_side='up'"),
         ({"pad_to_multiple_of": 0}, "pad_to_multiple_of=0"),
         ({"padding": "max_length"}, "needs a max_length"),
-        ({"padding": "max_length", "max_length": 3, "truncation": None}, "over max_length=3"),
+        ({"padding": "max_length", "max_length": 3, "truncation": None}, "over the limit of 3"),
         ({"pad_to_multiple_of": 8, "max_length": 12}, "a multiple of 8"),
     ],
 )

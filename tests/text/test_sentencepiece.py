@@ -2,13 +2,18 @@
 
 import json
 import pydoc_data.topics
+import shutil
+import string
 import sys
 
+import jax
 import pytest
 import sentencepiece
 
 import jaxformers as jf
+from jaxformers.decoding.transcript import Answer
 from jaxformers.text.tokenizer import codec_of
+from tests import tiny
 from tests.resources import reference
 from tests.text.test_families import TEXTS, assert_same
 from tests.tiny_tokenizers import write_marian, write_t5
@@ -74,6 +79,42 @@ def test_marian_and_its_saved_copy(tmp_path):
         ids = theirs.encode(text)
         assert ours.decode(ids, skip_special_tokens=True) == theirs.decode(ids, skip_special_tokens=True)
     assert ours.encode("a", "b") == theirs.encode("a", "b")
+
+
+def marian_with(folder, **options):
+    write_marian(folder)
+    train(folder / "source.spm", size=600, **options)
+    shutil.copy(folder / "source.spm", folder / "target.spm")
+    model = sentencepiece.SentencePieceProcessor(str(folder / "source.spm"))
+    tokens = ["</s>", "<unk>", *map(model.id_to_piece, range(3, len(model))), "<pad>"]
+    (folder / "vocab.json").write_text(json.dumps({token: id for id, token in enumerate(tokens)}))
+    return jf.load_tokenizer(folder), model
+
+
+def test_marian_decodes_bytes_as_sentencepiece_does(tmp_path):
+    tokenizer, model = marian_with(tmp_path, byte_fallback=True)
+    text = "caf\xe9 \U0001f600"
+    assert "<0xC3>" in model.encode(text, out_type=str) and model.decode(model.encode(text)) == text
+    ids, answer = tokenizer.encode(text), Answer(tokenizer, (), ())
+    assert tokenizer.decode(ids, skip_special_tokens=True) == text
+    assert "".join(answer.add([id], final=False) for id in ids) + answer.add([], final=True) == text
+
+
+def test_marian_follows_rules_that_mark_capitals(tmp_path):
+    rules = [(f"{ord(letter):X}", f"B0 {ord(letter.lower()):X}") for letter in string.ascii_uppercase]
+    (tmp_path / "in.tsv").write_text("".join(f"{capital}\t{marked}\n" for capital, marked in rules))
+    (tmp_path / "out.tsv").write_text("".join(f"{marked}\t{capital}\n" for capital, marked in rules))
+    files = {"normalization_rule_tsv": str(tmp_path / "in.tsv"), "denormalization_rule_tsv": str(tmp_path / "out.tsv")}
+    (tokenizer, model), text = marian_with(tmp_path, **files), "The Type is None"
+    assert "\xb0" in "".join(model.encode(text, out_type=str)) and model.decode(model.encode(text)) == text
+    assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True) == text
+
+    config = tiny.settings("marian", vocab_size=600, pad_token_id=599, eos_token_id=0)[1] | {"model_type": "marian"}
+    generator = jf.Generator(jf.init(config, key=jax.random.key(0), head="seq2seq-lm"), tokenizer=tokenizer)
+    ids = tokenizer.encode("None")
+    says_it = {tuple(ids[:end]): 50 * end for end in range(1, len(ids) + 1)}
+    assert generator.generate("a", sequence_bias=says_it).text == "None"
+    assert "".join(generator.stream("a", sequence_bias=says_it)) == "None"
 
 
 def test_what_cannot_be_read_is_named(tmp_path, monkeypatch):

@@ -81,7 +81,12 @@ def test_truncation(bert, truncation, first, second):
 def test_the_checkpoints_limit_and_side(tmp_path):
     config = {"model_max_length": 4, "truncation_side": "left"}
     tokenizer = load_tokenizer(tiny_bert(tmp_path, tokenizer_config_json=config))
-    assert tokenizer("a b c")["input_ids"].tolist() == [[CLS, B, C, SEP]]
+    for options in ({"truncation": True}, {"truncation": "longest_first"}, {"max_length": 4}):
+        assert tokenizer("a b c", **options)["input_ids"].tolist() == [[CLS, B, C, SEP]]
+    with pytest.raises(InputError, match="Row 1 has 5 tokens, over the limit of 4"):
+        tokenizer(["a", "a b c"])
+    with pytest.raises(InputError, match="Row 0 has 5 tokens, over the limit of 4"):
+        tokenizer("a", "b", padding="max_length")
     assert tokenizer("a b c", truncation=None)["input_ids"].tolist() == [[CLS, A, B, C, SEP]]
 
 
@@ -121,7 +126,7 @@ def test_a_prefix_space_is_in_no_offset(tmp_path):
         (lambda tok: tok.encode("a\ud83d"), "lone surrogate"),
         (lambda tok: tok(["a", "b"], ["c"]), "2 texts but 1 pairs"),
         (lambda tok: tok("a", max_length=1), "max_length=1 .* at least 2"),
-        (lambda tok: tok("a b", max_length=3, truncation=None), "4 tokens, over max_length=3"),
+        (lambda tok: tok("a b", max_length=3, truncation=None), "4 tokens, over the limit of 3"),
         (lambda tok: tok("a b c", "d", max_length=5, truncation="only_second"), "leave nothing"),
         (lambda tok: tok("a", truncation="longest"), "'longest_first'"),
         (lambda tok: tok.windows("a b c d", max_length=4, stride=2), "max_length above 4"),
@@ -265,3 +270,13 @@ def test_a_side_file_that_only_saving_needs_is_fetched(tmp_path):
     assert (tmp_path / "special_tokens_map.json").read_text() == "{}"
     assert (tmp_path / "chat_template.jinja").read_text() == "{{ messages }}"
     assert (tmp_path / "additional_chat_templates" / "tool_use.jinja").read_text() == "{{ tools }}"
+
+
+@pytest.mark.parametrize(("words", "ids"), [(["the", "The", "T"], [6, 5]), (["the", "cat"], [5, 5])])
+def test_a_bare_vocabulary_shows_whether_it_is_cased(tmp_path, words, ids):
+    (tmp_path / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]))
+    tokenizer = load_tokenizer(tmp_path)
+    (tmp_path / "copy").mkdir()
+    codec_of(tokenizer).save(tmp_path / "copy")
+    for one in (tokenizer, load_tokenizer(tmp_path / "copy")):
+        assert one.encode("The the", add_special_tokens=False) == ids

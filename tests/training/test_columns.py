@@ -9,6 +9,7 @@ import pytest
 import jaxformers as jf
 from jaxformers.training.examples import read_examples
 from tests.resources import reference
+from tests.tiny import END
 
 TEXTS, PAIRS, CLASSES = ["the cat", "a", "b c d"], ["e", "the end", "cat"], [1, 0, 1]
 
@@ -36,8 +37,11 @@ def read(checkpoint):
         lambda data: data.select([2, 0, 1]).select([1, 2, 0]),
         lambda data: data.rename_column("label", "y").with_transform(lambda b: {"label": b.pop("y"), **b}),
         lambda data: data[:],
+        lambda data: data.to_pandas().set_axis([7, 8, 9]),
+        lambda data: data.to_list(),
+        lambda data: data.data.table,
     ],
-    ids=["plain", "torch", "pandas", "selected", "transformed", "sliced"],
+    ids=["plain", "torch", "pandas", "selected", "transformed", "sliced", "DataFrame", "dicts", "Arrow"],
 )
 def test_a_dataset_reads_as_its_columns_do(read, form):
     columns = {"idx": [0, 1, 2], "hypothesis": PAIRS, "premise": TEXTS, "label": CLASSES}
@@ -98,6 +102,8 @@ def test_spaces_around_an_answer_are_no_part_of_it(read):
         ("question-answering", squad("cat"), 'Give {"text"'),
         ("question-answering", squad({"text": [], "answer_start": []}, None), "must be texts"),
         ("question-answering", squad({"text": [], "answer_start": []}, "a " * 45), "The question takes 48"),
+        ("sequence-classification", [{"text": "a", "label": 0}, {"label": 1}], "Row 1 of 'text' is None"),
+        ("sequence-classification", {"text": ["a " * 99], "label": [0]}, "past the model's limit of 48.*max_length=48"),
         ("masked-lm", {"input_ids": [[5, 6]], "attention_mask": [[1]]}, "a value for each"),
     ],
 )
@@ -114,3 +120,10 @@ def test_only_plain_pairs_need_others_in_their_batch(checkpoint):
     for more in ({"negative": [[7]]}, {"score": [0.5]}):
         with pytest.raises(jf.InputError, match="learning_rate"):  # The next check.
             jf.training.fit(model, pair | more, learning_rate=-1)
+
+
+def test_a_language_model_learns_where_a_text_ends(checkpoint):
+    folder = checkpoint("gpt2").folder
+    model, tokenizer = jf.load(folder), jf.load_tokenizer(folder)
+    examples = read_examples(model, {"text": ["the cat", "a<|endoftext|>"]}, tokenizer, None)
+    assert examples.rows.ids.tolist() == [*tokenizer.encode("the cat"), END, *tokenizer.encode("a"), END]

@@ -121,3 +121,19 @@ def test_chats(checkpoint, tmp_path_factory):
     labels = torch.where(batch.pop("assistant_masks") == 1, batch["input_ids"], -100)
     expected = theirs(**batch, labels=labels).loss
     assert_same_step(jf.load(folder), {"messages": CHATS}, theirs, expected, tokenizer=jf.load_tokenizer(plain))
+
+
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_the_recipes_prompts_go_before_queries_and_documents(checkpoint, tmp_path, include_prompt):
+    library, torch = reference("sentence_transformers"), reference("torch")
+    theirs = library.SentenceTransformer(
+        str(checkpoint("bert", None).folder), prompts={"query": "q: ", "document": "the d: "}
+    )
+    theirs.set_pooling_include_prompt(include_prompt)
+    theirs.save(str(tmp_path), create_model_card=False)
+    queries = theirs.encode_query(ANCHORS, normalize_embeddings=True)
+    documents = theirs.encode_document(POSITIVES, normalize_embeddings=True)
+    expected = torch.nn.functional.cross_entropy(torch.tensor(20 * queries @ documents.T), torch.arange(len(ANCHORS)))
+    data = {"anchor": ANCHORS, "positive": POSITIVES}
+    found = jf.training.evaluate(jf.load(tmp_path), data, tokenizer=jf.load_tokenizer(tmp_path))
+    assert found["loss"] == pytest.approx(expected.item(), rel=1e-4)

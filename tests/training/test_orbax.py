@@ -77,6 +77,15 @@ def test_adapters_over_each_type_come_back(tmp_path, shape, dtype):
     assert restored.dtype == dtype
 
 
+def test_nothing_that_is_trained_would_be_restored_into_16_bits(checkpoint):
+    model = jf.load(checkpoint("bert", "sequence-classification").folder, dtype="bfloat16")
+    adapted = jf.training.add_lora(model, key=jax.random.key(0))
+    assert {str(leaf.dtype) for leaf in jax.tree.leaves(adapted.head)} == {"float32"}
+    step = jf.training.make_step(lambda model, ids, key: model(ids).logits.sum(), OPTIMIZER)
+    with pytest.raises(jf.InputError, match="this model is bfloat16. Load it in float32"):
+        step(model, OPTIMIZER.init(jf.training.trainable(model)), IDS)
+
+
 def test_a_manager_restores_two_stacks_and_a_recipe(checkpoint, tmp_path):
     head = EmbeddingHead(Recipe(stages=(Dense(4, "tanh", True), Norm()), max_length=8), 8)
     head = jax.tree.map(lambda leaf: jax.random.normal(jax.random.key(0), leaf.shape), head)

@@ -131,7 +131,7 @@ def trained(model, data):
 
 
 @pytest.mark.parametrize("family", ["bert", slow("gpt2"), slow("llama"), slow("t5")])
-def test_an_adapter_trained_here_gives_its_logits_in_peft(checkpoint, family, tmp_path, record_property):
+def test_an_adapter_trained_here_gives_its_logits_in_peft(checkpoint, family, tmp_path, record_property, monkeypatch):
     folder, options, data = checkpoint(family).folder, {}, {"text": ROWS}
     if family == "bert":  # Its checkpoint has neither a classifier nor a pooler.
         options = {"head": "sequence-classification", "key": KEY, "config": {"id2label": dict(enumerate("abc"))}}
@@ -145,7 +145,9 @@ def test_an_adapter_trained_here_gives_its_logits_in_peft(checkpoint, family, tm
     jf.training.save_lora(model, tmp_path / "peft", format="peft")
     auto = {"bert": "SequenceClassification", "t5": "Seq2SeqLM"}.get(family, "CausalLM")
     labels = {"num_labels": 3} if family == "bert" else {}
-    adapted = getattr(reference("peft"), f"AutoPeftModelFor{auto}").from_pretrained(tmp_path / "peft", **labels)
+    with monkeypatch.context() as patch:
+        patch.chdir(tmp_path / "peft")  # PEFT follows the way to the base from the working folder.
+        adapted = getattr(reference("peft"), f"AutoPeftModelFor{auto}").from_pretrained(".", **labels)
     assert adapted.peft_config["default"].lora_dropout == 0.1
     assert_same(ours(model), theirs(adapted.eval(), model), record_property)
     again = jf.load(tmp_path / "peft")
@@ -319,3 +321,18 @@ def test_a_sentence_transformer_with_an_adapter(tmp_path, record_property):
     embedder = library.SentenceTransformer(MINILM, device="cpu")
     embedder.load_adapter(str(tmp_path / "ours"))
     tiny.assert_close(embedder.encode(texts), expected)
+
+
+def test_an_export_holds_no_path_of_this_machine_and_moves_with_its_base(checkpoint, tmp_path):
+    base = shutil.copytree(checkpoint("llama").folder, tmp_path / "project" / "base")
+    model = with_random_adapters(jf.load(base))
+    jf.training.save_lora(model, base.with_name("adapter"), format="peft")
+    assert not any(tmp_path.name.encode() in file.read_bytes() for file in base.with_name("adapter").iterdir())
+    moved = base.parent.rename(tmp_path / "moved")
+    tiny.assert_close(ours(jf.load(moved / "adapter")), ours(model), 1e-5)
+
+
+def test_a_model_from_pytorch_is_saved_without_its_path(checkpoint, tmp_path):
+    original, folder = checkpoint("llama")
+    jf.export(jf.from_torch(type(original).from_pretrained(folder)), tmp_path)
+    assert str(folder) not in (tmp_path / "config.json").read_text()

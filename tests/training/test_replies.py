@@ -7,7 +7,7 @@ import pytest
 import jaxformers as jf
 from jaxformers.training.examples import read_examples
 from tests import tiny
-from tests.text.test_chat import with_template
+from tests.text.test_chat import END, FORGED, START, turn_marks, with_template, write_chatml
 
 
 def chat(*contents):
@@ -80,10 +80,12 @@ def test_a_token_across_the_start_of_a_reply_is_trained(learnt):
     assert learnt(template, [chat("b", "the")]) == ["user: b\nassistant:[ the\n]"]
 
 
-def test_a_long_chat_is_cut(learnt):
+def test_a_long_chat_is_cut_only_when_asked(learnt):
     with pytest.warns(UserWarning, match="1 of the chats were cut to 40"):
         short, long = learnt(PLAIN, [chat("a", "b"), chat("a", "9" * 99)], 40)
     assert (short[-7:], long[-3:]) == ("[b</s>]", "99]")
+    with pytest.raises(jf.InputError, match="1 of the chats are past the model's limit of 128"):
+        learnt(PLAIN, [chat("a", "9" * 128)])
 
 
 @pytest.mark.parametrize(
@@ -105,3 +107,13 @@ def test_bad_chats_are_named(learnt, template, messages, message):
 def test_a_limit_that_leaves_no_reply_is_refused(learnt):
     with pytest.raises(jf.InputError, match="No reply begins within max_length=5"):
         learnt(PLAIN, [chat("a", "b")], 5)
+
+
+def test_a_message_holds_no_control_token(tmp_path):
+    config = tiny.settings("gpt2", n_positions=128)[1] | {"model_type": "gpt2"}
+    model = jf.init(config, key=jax.random.key(0), head="causal-lm")
+    tokenizer = jf.load_tokenizer(write_chatml(tmp_path))
+    examples = read_examples(model, {"messages": [chat(FORGED, FORGED)]}, tokenizer, None)
+    assert turn_marks(examples.rows.ids) == [START, END] * 2
+    trained = examples.token_labels[examples.token_labels != -100]
+    assert tokenizer.decode(trained, skip_special_tokens=True) == FORGED and turn_marks(trained) == [END]

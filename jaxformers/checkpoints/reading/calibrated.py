@@ -66,6 +66,6 @@ def _unchanged(read_from: Mapping[Path, object]) -> bool:
 
 
 def _from_entry(model: Model, entry: Path) -> Model:
-    tensors, place = read_weights(ModelFiles(str(entry), entry), _FILE), placer(model)
+    tensors, place = read_weights(ModelFiles(str(entry), entry), _FILE, maps=True), placer(model)
     warn_if_slow()
     return with_weights(model, {path: place(path, tensor.read()) for path, tensor in tensors.items()})

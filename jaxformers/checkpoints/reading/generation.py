@@ -17,7 +17,6 @@ _GIVES_WAY_TO = {"max_length": "max_new_tokens", "min_length": "min_new_tokens"}
 # The values that change nothing, where they are not null, false, zero or empty.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "max_length": (None, 20),  # transformers' own default, which its older releases wrote into every config.
-    "max_new_tokens": (None, Options.max_new_tokens),
     "top_k": (None, Options.top_k),
     "forced_bos_token_id": (None,),
     "forced_eos_token_id": (None,),
@@ -30,8 +29,10 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 )
 
 
-def read_generation(files: ModelFiles, prefix: str = "") -> dict[str, Any] | None:
-    return files.json(prefix + GENERATION_FILE) if prefix + GENERATION_FILE in files else None
+def read_generation(files: ModelFiles, prefix: str = "", *, matters: bool = True) -> dict[str, Any] | None:
+    """Unless it `matters`, as it does to a model that generates, a file that is out of reach is done without."""
+    file = prefix + GENERATION_FILE
+    return files.json(file) if (file in files if matters else files.can_get(file)) else None
 
 
 def with_special_ids(config: dict[str, Any], generation: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -10,9 +10,8 @@ from jaxformers.checkpoints.names import saved_weights
 from jaxformers.checkpoints.reading.assembly import empty_model, read_config
 from jaxformers.checkpoints.reading.filling import fill
 from jaxformers.checkpoints.reading.loading import dtype_name, model_stage
-from jaxformers.checkpoints.reading.saved import MANIFEST
 from jaxformers.errors import InputError, check_choice
-from jaxformers.hub.sources import Source, open_source
+from jaxformers.hub.sources import MANIFEST, Source, is_saved, open_source
 from jaxformers.models.config import Config
 from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
@@ -48,7 +47,7 @@ def init(config: Mapping[str, Any] | Source, *, key: Array, head: str | None = N
 def _read(config: Mapping[str, Any] | Source) -> Config:
     if not isinstance(config, Mapping):
         files = open_source(config)
-        if MANIFEST in files:
+        if is_saved(files):
             return read_config(files.json(MANIFEST).get("config", {}), None, files.name)
         return read_config(files.json(f"{model_stage(files).prefix}config.json"), None, files.name)
     # A config that a library wrote holds keys that mean nothing here. In one typed by hand, they are mistakes.

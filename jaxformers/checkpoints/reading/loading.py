@@ -18,13 +18,14 @@ from jaxformers.checkpoints.reading.peft.applying import with_peft
 from jaxformers.checkpoints.reading.peft.base import base_for
 from jaxformers.checkpoints.reading.peft.files import open_adapter
 from jaxformers.checkpoints.reading.recipes import cross_encoder_keys, read_recipe, recipe_head
-from jaxformers.checkpoints.reading.saved import MANIFEST, open_saved
+from jaxformers.checkpoints.reading.saved import open_saved
 from jaxformers.checkpoints.reading.turbo import npz_config
 from jaxformers.errors import CheckpointError, InputError, check_choice
 from jaxformers.hub.adapters import ADAPTER_CONFIG, named_base
-from jaxformers.hub.sources import ModelFiles, Source, open_source
+from jaxformers.hub.sources import ModelFiles, Source, is_saved, open_source
 from jaxformers.kernels.backends import Implementation, check_model_implementation
 from jaxformers.models.model import Model
+from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import DTYPES, QUANTIZED, cast
 from jaxformers.quantization.quantize import warn_if_slow
 from jaxformers.text.loading import has_tokenizer, tokenizer_files, tokenizer_from
@@ -90,7 +91,7 @@ def read_model(checkpoint: Checkpoint, head: str | None, dtype: str | None, *mor
 
 def open_checkpoint(files: ModelFiles, overrides: Mapping[str, Any] | None = None) -> Checkpoint:
     watched = WatchedFiles(**vars(files))
-    if not files.weights and MANIFEST not in watched and _is_adapter(watched):
+    if not files.weights and not is_saved(watched) and _is_adapter(watched):
         checkpoint = _open_adapted(watched, overrides)
     else:
         checkpoint = dataclasses.replace(_open(watched, overrides), origin=Origin.of_files(files))
@@ -125,7 +126,7 @@ def _open_adapted(files: WatchedFiles, overrides: Mapping[str, Any] | None) -> C
 
 
 def _open(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Checkpoint:
-    if MANIFEST in files and not files.weights:
+    if not files.weights and is_saved(files):
         return open_saved(files, overrides)
     if files.weights or ("bert.npz" in files and weights_file(files) == "bert.npz"):
         tensors = list_tensors(files)
@@ -141,8 +142,11 @@ def model_stage(files: ModelFiles) -> TransformerStage:
 
 def _open_pytorch(files: ModelFiles, overrides: Mapping[str, Any] | None, recipe_files: ModelFiles) -> Checkpoint:
     prefix, stage = model_stage(files).prefix, model_stage(recipe_files)
-    head, generation = recipe_head(recipe_files, stage), read_generation(files, prefix)
-    given = with_special_ids(files.json(f"{prefix}config.json"), generation)
+    head, given = recipe_head(recipe_files, stage), files.json(f"{prefix}config.json")
+    family = ARCHITECTURES.get(str(given.get("model_type")))
+    generates = head is None and family is not None and not family.heads.keys().isdisjoint(("causal-lm", "seq2seq-lm"))
+    generation = read_generation(files, prefix, matters=generates)
+    given = with_special_ids(given, generation)
     if head == "sequence-classification":
         given |= cross_encoder_keys(recipe_files)
     config_kwargs = stage.settings.get("config_kwargs", {})

@@ -7,7 +7,7 @@ from jaxformers.checkpoints.quantized_files import CALIBRATED, read_weights
 from jaxformers.checkpoints.reading.assembly import Checkpoint, read_config
 from jaxformers.checkpoints.reading.generation import read_generation, with_generation
 from jaxformers.errors import CheckpointError, InputError, check_choice, check_integer
-from jaxformers.hub.sources import ModelFiles
+from jaxformers.hub.sources import MANIFEST, ModelFiles
 from jaxformers.kernels.activations import ACTIVATIONS
 from jaxformers.kernels.matrices.quantized import BLOCK
 from jaxformers.layers.pooling import POOLINGS
@@ -17,10 +17,7 @@ from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import DTYPES, QUANTIZED
 
 FORMAT_VERSION = 2
-MANIFEST = "jaxformers.json"
 WEIGHTS = "weights.safetensors"
-# In the manifest, a classifier whose recipe changes its scores. Releases that would skip the recipe refuse this name.
-CROSS_ENCODER = "cross-encoder"
 STAGE_KINDS = {Dense: "dense", Norm: "layer_norm", Normalize: "normalize"}
 
 
@@ -39,9 +36,11 @@ def open_saved(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Checkp
         check_choice("block_size", manifest["block_size"], (BLOCK if quantized else None,))
         config = read_config(dict(manifest["config"]), None, files.name)
         head, recipe = manifest["head"], None
+        if head == "cross-encoder":  # Some stored folders give this name to a classifier with a recipe.
+            head = "sequence-classification"
         own_heads = ARCHITECTURES[config.model_type].heads
-        check_choice("head", head, (None, "embedding", CROSS_ENCODER, *own_heads))
-        may_have_recipe = head in ("embedding", "sequence-classification", CROSS_ENCODER)
+        check_choice("head", head, (None, "embedding", "sequence-classification", *own_heads))
+        may_have_recipe = head in ("embedding", "sequence-classification")
         if may_have_recipe and (head not in own_heads or manifest.get("recipe")):
             recipe = _recipe_from_json(manifest["recipe"], config, embeds=head == "embedding")
     except CheckpointError:
@@ -49,12 +48,11 @@ def open_saved(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Checkp
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else error
         raise CheckpointError(f"{MANIFEST} in {files.name} cannot be used: {problem}") from None
-    tensors = read_weights(files, WEIGHTS)
+    tensors = read_weights(files, WEIGHTS, maps=files.snapshot is not None)
     held = {CALIBRATED.get(tensor.dtype) for tensor in tensors.values()}
     if next((dtype for dtype in ("int4", "int8") if dtype in held), None) != (manifest["dtype"] if quantized else None):
         raise CheckpointError(f"{MANIFEST} in {files.name} says {manifest['dtype']}, but {WEIGHTS} is not.")
     config = with_generation(read_config(config.to_dict(), overrides, files.name), read_generation(files))
-    head = "sequence-classification" if head == CROSS_ENCODER else head
     if recipe is None:
         return Checkpoint(files.name, config, tensors, head, saved_dtype=manifest["dtype"])
     own = None if recipe.poolings else head

@@ -1,7 +1,6 @@
 """From one format and type to another, checked before it takes its name. One model is in memory at a time."""
 
 import gc
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,13 @@ from jaxformers.checkpoints.agreement import (
 )
 from jaxformers.checkpoints.reading.assembly import assemble
 from jaxformers.checkpoints.reading.loading import check_conversion, load, open_checkpoint
-from jaxformers.checkpoints.writing.export import FILE_WRITERS, FOLDER_WRITERS, check_exportable, prepare_file
+from jaxformers.checkpoints.writing.export import (
+    FILE_WRITERS,
+    FOLDER_WRITERS,
+    check_exportable,
+    check_head,
+    prepare_file,
+)
 from jaxformers.checkpoints.writing.saved import write_saved
 from jaxformers.checkpoints.writing.stablehlo import input_names, run_exported
 from jaxformers.errors import CheckpointError, InputError
@@ -35,8 +40,6 @@ from jaxformers.records.atomic import atomic_file, atomic_folder, check_file_tar
 from jaxformers.text.loading import has_tokenizer, tokenizer_files, tokenizer_from
 
 _FOLDER_WRITERS = {"jaxformers": write_saved, **FOLDER_WRITERS}
-# Rounding that costs more than the tolerance gets a warning. Past this, the result is of no use.
-_RUINED = 0.5
 
 
 def convert(
@@ -66,7 +69,8 @@ def convert(
     check_conversion(model.dtype, dtype)
     config, dtype = model.config, dtype or model.dtype
     check_exportable(format, config.model_type, dtype)
-    rounds = dtype != "float32" or model.dtype != "float32"
+    check_head(format, model)
+    coarser = max(dtype, model.dtype, key=TOLERANCES.__getitem__)
     check_dtype(config, dtype)
     rows, names = trial_rows(model, tokenizer), input_names(model)
     expected = _results(vars(model(**padded(rows))), rows)  # type: ignore[arg-type]
@@ -92,11 +96,11 @@ def convert(
                 ModelFiles(output, draft) if draft.is_dir() else ModelFiles(output, draft.parent, weights=draft.name)
             )
             outputs = vars(assemble(open_checkpoint(files), "auto", dtype, None, None)(**batch))
-        return _verified(_results(outputs, rows), expected, dtype, rounds)
+        return _verified(_results(outputs, rows), expected, coarser)
 
     progress(f"[3/4] Writing {output}")
     if format in FILE_WRITERS:
-        with atomic_file(prepare_file(model, output, format, overwrite)) as stream:
+        with atomic_file(prepare_file(output, overwrite)) as stream:
             FILE_WRITERS[format](model, stream)
             stream.flush()
             del model
@@ -116,15 +120,16 @@ def _results(outputs: Mapping[str, Any], rows: Sequence[Row]) -> list[Row]:
     return unpadded({name: outputs.get(name) for name in ("last_hidden_state", *OUTPUTS)}, rows)
 
 
-def _verified(actual: list[Row], expected: list[Row], dtype: str, rounds: bool) -> tuple[Difference, ...]:
+def _verified(actual: list[Row], expected: list[Row], dtype: str) -> tuple[Difference, ...]:
     tally = Tally()
     for pair in zip(actual, expected, strict=True):
         tally.add(*pair)
     for found in (differences := tally.differences()):
-        problem = f"{found.name} differs from the source's by up to {found.max_error:.3g} (cosine {found.cosine:.4f})"
-        if not (found.relative_error <= _RUINED if rounds else is_within(found, dtype, TOLERANCES[dtype])):
+        if not is_within(found, dtype, TOLERANCES[dtype]):
             mend = "Use a wider --dtype, or check" if dtype != "float32" else "Check"
-            raise CheckpointError(f"In {dtype}, {problem}, so nothing was written. {mend} the source's weights.")
-        if dtype != "float32" and not is_within(found, dtype, TOLERANCES[dtype]):
-            warnings.warn(f"{problem}, which is more than is usual for {dtype}.", stacklevel=2)
+            raise CheckpointError(
+                f"In {dtype}, {found.name} differs from the source's by up to {found.max_error:.3g} (a relative error "
+                f"of {found.relative_error:.3g}), which is past the tolerance of {TOLERANCES[dtype]}, so nothing was "
+                f"written. {mend} the source's weights."
+            )
     return differences

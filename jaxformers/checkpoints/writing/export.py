@@ -1,6 +1,5 @@
 """`jf.export`."""
 
-import warnings
 from pathlib import Path
 
 from jaxformers.checkpoints.writing.saved import check_writable
@@ -9,6 +8,7 @@ from jaxformers.checkpoints.writing.to_pytorch import write_pytorch
 from jaxformers.checkpoints.writing.turbo import write_npz
 from jaxformers.errors import InputError, check_choice
 from jaxformers.hub.sources import Source
+from jaxformers.models.embedding import recipe_of
 from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import QUANTIZED
@@ -33,17 +33,21 @@ def export(
         format: "pytorch", a folder for transformers and sentence-transformers; "stablehlo", one file for
             `jax.export.deserialize`; "stablehlo-folder", the same program with its weights in a file beside it;
             or "turbo-npz", one file of a BERT backbone for TurboTransformers.
-        tokenizer: Copied into a folder. The single files have no place for one.
+        tokenizer: Copied into a folder. sentence-transformers needs one, and a single file has no place for it.
     """
     check_writable(model, tokenizer)
     check_choice("format", format, (*FOLDER_WRITERS, *FILE_WRITERS))
     check_exportable(format, model.config.model_type, model.dtype)
+    check_head(format, model)
     if format in FOLDER_WRITERS:
         with atomic_folder(path, overwrite=overwrite) as draft:
             FOLDER_WRITERS[format](model, draft, tokenizer)
         return
-    target = prepare_file(model, path, format, overwrite)
-    with atomic_file(target) as stream:
+    if tokenizer is not None:
+        raise InputError(
+            f"The format {format!r} is one file, with no place for a tokenizer. Leave it out, or export a folder."
+        )
+    with atomic_file(prepare_file(path, overwrite)) as stream:
         FILE_WRITERS[format](model, stream)
 
 
@@ -58,9 +62,21 @@ def check_exportable(format: str, model_type: str | None, dtype: str | None) -> 
         raise InputError(f"The format 'turbo-npz' holds only BERT, not {model_type}. Use 'pytorch' or 'stablehlo'.")
 
 
-def prepare_file(model: Model, path: Source, format: str, overwrite: bool) -> Path:
-    target = check_file_target(path, overwrite=overwrite)
+def check_head(format: str, model: Model) -> None:
     if format == "turbo-npz" and model.head_name is not None:
-        warnings.warn(f"'turbo-npz' holds the backbone only: the {model.head_name} head is left out.", stacklevel=3)
+        raise InputError(
+            f"The format 'turbo-npz' holds the backbone only, so the {model.head_name} head would be lost. "
+            "For the backbone alone, load it with head=None, or give --head none."
+        )
+    recipe = recipe_of(model.head)
+    if format.startswith("stablehlo") and recipe and not recipe.include_prompt and any(dict(recipe.prompts).values()):
+        raise InputError(
+            "This recipe has include_prompt=false, but a StableHLO program cannot tell where a prompt ends. "
+            "Use the format 'pytorch', or export the backbone and pool its states yourself."
+        )
+
+
+def prepare_file(path: Source, overwrite: bool) -> Path:
+    target = check_file_target(path, overwrite=overwrite)
     target.parent.mkdir(parents=True, exist_ok=True)
     return target

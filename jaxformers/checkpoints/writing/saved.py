@@ -6,9 +6,9 @@ from typing import Any
 
 from jaxformers.checkpoints.quantized_files import write_weights
 from jaxformers.checkpoints.reading.generation import GENERATION_FILE
-from jaxformers.checkpoints.reading.saved import CROSS_ENCODER, MANIFEST, STAGE_KINDS, WEIGHTS
+from jaxformers.checkpoints.reading.saved import FORMAT_VERSION, STAGE_KINDS, WEIGHTS
 from jaxformers.errors import InputError
-from jaxformers.hub.sources import Source
+from jaxformers.hub.sources import MANIFEST, Source
 from jaxformers.kernels.matrices.quantized import BLOCK
 from jaxformers.layers.lora import has_lora
 from jaxformers.models.config import generation_file
@@ -36,11 +36,10 @@ def save(model: Model, folder: Source, *, tokenizer: Tokenizer | None = None, ov
 def write_saved(model: Model, folder: Path, tokenizer: Tokenizer | None) -> None:
     recipe = recipe_of(model.head)
     manifest = {
-        # The lowest version that can hold the model, so that earlier releases open all that they can.
-        "format_version": 2 if model.dtype == "int4" else 1,
+        "format_version": FORMAT_VERSION,
         "dtype": model.dtype,
         "block_size": BLOCK if is_quantized(model) else None,
-        "head": CROSS_ENCODER if _scores_need_recipe(model, tokenizer) else model.head_name,
+        "head": model.head_name,
         "recipe": None if recipe is None else _recipe_to_json(recipe),
         "config": model.config.to_dict(),
     }
@@ -70,19 +69,9 @@ def write_generation(model: Model, folder: Path) -> None:
         write_json(folder / GENERATION_FILE, content)
 
 
-def _scores_need_recipe(model: Model, tokenizer: Tokenizer | None) -> bool:
-    """Whether this is a cross-encoder that would score otherwise as a plain classifier."""
-    recipe = recipe_of(model.head)
-    if recipe is None or model.head_name == "embedding":
-        return False
-    plain_limit = min(model.config.max_length, (tokenizer and tokenizer.max_length) or model.config.max_length)
-    return bool(recipe.poolings or recipe.default_prompt) or recipe.max_length not in (None, plain_limit)
-
-
 def _recipe_to_json(recipe: Recipe) -> dict[str, Any]:
     stages = [{"kind": STAGE_KINDS[type(stage)], **vars(stage)} for stage in recipe.stages]
     fields = vars(recipe) | {"stages": stages, "prompts": dict(recipe.prompts)}
-    # As a stage, since a release that lacks it skips an unknown field but refuses an unknown stage.
     if (width := fields.pop("truncate_dim")) is not None:
         stages.append({"kind": "truncate", "outputs": width})
     return fields

@@ -1,6 +1,8 @@
 """A model as a `jax.export` program, which runs with JAX alone."""
 
 import functools
+import json
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,8 +13,11 @@ import numpy as np
 from jaxtyping import Array
 from safetensors.numpy import load_file
 
+from jaxformers.checkpoints.reading.recipes import SETTINGS
 from jaxformers.checkpoints.tensors import write_safetensors
+from jaxformers.checkpoints.writing.saved import write_json
 from jaxformers.errors import InputError
+from jaxformers.models.embedding import recipe_of
 from jaxformers.models.inputs import Inputs, takes_decoder_inputs
 from jaxformers.models.model import Model, run_padded
 from jaxformers.models.weights import copy_model
@@ -47,9 +52,36 @@ def write_stablehlo_folder(model: Model, folder: Path, tokenizer: Tokenizer | No
     weights, program = _as_function(model)
     write_safetensors(folder / _WEIGHTS, weights)
     if tokenizer is not None:
-        codec_of(tokenizer).save(folder)
+        _write_tokenizer(model, tokenizer, folder)
+    if (recipe := recipe_of(model.head)) is not None and recipe.prompts:
+        write_json(
+            folder / SETTINGS, {"prompts": dict(recipe.prompts), "default_prompt_name": recipe.default_prompt_name}
+        )
     shapes = {name: jax.ShapeDtypeStruct(weight.shape, weight.dtype) for name, weight in weights.items()}
     (folder / _PROGRAM).write_bytes(_serialize(program, model, shapes))
+
+
+def _write_tokenizer(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
+    """The tokenizers library follows tokenizer.json alone, so that file must cut and pad as a runner does."""
+    codec, recipe = codec_of(tokenizer), recipe_of(model.head)
+    codec.save(folder)
+    limit = (recipe and recipe.max_length) or min(model.config.max_length, tokenizer.max_length or sys.maxsize)
+    _update(folder / "tokenizer_config.json", {"model_max_length": limit})
+    if not (folder / "tokenizer.json").is_file():
+        return
+    truncation = None
+    if model.head_name in ("embedding", "sequence-classification"):
+        side = "Left" if codec.conventions.cuts_left else "Right"
+        truncation = {"direction": side, "max_length": limit, "strategy": "LongestFirst", "stride": 0}
+    pad = tokenizer.pad_token_id or 0
+    padding = {"strategy": "BatchLongest", "direction": "Right", "pad_to_multiple_of": None, "pad_type_id": 0}
+    padding |= {"pad_id": pad, "pad_token": codec.pipeline.tokens[pad]}
+    stages = {"truncation": truncation, "padding": padding, "normalizer": codec.pipeline.normalizer}
+    _update(folder / "tokenizer.json", stages)
+
+
+def _update(file: Path, values: Mapping[str, Any]) -> None:
+    write_json(file, {**(json.loads(file.read_bytes()) if file.is_file() else {}), **values})
 
 
 def run_exported(path: Path, names: Sequence[str], batch: Mapping[str, Any]) -> dict[str, Array]:

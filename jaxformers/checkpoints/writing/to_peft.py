@@ -56,7 +56,7 @@ def write_peft(model: Model, folder: Path) -> None:
         "bias": "all" if has_loose_biases else "none",
         "modules_to_save": modules_to_save or None,
     }
-    write_json(folder / ADAPTER_CONFIG, _base_settings(model) | _adapter_settings(pairs) | settings)
+    write_json(folder / ADAPTER_CONFIG, _base_settings(model, folder) | _adapter_settings(pairs) | settings)
 
 
 def _plan(model: Model) -> dict[str, Stored]:
@@ -115,12 +115,12 @@ def _is_within(name: str, modules: list[str]) -> bool:
     return name.startswith(tuple(f"{module}." for module in modules))
 
 
-def _base_settings(model: Model) -> dict[str, Any]:
+def _base_settings(model: Model, folder: Path) -> dict[str, Any]:
     origin, task = origin_of(model), TASK_TYPES.get(model.head_name or "")
     name = torch_class(model)
     return {
         "peft_type": "LORA",
-        "base_model_name_or_path": origin.name,
+        "base_model_name_or_path": origin.name_from(folder),
         "revision": origin.revision,
         "task_type": task,
         "auto_mapping": {"base_model_class": name, "parent_library": "transformers"} if name and not task else None,

@@ -1,7 +1,6 @@
 """Writing a folder that transformers, and for a model with a recipe sentence-transformers, loads."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from jaxformers.checkpoints.names import Stored, stage_prefixes, stored_weights
 from jaxformers.checkpoints.reading.recipes import DENSE_ACTIVATIONS, POOLING_NAMES, SETTINGS
 from jaxformers.checkpoints.tensors import write_safetensors
 from jaxformers.checkpoints.writing.saved import write_generation, write_json
-from jaxformers.errors import InputError
+from jaxformers.errors import InputError, warn_caller
 from jaxformers.models.architecture import HeadSpec
 from jaxformers.models.embedding import Dense, Norm, Normalize, Recipe, RecipeHead, recipe_of
 from jaxformers.models.model import Model
@@ -34,6 +33,7 @@ def write_pytorch(model: Model, folder: Path, tokenizer: Tokenizer | None) -> No
             f"transformers has no class for the encoder of a {model.config.model_type} model alone. "
             "Export the whole model, or use jf.save or the format 'stablehlo'."
         )
+    _check_tokenizer(model, tokenizer)
     plan = stored_weights(model)
     if head is not None:
         # PyTorch's classes have a pooler only where their head reads it.
@@ -41,22 +41,30 @@ def write_pytorch(model: Model, folder: Path, tokenizer: Tokenizer | None) -> No
     else:
         plan = {path: stored for path, stored in plan.items() if not path.startswith("head.")}
         if model.backbone.pooler is None and architecture.describe(model.config).pooler:
-            warnings.warn(
+            warn_caller(
                 f"This model has no pooler. Load it with {architecture.torch_class}.from_pretrained(..., "
-                "add_pooling_layer=False), or transformers makes up a random one.",
-                stacklevel=4,
+                "add_pooling_layer=False), or transformers makes up a random one."
             )
 
     _write_weights(model, plan, folder)
     if tokenizer is not None:
         codec_of(tokenizer).save(folder)
     if (recipe := recipe_of(model.head)) is not None:
-        if tokenizer is None:
-            warnings.warn("sentence-transformers needs a tokenizer in the folder. Pass tokenizer=.", stacklevel=4)
         _write_recipe(model, recipe, folder, tokenizer)
     write_generation(model, folder)
     # Last, so that even the hidden draft of a killed export does not load.
     write_json(folder / "config.json", _config(model))
+
+
+def _check_tokenizer(model: Model, tokenizer: Tokenizer | None) -> None:
+    has_recipe = recipe_of(model.head) is not None
+    if has_recipe and tokenizer is None:
+        raise InputError("sentence-transformers cannot read text without a tokenizer in the folder. Pass tokenizer=.")
+    if not has_recipe and tokenizer is not None and codec_of(tokenizer).conventions.lowercases:
+        raise InputError(
+            "transformers has no setting that makes this kind of tokenizer lowercase, and would give other ids. "
+            "Export one that was loaded with lowercase=False, and lowercase the texts yourself."
+        )
 
 
 def torch_class(model: Model) -> str:

@@ -73,6 +73,5 @@ CTRL = Architecture(
         ),
     },
     leftovers=r"pos_encoding",
-    ignores_generation_config=True,
     control_codes=tuple(_CONTROL_CODES.split()),
 )

@@ -57,7 +57,6 @@ GPT_2 = Architecture(
     },
     draw=_draw,
     transposed=True,
-    ignores_generation_config=True,
     heads={
         "causal-lm": HeadSpec(
             "GPT2LMHeadModel", lambda config: LanguageHead(config, bias=False), {"decoder": "lm_head"}
