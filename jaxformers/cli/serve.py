@@ -3,9 +3,10 @@
 import gc
 import importlib.util
 import os
+import re
 import signal
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
@@ -29,6 +30,10 @@ def _limit(flag: str, default: int | None, meaning: str) -> Callable[[Any], Any]
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
 @click.option("--dtype", type=DTYPE, help="The weights' type (default: float32, or as saved).")
 @click.option("--api-key", envvar=_KEY_VARIABLE, show_envvar=True, help="Guards every route but /health.")
+@click.option("--alias", multiple=True, metavar="NAME=MODEL", help="Another name for a --model. Repeatable.")
+@click.option("--allow-host", multiple=True, metavar="NAME", help="A host name that clients may use. Repeatable.")
+@click.option("--allow-origin", multiple=True, metavar="URL", help="A web site whose pages may call. Repeatable.")
+@click.option("--truncate", is_flag=True, help="Cut texts past a model's limit, instead of refusing them.")
 @click.option("--accept-token-ids", is_flag=True, help="Take ids in /v1/embeddings as the model's own.")
 @_limit("--cache-mb", None, "Each language model's budget for the keys and values of running texts.")
 @_limit("--max-body-mb", Settings.max_body_mb, "The largest body.")
@@ -42,7 +47,9 @@ def serve(models: tuple[str, ...], host: str, port: int, dtype: str | None, cach
     """
     if not all(map(importlib.util.find_spec, ("starlette", "pydantic", "uvicorn", "prometheus_client"))):
         raise click.ClickException('serve needs its extra. In the jaxformers checkout, run `pip install ".[serve]"`.')
-    settings = Settings(**flags)
+    aliases, origins = _aliases(flags.pop("alias"), models), list(map(_origin, flags.pop("allow_origin")))
+    hosts = [host.lower(), *map(_host_name, flags.pop("allow_host"))]
+    settings = Settings(aliases=aliases, allowed_hosts=hosts, allowed_origins=origins, **flags)
     _check_key(settings.api_key)
 
     from jaxformers.runners.generator import Generator
@@ -71,6 +78,31 @@ def serve(models: tuple[str, ...], host: str, port: int, dtype: str | None, cach
         held.listen()
         note(f"Serving on {url_of(held)}")
         server.run([held])
+
+
+def _aliases(given: Sequence[str], models: Sequence[str]) -> dict[str, str]:
+    aliases: dict[str, str] = {}
+    for alias in given:
+        name, _, model = alias.partition("=")
+        if not name or model not in models:
+            raise InputError(f"--alias {alias} must be NAME=MODEL, where MODEL is one of {', '.join(models)}.")
+        if name in models or aliases.setdefault(name, model) != model:
+            raise InputError(f"--alias {alias} gives one name to two models.")
+    return aliases
+
+
+def _origin(given: str) -> str:
+    """As a browser sends it, with no path and no default port."""
+    origin = given.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
+        raise InputError(f"--allow-origin {given} must be a site such as http://localhost:3000, or * for all.")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
+
+
+def _host_name(given: str) -> str:
+    if not re.fullmatch(r"\*|[\w.-]+", given):
+        raise InputError(f"--allow-host {given} must be a name with no port, such as models.example.com, or * for all.")
+    return given.lower()
 
 
 def _check_key(key: str | None) -> None:

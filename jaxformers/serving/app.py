@@ -1,7 +1,6 @@
-"""The ASGI application: every protocol's routes, behind the key and the limit on requests."""
+"""The ASGI application: every protocol's routes, behind the checks on access and the limit on requests."""
 
 import functools
-import hmac
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,8 @@ from typing import Any
 from pydantic import TypeAdapter
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -17,8 +18,9 @@ from starlette.types import Receive, Scope, Send
 
 from jaxformers.runners.runner import Runner
 from jaxformers.serving import cohere, completions, openai, tei
+from jaxformers.serving.access import check_key, check_media_type, check_sender
 from jaxformers.serving.catalog import Catalog
-from jaxformers.serving.exchange import Exchange, Service, as_json, header, json_response, refused
+from jaxformers.serving.exchange import Exchange, Service, as_json, json_response, refused
 from jaxformers.serving.metrics import Metrics
 from jaxformers.serving.operations import operations
 from jaxformers.serving.refusals import Refusal
@@ -29,12 +31,20 @@ from jaxformers.serving.settings import Settings
 def make_app(runners: Mapping[str, Runner], settings: Settings) -> Starlette:
     # A runner batches the calls that wait on it, so every admitted request needs a thread to wait on.
     threads = ThreadPoolExecutor(settings.max_requests, thread_name_prefix="request")
-    service = Service(Catalog(runners), settings, Metrics(), threads)
+    service = Service(Catalog(runners, settings.aliases), settings, Metrics(), threads)
     routes: list[Get | Post] = [*openai.ROUTES, *tei.ROUTES, *completions.ROUTES, *cohere.ROUTES]
     routes += operations(routes, service.metrics)
     places = _Places(settings.max_requests)
     service.metrics.running.set_function(lambda: places.taken)
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=settings.allowed_origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        expose_headers=["retry-after"],
+    )
     return Starlette(
+        middleware=[cors] if settings.allowed_origins else [],
         routes=[
             Route(route.path, _Endpoint(route, service, places), methods=["GET" if isinstance(route, Get) else "POST"])
             for route in routes
@@ -69,7 +79,8 @@ class _Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start = time.perf_counter()
         try:
-            self._check_key(scope)
+            check_sender(scope, self._service.settings)
+            check_key(scope, self._key)
             status = await self._answer(scope, receive, send)
         except Refusal as refusal:
             status = refusal.status
@@ -77,16 +88,10 @@ class _Endpoint:
         self._service.metrics.requests.labels(self._route.path, status).inc()
         self._seconds.observe(time.perf_counter() - start)
 
-    def _check_key(self, scope: Scope) -> None:
-        if self._key is None:
-            return
-        scheme, _, given = header(scope, b"authorization").partition(b" ")
-        if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), self._key.encode()):
-            raise Refusal(401, "Give this server's key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
-
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> int:
         route, service = self._route, self._service
         if isinstance(route, Post):
+            check_media_type(scope)
             with self._places:
                 return await Exchange(service, scope, receive, send).run(route, self._form)
         value = route.answer(service.catalog, service.settings, **scope["path_params"])

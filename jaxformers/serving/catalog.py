@@ -1,7 +1,7 @@
 """The models that were loaded at the start. A request's model name is only ever looked up here."""
 
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from jaxformers.checkpoints.reading.loading import open_checkpoint
 from jaxformers.errors import CheckpointError
@@ -43,24 +43,30 @@ def tokenizer_of(runner: Runner, name: str = "This model") -> Tokenizer:
 
 
 class Catalog:
-    def __init__(self, runners: Mapping[str, Runner]) -> None:
+    def __init__(self, runners: Mapping[str, Runner], aliases: Mapping[str, str]) -> None:
         self.runners = dict(runners)
+        self.names = {**{name: name for name in runners}, **aliases}
+        """Each name that a request may give, with its model's own."""
         for name, runner in runners.items():
-            tokenizer_of(runner, name)  # Also reads its files now, so that no request does.
+            tokenizer_of(runner, name)
 
     def has(self, kind: type[Runner]) -> bool:
         return any(isinstance(runner, kind) for runner in self.runners.values())
 
+    def named(self, name: str) -> Runner:
+        return self.runners[self.names[name]]
+
     def pick(self, kind: type[R], name: str | None) -> tuple[str, R]:
         """The model of that name, or the first of its kind if none is named."""
-        fitting = {known: runner for known, runner in self.runners.items() if isinstance(runner, kind)}
-        if name in fitting:
-            return name, fitting[name]
-        # Some clients can only send the names of their maker's models, so a lone model answers to any other name.
-        if fitting and (not name or (len(fitting) == 1 and name not in self.runners)):
-            return next(iter(fitting.items()))
+        fitting = [known for known in self.names if isinstance(self.named(known), kind)]
+        if fitting and (not name or name in fitting):
+            chosen = name or fitting[0]
+            return self.names[chosen], cast(R, self.named(chosen))
         if fitting:
-            message = f"This server has no {_KINDS[kind]} named {name!r:.100}. Choose from {', '.join(fitting)}."
+            message = (
+                f"This server has no {_KINDS[kind]} named {name!r:.100}. Choose from {', '.join(fitting)}, "
+                "or start it with --alias NAME=MODEL."
+            )
         else:
-            message = f"This server has no {_KINDS[kind]}. It serves {', '.join(self.runners)}."
+            message = f"This server has no {_KINDS[kind]}. It serves {', '.join(self.names)}."
         raise Refusal(404, message, field="model", code="model_not_found")

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from jaxformers.runners.reranker import Reranker
+from jaxformers.runners.reranker import Reranker, rerank_for_protocol
 from jaxformers.runners.runner import token_limit
 from jaxformers.serving.bodies import Body, Count, Several
 from jaxformers.serving.catalog import tokenizer_of
@@ -58,7 +58,7 @@ def _rerank(body: DocumentsBody, work: Work, version: str, returns_documents: bo
     if body.max_tokens_per_doc is not None and body.max_tokens_per_doc < token_limit(reranker):
         texts = [_start(text, body.max_tokens_per_doc, reranker, work) for text in texts]
     results = []
-    for one in work.call.run(reranker.rerank, body.query, texts, top_k=body.top_n):
+    for one in work.call.run(rerank_for_protocol, reranker, body.query, texts, top_k=body.top_n):
         result: dict[str, Any] = {"index": one.index, "relevance_score": one.score}
         if returns_documents:
             document = body.documents[one.index]

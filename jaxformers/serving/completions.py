@@ -1,8 +1,9 @@
 """OpenAI's protocol: completions and chats, whole or streamed."""
 
+import functools
 import secrets
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -23,6 +24,9 @@ Rivals = Annotated[int, Field(ge=0, le=20)]
 # Only when `max_tokens` is absent. With null, as in a chat without it, a text may run to the window's end.
 _COMPLETION_LENGTH = 16
 _MOST_ECHOED_LOGPROBS = 1_000_000
+
+# What huggingface_hub's client sends as the model of a chat when its caller has named none.
+_UNNAMED = "dummy"
 
 
 class CompletionBody(SamplingBody):
@@ -67,6 +71,7 @@ class ChatBody(SamplingBody):
     }
 
     messages: Several[Message]
+    continue_final_message: bool | None = None
     logprobs: bool | None = None
     top_logprobs: Rivals | None = None
 
@@ -87,19 +92,20 @@ def completions(body: CompletionBody, work: Work) -> Any:
     if length == 0 or (body.echo and body.logprobs is not None):
         rows = [tokenizer.encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
         _check_echo(sum(map(len, rows)) * n * (1 + (body.logprobs or 0)))
-        scores = work.call.run(generator.score, rows, logprobs=body.logprobs or 0)
+        scores = work.call.run(generator.score, _all_real(rows), logprobs=body.logprobs or 0)
         echoes = list(map(Echo, texts, rows, scores))
     choices = [
         TextChoice(index, tokenizer, echoes[index // n] if body.echo else None, len(texts[index // n]))
         for index in range(len(prompts) * n)
     ]
     head = _head("cmpl", "text_completion", work)
-    return _answer(body, work, generator, prompts, choices, head, length, body.logprobs)
+    given = prompts if isinstance(prompts[0], str) else _all_real(prompts)
+    return _answer(body, work, functools.partial(generator.generate, given), choices, head, length, body.logprobs)
 
 
 def chat(body: ChatBody, work: Work) -> Any:
     """OpenAI: the next message of a conversation."""
-    generator = work.runner(Generator, body.model)
+    generator = work.runner(Generator, None if body.model == _UNNAMED else body.model)
     work.settings.check_inputs(len(body.messages), "messages")
     length = _length(body, work, 1, token_limit(generator))
     if length == 0:
@@ -110,7 +116,13 @@ def chat(body: ChatBody, work: Work) -> Any:
     choices = [ChatChoice(index, tokenizer_of(generator)) for index in range(body.n or 1)]
     head = _head("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", work)
     rivals = (body.top_logprobs or 0) if body.logprobs else None
-    return _answer(body, work, generator, [messages], choices, head, length, rivals)
+    generate = functools.partial(generator.generate, [messages], continue_final_message=body.continue_final_message)
+    return _answer(body, work, generate, choices, head, length, rivals)
+
+
+def _all_real(rows: list[list[int]]) -> dict[str, Any]:
+    """The protocol has no padding, so a row may well end in the pad token's id."""
+    return {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}
 
 
 def _length(body: SamplingBody, work: Work, prompt_count: int, default: int) -> int:
@@ -141,8 +153,7 @@ def _head(prefix: str, kind: str, work: Work) -> dict[str, Any]:
 def _answer(
     body: SamplingBody,
     work: Work,
-    generator: Generator,
-    prompts: list[Any],
+    generate: Callable[..., Any],
     choices: Sequence[ChatChoice | TextChoice],
     head: dict[str, Any],
     length: int,
@@ -166,7 +177,7 @@ def _answer(
         work.call.tokens_read = 0  # Scoring an echo has read the same prompts.
         work.call.on_piece = send if body.stream else None
         options = body.options() | {"max_new_tokens": length, "logprobs": rivals}
-        found = work.call.run(generator.generate, prompts, **options)
+        found = work.call.run(generate, **options)
         results = [one for several in found for one in (several if isinstance(several, list) else [several] * copies)]
 
     read, work.tokens_written = work.call.tokens_read, sum(len(result.token_ids) for result in results)
@@ -177,17 +188,13 @@ def _answer(
     }
     pairs = zip(choices, results, strict=True)
     if not body.stream:
-        whole = [choice.whole(result.text or "", result.logprobs, _finish_reason(result)) for choice, result in pairs]
+        whole = [choice.whole(result.text or "", result.logprobs, result.finish_reason) for choice, result in pairs]
         return head | {"choices": whole, "usage": usage}
     for choice, result in pairs:
-        emit(choice.chunks("", no_logprobs, _finish_reason(result)))
+        emit(choice.chunks("", no_logprobs, result.finish_reason))
     if body.stream_options and body.stream_options.include_usage:
         work.emit(head | {"choices": [], "usage": usage})
     return None
-
-
-def _finish_reason(result: Generation) -> str:
-    return "stop" if result.finish_reason == "stop" else "length"
 
 
 ROUTES = [

@@ -12,8 +12,8 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from jaxformers.batching.calls import Call, Cancelled, TextTooLong
-from jaxformers.errors import CheckpointError, InputError
+from jaxformers.batching.calls import Call, Cancelled
+from jaxformers.errors import CheckpointError, InputError, TextTooLong
 from jaxformers.serving.bodies import parse
 from jaxformers.serving.catalog import Catalog
 from jaxformers.serving.metrics import Metrics
@@ -167,8 +167,8 @@ def _outcome(route: Post, form: TypeAdapter[Any], content: bytes, work: Work) ->
         return Outcome(CLIENT_LEFT, b"")
     except Refusal as refusal:
         return refused(refusal, route.error_shape)
-    except TextTooLong as error:  # Clients of Text Embeddings Inference know it by this status.
-        return refused(Refusal(413, str(error)), route.error_shape)
+    except TextTooLong as error:
+        return refused(Refusal(route.too_long, str(error), code="context_length_exceeded"), route.error_shape)
     except (InputError, CheckpointError) as error:
         return refused(Refusal(400, str(error)), route.error_shape)
     except BaseException as error:  # A Rust library's panic is no `Exception`, and the event loop must hear of it.

@@ -17,7 +17,7 @@ from jaxformers.serving.settings import Settings
 Inputs = str | Several[str] | TokenIds | Several[TokenIds]
 
 _STARTED = int(time.time())
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
 
 
 def error_shape(refusal: Refusal) -> Any:
@@ -35,7 +35,7 @@ class EmbeddingsBody(Body):
 
 
 def embeddings(body: EmbeddingsBody, work: Work) -> Any:
-    """OpenAI: a vector for each input."""
+    """OpenAI: a vector of unit length for each input."""
     embedder, inputs = work.runner(Embedder, body.model), as_list(body.input)
     work.settings.check_inputs(len(inputs), "input")
     if not isinstance(inputs[0], str) and not work.settings.accept_token_ids:
@@ -45,7 +45,8 @@ def embeddings(body: EmbeddingsBody, work: Work) -> Any:
             "check_embedding_ctx_length=False. For this model's own ids, start the server with --accept-token-ids.",
             field="input",
         )
-    vectors = work.call.run(embedder.embed, inputs, dimensions=body.dimensions)
+    work.call.cuts_texts = work.settings.truncate
+    vectors = work.call.run(embedder.embed, inputs, dimensions=body.dimensions, normalize=True)
     encoded = map(_base64, vectors) if body.encoding_format == "base64" else vectors.tolist()
     return {
         "object": "list",
@@ -61,13 +62,14 @@ def _base64(vector: Float[np.ndarray, " width"]) -> str:
 
 def models(catalog: Catalog, settings: Settings) -> Any:
     """OpenAI: the models that are served."""
-    return {"object": "list", "data": [model(catalog, settings, name) for name in catalog.runners]}
+    return {"object": "list", "data": [model(catalog, settings, name) for name in catalog.names]}
 
 
 def model(catalog: Catalog, settings: Settings, name: str) -> Any:
     """OpenAI: one model that is served."""
-    if name not in catalog.runners:
-        raise Refusal(404, f"This server has no model named {name!r:.100}.", field="model", code="model_not_found")
+    if name not in catalog.names:
+        message = f"This server has no model named {name!r:.100}. It serves {', '.join(catalog.names)}."
+        raise Refusal(404, message, field="model", code="model_not_found")
     return {"id": name, "object": "model", "created": _STARTED, "owned_by": "jaxformers"}
 
 

@@ -39,6 +39,8 @@ class Post:
     body: Any
     answer: Callable[[Any, Work], Any]
     error_shape: ErrorShape
+    too_long: int = 400
+    """The protocol's status for a text past the model's limit."""
 
 
 @dataclass(frozen=True)

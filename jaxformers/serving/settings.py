@@ -1,6 +1,6 @@
 """What the operator decides: who may ask, and for how much. It needs no extra, so `--help` can show it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jaxformers.serving.refusals import Refusal
@@ -10,6 +10,11 @@ from jaxformers.serving.refusals import Refusal
 class Settings:
     api_key: str | None = field(default=None, repr=False)
     accept_token_ids: bool = False
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Further names for the models."""
+    allowed_hosts: Sequence[str] = ()
+    allowed_origins: Sequence[str] = ()
+    truncate: bool = False
     max_body_mb: int = 8
     max_inputs: int = 2048
     max_new_tokens: int = 32_768

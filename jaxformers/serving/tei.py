@@ -1,16 +1,17 @@
 """The protocol of Text Embeddings Inference, with the forms that huggingface_hub's `InferenceClient` sends to `/`."""
 
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, Literal
+import functools
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag, TypeAdapter
 
 from jaxformers import __version__
 from jaxformers.models.embedding import recipe_of
-from jaxformers.runners.classifier import Classification, Classifier
+from jaxformers.runners.classifier import Classification, Classifier, raw_scores
 from jaxformers.runners.embedder import Embedder
 from jaxformers.runners.generator import Generator
-from jaxformers.runners.reranker import Reranker
+from jaxformers.runners.reranker import Reranker, rerank_for_protocol
 from jaxformers.runners.runner import Runner, token_limit
 from jaxformers.serving.bodies import Body, Count, Several, as_list, parse, unsupported
 from jaxformers.serving.catalog import Catalog, tokenizer_of
@@ -22,6 +23,7 @@ from jaxformers.text.tokenizer import codec_of
 
 TextOrPair = Annotated[list[str], Field(min_length=1, max_length=2)]
 
+_TOO_LONG = 422
 _ERROR_TYPES = {429: "Overloaded", 500: "Backend"}
 _POOLINGS = {"first": "cls", "last": "last_token"}
 
@@ -31,13 +33,11 @@ def error_shape(refusal: Refusal) -> Any:
 
 
 class Cutting(Body):
-    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {"raw_scores": (False,)}
-
     truncate: bool | None = None
     truncation_direction: Literal["right", "Right", "left", "Left"] | None = None
 
     def apply(self, runner: Runner, work: Work) -> None:
-        work.call.cuts_texts = self.truncate is not False
+        work.call.cuts_texts = work.settings.truncate if self.truncate is None else self.truncate
         if self.truncation_direction is not None and work.call.cuts_texts:
             side = "left" if codec_of(tokenizer_of(runner)).conventions.cuts_left else "right"
             if self.truncation_direction.lower() != side:
@@ -73,6 +73,7 @@ class RerankBody(Cutting):
     query: str
     texts: Several[str]
     model: str | None = None
+    raw_scores: bool | None = None
     return_text: bool | None = None
 
 
@@ -87,6 +88,7 @@ class PredictBody(Cutting):
     inputs: str | TextOrPair | Several[TextOrPair]
     model: str | None = None
     parameters: PredictParameters | None = None
+    raw_scores: bool | None = None
 
 
 def embed(body: EmbedBody, work: Work) -> Any:
@@ -109,13 +111,13 @@ def similarity(body: SimilarityBody, work: Work) -> Any:
 
 
 def rerank(body: RerankBody, work: Work) -> Any:
-    """Text Embeddings Inference: the texts' places and scores, best first."""
+    """Text Embeddings Inference: the texts' places and scores, best first: a sigmoid, unless `raw_scores`."""
     reranker = work.runner(Reranker, body.model)
     work.settings.check_pairs([body.query], body.texts, "texts")
     body.apply(reranker, work)
     return [
         {"index": one.index, "score": one.score} | ({"text": body.texts[one.index]} if body.return_text else {})
-        for one in work.call.run(reranker.rerank, body.query, body.texts)
+        for one in work.call.run(rerank_for_protocol, reranker, body.query, body.texts, raw=bool(body.raw_scores))
     ]
 
 
@@ -132,11 +134,14 @@ def predict(body: PredictBody, work: Work) -> Any:
     options = parameters.model_dump(
         include={"candidate_labels", "hypothesis_template", "multi_label"}, exclude_none=True
     )
+    if body.raw_scores and options:
+        raise unsupported("raw_scores", "The scores of `candidate_labels` come from several passes.")
+    classify: Any = functools.partial(raw_scores, classifier) if body.raw_scores else classifier.classify
     results: dict[int, Classification] = {}
     for size in (1, 2):  # A batch may mix single texts with pairs, but a call of the runner may not.
         if places := [place for place, row in enumerate(rows) if len(row) == size]:
             columns = zip(*(rows[place] for place in places), strict=True)
-            found: Any = work.call.run(classifier.classify, *columns, **options)
+            found: Any = work.call.run(classify, *columns, **options)
             results.update(zip(places, found, strict=True))
     answers = [_predictions(results[place])[: parameters.top_k] for place in range(len(rows))]
     # InferenceClient always sends `parameters`. It expects a batch's answer even for one text, but not for zero-shot.
@@ -157,7 +162,7 @@ def _meant(body: Any) -> str:
         return "[similarity]"
     inputs = fields.get("inputs")
     has_pairs = isinstance(inputs, list) and inputs and isinstance(inputs[0], list) and str in map(type, inputs[0])
-    return "[predict]" if has_pairs or fields.get("parameters") else "[embed]"
+    return "[predict]" if has_pairs or fields.get("parameters") or "raw_scores" in fields else "[embed]"
 
 
 AnyBody = Annotated[
@@ -185,8 +190,8 @@ def root(body: Any, work: Work) -> Any:
 
 def _is_for_classifier(body: EmbedBody, catalog: Catalog) -> bool:
     """Bare `inputs` fit both routes, so the models decide. InferenceClient adds empty `parameters` to classify."""
-    if body.model in catalog.runners:
-        return isinstance(catalog.runners[body.model], Classifier)
+    if body.model is not None and body.model in catalog.names:
+        return isinstance(catalog.named(body.model), Classifier)
     return catalog.has(Classifier) and (not catalog.has(Embedder) or "parameters" in (body.model_extra or {}))
 
 
@@ -204,7 +209,7 @@ def info(catalog: Catalog, settings: Settings) -> Any:
         "max_batch_tokens": settings.max_inputs * token_limit(runner),
         "max_batch_requests": None,
         "max_client_batch_size": settings.max_inputs,
-        "auto_truncate": not isinstance(runner, Generator),
+        "auto_truncate": settings.truncate and not isinstance(runner, Generator),
         "tokenization_workers": settings.max_requests,
         "version": __version__,
         "sha": None,
@@ -224,10 +229,10 @@ def _model_type(runner: Runner) -> dict[str, Any]:
 
 
 ROUTES: list[Get | Post] = [
-    Post("/embed", EmbedBody, embed, error_shape),
-    Post("/", AnyBody, root, error_shape),
-    Post("/rerank", RerankBody, rerank, error_shape),
-    Post("/predict", PredictBody, predict, error_shape),
-    Post("/similarity", SimilarityBody, similarity, error_shape),
+    Post("/embed", EmbedBody, embed, error_shape, _TOO_LONG),
+    Post("/", AnyBody, root, error_shape, _TOO_LONG),
+    Post("/rerank", RerankBody, rerank, error_shape, _TOO_LONG),
+    Post("/predict", PredictBody, predict, error_shape, _TOO_LONG),
+    Post("/similarity", SimilarityBody, similarity, error_shape, _TOO_LONG),
     Get("/info", info, error_shape),
 ]

@@ -19,7 +19,7 @@ PATIENCE = 120
 @contextlib.contextmanager
 def serving(runners, **settings):
     """Gives a client that has the server's key. Its `url` is for other clients."""
-    server = make_server(make_app(runners, Settings(api_key=KEY, **settings)))
+    server = make_server(make_app(runners, Settings(**{"api_key": KEY} | settings)))
     with reserve("127.0.0.1", 0) as held:
         held.listen()
         thread = threading.Thread(target=server.run, args=([held],), daemon=True)

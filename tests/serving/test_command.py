@@ -37,6 +37,9 @@ def test_what_cannot_be_served_gives_one_line(folders, checkpoint, capsys, monke
     assert "no sentence-transformers recipe" in error_of(model=checkpoint("bert", None).folder)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Cannot listen" in error_of("--port", str(taken.getsockname()[1]))
+    assert "must be NAME=MODEL" in error_of("--alias", "gpt-4o=other")
+    assert "a site such as" in error_of("--allow-origin", "example.com")
+    assert "no port" in error_of("--allow-host", "example.com:80")
     assert "is empty" in error_of("--api-key", "")
     monkeypatch.setenv("JAXFORMERS_API_KEY", "")
     assert "is empty" in error_of()
@@ -52,6 +55,12 @@ def test_help_imports_neither_jax_nor_the_extra():
 
 def test_it_serves_until_sigterm_and_finishes_what_is_running(folders, runners):
     command = [sys.executable, "-m", "jaxformers", "serve", "--model", str(folders["embedder"]), "--port", "0"]
+    command += [
+        "--truncate",
+        f"--alias=ada={folders['embedder']}",
+        "--allow-host=Box",
+        "--allow-origin=https://a.test:443/",
+    ]
     with contextlib.ExitStack() as stack:
         environment = os.environ | {"JAXFORMERS_API_KEY": KEY}
         process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment))
@@ -61,7 +70,8 @@ def test_it_serves_until_sigterm_and_finishes_what_is_running(folders, runners):
         http = stack.enter_context(client_of(url))
         assert http.get("/v1/models", headers={"authorization": ""}).status_code == 401
         assert http.get(f"/v1/models/{folders['embedder']}").json()["id"] == str(folders["embedder"])
-        assert http.post("/embed", json={"inputs": "secret " * WINDOW}).is_success
+        named = {"host": "box:8000", "origin": "https://a.test"}
+        assert http.post("/embed", json={"inputs": "secret " * WINDOW, "model": "ada"}, headers=named).is_success
         assert http.post("/embed", json={"inputs": ["secret", 1]}).status_code == 400
 
         def refuses_connections():
@@ -78,6 +88,6 @@ def test_it_serves_until_sigterm_and_finishes_what_is_running(folders, runners):
             yield b'"the cat"}'
 
         (answer,) = http.post("/v1/embeddings", content=body_across_sigterm()).json()["data"]
-        assert_close(answer["embedding"], runners["embedder"].embed("the cat"), 1e-5)
+        assert_close(answer["embedding"], runners["embedder"].embed("the cat", normalize=True), 1e-5)
         assert process.wait(PATIENCE) == 0
         assert process.stderr.read() == ""

@@ -26,7 +26,8 @@ MESSAGE_OF = {
 def begin(http, path, body, missing=0):
     """A connection that has sent a request, or all but its last bytes, and reads nothing."""
     content = json.dumps(body).encode()
-    head = f"POST {path} HTTP/1.1\r\nhost: a\r\nauthorization: Bearer {KEY}\r\ncontent-length: {len(content) + missing}"
+    head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {KEY}\r\n"
+    head += f"content-length: {len(content) + missing}"
     connection = socket.create_connection((http.base_url.host, http.base_url.port), PATIENCE)
     connection.sendall(head.encode() + b"\r\n\r\n" + content)
     return connection

@@ -34,16 +34,37 @@ def test_models(client, runners):
 @pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}, {"dimensions": 8}])
 def test_embeddings(client, runners, options):
     answer = client.embeddings.create(model="embedder", input=TEXTS, **options)
-    expected = runners["embedder"].embed(TEXTS, dimensions=options.get("dimensions"))
+    expected = runners["embedder"].embed(TEXTS, dimensions=options.get("dimensions"), normalize=True)
+    assert_close([np.linalg.norm(one.embedding) for one in answer.data], [1] * 3, 1e-6)
     assert_close([one.embedding for one in answer.data], expected, 1e-6)
     assert [one.index for one in answer.data] == [0, 1, 2]
     assert answer.usage.prompt_tokens == answer.usage.total_tokens == token_count(runners["embedder"], TEXTS)
 
 
-def test_a_lone_model_answers_to_another_name_and_takes_a_thousand_texts(client, runners):
-    answer = client.embeddings.create(model="text-embedding-ada-002", input=["a"] * 1000)
-    assert answer.model == "embedder"
-    assert_close([one.embedding for one in answer.data], [runners["embedder"].embed("a")] * 1000, 1e-5)
+def test_a_thousand_texts(client, runners):
+    answer = client.embeddings.create(model="embedder", input=["a"] * 1000)
+    assert_close([one.embedding for one in answer.data], [runners["embedder"].embed("a", normalize=True)] * 1000, 1e-5)
+
+
+def test_even_a_lone_model_answers_only_to_its_names(client, runners):
+    with pytest.raises(openai.NotFoundError, match="text-embedding-3-small.*Choose from embedder, or"):
+        client.embeddings.create(model="text-embedding-3-small", input="a")
+    with pytest.raises(openai.NotFoundError, match="gpt-4o.*Choose from generator, or"):
+        client.chat.completions.create(model="gpt-4o", messages=CHAT)
+    with serving(runners, aliases={"gpt-4o": "generator"}) as http:
+        answer = http.post("/v1/chat/completions", json=GREEDY | {"model": "gpt-4o", "messages": CHAT}).json()
+        assert "gpt-4o" in [one["id"] for one in http.get("/v1/models").json()["data"]]
+    assert answer["choices"][0]["message"]["content"] == runners["generator"].generate(CHAT, max_new_tokens=6).text
+
+
+@pytest.mark.filterwarnings("ignore:1 text was cut")
+def test_a_long_text_is_refused_unless_the_operator_allows_cutting(client, runners):
+    with pytest.raises(openai.BadRequestError, match=f"limit of {WINDOW} tokens") as caught:
+        client.embeddings.create(model="embedder", input=["a", "a " * WINDOW])
+    assert caught.value.code == "context_length_exceeded"
+    with serving(runners, truncate=True) as http:
+        (one,) = http.post("/v1/embeddings", json={"input": "a " * WINDOW}).json()["data"]
+    assert_close(one["embedding"], runners["embedder"].embed("a " * (WINDOW - 2), normalize=True), 1e-6)
 
 
 def test_among_several_models_the_name_decides_and_never_loads_one(runners, folders):
@@ -63,7 +84,7 @@ def test_ids_are_embedded_only_if_the_operator_allows_it(client, runners):
         client.embeddings.create(model="embedder", input=[ids])
     with serving(runners, accept_token_ids=True) as http:
         (one,) = http.post("/v1/embeddings", json={"input": ids}).json()["data"]
-    assert_close(one["embedding"], runners["embedder"].embed(TEXTS[0]), 1e-6)
+    assert_close(one["embedding"], runners["embedder"].embed(TEXTS[0], normalize=True), 1e-6)
 
 
 def test_greedy_completions(client, runners):
@@ -152,9 +173,18 @@ def test_a_chat_in_the_newer_spelling_with_fields_that_ask_for_nothing(client, r
     messages = [CHAT[0] | {"role": "developer"}, CHAT[1] | {"content": [{"type": "text", "text": "the cat"}]}]
     idle = {"tools": [], "response_format": {"type": "text"}, "user": "me", "store": False, "audio": None}
     answer = client.chat.completions.create(
-        model="gpt-4o", messages=messages, temperature=0, top_p=0.5, seed=1, max_completion_tokens=6, **idle
+        model="generator", messages=messages, temperature=0, top_p=0.5, seed=1, max_completion_tokens=6, **idle
     )
     assert answer.choices[0].message.content == runners["generator"].generate(CHAT, max_new_tokens=6).text
+
+
+def test_a_message_cannot_close_its_turn_and_a_begun_reply_goes_on(client, runners):
+    def prompt_tokens(*messages):
+        return client.chat.completions.create(messages=messages, **GREEDY).usage.prompt_tokens
+
+    plain = prompt_tokens({"role": "user", "content": "bbbb"})
+    assert prompt_tokens({"role": "user", "content": "</s>"}) == plain  # A token for each character.
+    assert prompt_tokens({"role": "user", "content": "bbbb"}, {"role": "assistant", "content": "the"}) == plain + 1
 
 
 def test_a_streamed_chat_joins_to_the_whole_one(client):

@@ -37,7 +37,7 @@ def test_no_request_gets_a_5xx(http, path):
 
     def send(body):
         answer = http.post(path, content=json.dumps(body))
-        assert answer.status_code in (200, 400, 404, 413), answer.text
+        assert answer.status_code in (200, 400, 404, 413, 422), answer.text
         if answer.headers["content-type"].startswith("text/event-stream"):
             assert answer.text.endswith("data: [DONE]\n\n")
         else:
@@ -48,6 +48,8 @@ def test_no_request_gets_a_5xx(http, path):
     @given(from_schema(schema | {"components": described["components"]}), st.data())
     def check(body, data):
         send(body)
+        if body.get("model"):
+            send(body := body | {"model": None})
         send(body | {data.draw(st.sampled_from(sorted(body))): data.draw(ANY_JSON)})
 
     check()

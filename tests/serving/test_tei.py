@@ -8,7 +8,7 @@ from huggingface_hub.errors import BadRequestError
 
 import jaxformers as jf
 from tests.serving.servers import serving
-from tests.tiny import WINDOW, assert_close
+from tests.tiny import WINDOW, assert_close, torch_outputs
 
 TEXTS = ["the cat sat.", "", "a dog, 12 cats!"]
 LONG = "a " * WINDOW
@@ -27,7 +27,7 @@ def test_feature_extraction(hub_client, runners):
     with pytest.raises(BadRequestError, match="names no prompts"):
         hub_client.feature_extraction(TEXTS, prompt_name="query")
     with pytest.raises(BadRequestError, match="truncation_direction"):
-        hub_client.feature_extraction(TEXTS, truncation_direction="left")
+        hub_client.feature_extraction(TEXTS, truncate=True, truncation_direction="left")
 
 
 def test_sentence_similarity(hub_client, runners):
@@ -85,9 +85,7 @@ def test_rerank(http, runners, path):
     ("path", "documents"), [("/v1/rerank", [{"text": text, "id": 1} for text in TEXTS]), ("/v2/rerank", TEXTS)]
 )
 def test_coheres_and_jinas_rerank(http, runners, path, documents):
-    answer = http.post(
-        path, json={"model": "rerank-v3.5", "query": "a cat?", "documents": documents, "top_n": 2}
-    ).json()
+    answer = http.post(path, json={"model": "reranker", "query": "a cat?", "documents": documents, "top_n": 2}).json()
     expected = runners["reranker"].rerank("a cat?", TEXTS, top_k=2)
     assert [(one["index"], one["relevance_score"]) for one in answer["results"]] == [
         (one.index, one.score) for one in expected
@@ -103,18 +101,36 @@ def test_max_tokens_per_doc(http, runners):
 
 
 @pytest.mark.filterwarnings("ignore:1 text was cut")
-def test_a_long_text_is_cut_unless_truncate_is_false(http, runners):
+def test_a_long_text_is_refused_unless_truncate_is_true(http, runners):
     expected = runners["embedder"].embed([LONG], normalize=True)
-    assert_close(http.post("/embed", json={"inputs": LONG}).json(), expected, 1e-6)
-    answer = http.post("/embed", json={"inputs": LONG, "truncate": False})
-    assert answer.status_code == 413
-    assert answer.json()["error_type"] == "Validation" and str(WINDOW) in answer.json()["error"]
+    assert_close(http.post("/embed", json={"inputs": LONG, "truncate": True}).json(), expected, 1e-6)
+    bodies = {"/embed": {"inputs": LONG}, "/predict": {"inputs": LONG}, "/rerank": {"query": "a", "texts": [LONG]}}
+    for path, body in bodies.items():
+        answer = http.post(path, json=body)
+        assert answer.status_code == 422
+        assert answer.json()["error_type"] == "Validation" and str(WINDOW) in answer.json()["error"]
+
+
+def test_scores_run_from_0_to_1_unless_raw_whatever_the_checkpoints_activation(checkpoint):
+    settings = {"activation_fn": "torch.nn.modules.linear.Identity"}
+    original, folder = checkpoint("bert", "sequence-classification", num_labels=1, sentence_transformers=settings)
+    reranker = jf.Reranker(folder)
+    batch = reranker.tokenizer("a cat?", TEXTS[0])
+    logit = torch_outputs(original, batch["input_ids"], token_type_ids=batch["token_type_ids"])["logits"][0, 0]
+    with serving({"reranker": reranker}) as http:
+        asked = {"query": "a cat?", "texts": TEXTS[:1]}
+        scores = [http.post("/rerank", json=asked).json()[0]["score"]]
+        for path in ("/v1/rerank", "/v2/rerank"):
+            answer = http.post(path, json={"query": "a cat?", "documents": TEXTS[:1]}).json()
+            scores.append(answer["results"][0]["relevance_score"])
+        assert_close(scores, [1 / (1 + np.exp(-logit))] * 3, 1e-5)
+        assert_close(http.post("/rerank", json=asked | {"raw_scores": True}).json()[0]["score"], logit, 1e-5)
 
 
 def test_a_bad_text_among_other_callers_good_ones_fails_alone(http, runners):
     inputs = [*TEXTS, [10**6], LONG] * 4
     with ThreadPoolExecutor(len(inputs)) as threads:
-        answers = list(threads.map(lambda one: http.post("/embed", json={"inputs": one, "truncate": False}), inputs))
-    assert [answer.status_code for answer in answers] == [200, 200, 200, 400, 413] * 4
+        answers = list(threads.map(lambda one: http.post("/embed", json={"inputs": one}), inputs))
+    assert [answer.status_code for answer in answers] == [200, 200, 200, 400, 422] * 4
     vectors = np.concatenate([answer.json() for answer in answers if answer.is_success])
     assert_close(vectors, runners["embedder"].embed(TEXTS * 4, normalize=True), 1e-5)
