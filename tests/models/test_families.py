@@ -3,7 +3,6 @@
 Each head's outputs are in test_heads.py, lowering in test_lowering.py, and export in checkpoints/test_export.py.
 """
 
-import copy
 import itertools
 
 import jax
@@ -17,6 +16,7 @@ from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import named_weights, with_weights
 from tests import tiny
 from tests.resources import reference
+from tests.rounding import plainly_rounded, relative_errors
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("family", ARCHITECTURES)]
 
@@ -37,25 +37,6 @@ def hidden_in_pytorch(original):
 
 def hidden(model, ids=IDS, mask=MASK):
     return np.asarray(model(**tiny.inputs(model, ids, mask)).last_hidden_state)[mask == 1]
-
-
-def plainly_rounded(original, dtype):
-    """With each row of every matrix, and of every product's input, rounded to that type."""
-
-    def rounded(x, axis=-1):
-        if dtype != "int8":
-            return x.to(getattr(reference("torch"), dtype)).float()
-        step = x.abs().amax(axis, keepdim=True).clamp_min(1e-30) / 127
-        return (x / step).round() * step
-
-    model = copy.deepcopy(original)
-    for module in model.modules():
-        kind = type(module).__name__
-        if kind in ("Linear", "Conv1D") or module is model.get_input_embeddings():
-            module.weight.data = rounded(module.weight.data, 0 if kind == "Conv1D" else -1)
-        if kind in ("Linear", "Conv1D"):
-            module.register_forward_pre_hook(lambda module, inputs: rounded(inputs[0]))
-    return model
 
 
 def by_our_path(model, named):
@@ -101,12 +82,13 @@ def test_each_type_is_close_and_loads_as_it_was_saved(checkpoint, family, dtype,
     again = jf.load(tmp_path / "saved")
     assert jax.tree.structure(again) == jax.tree.structure(model)
     assert all(map(np.array_equal, jax.tree.leaves(again), jax.tree.leaves(model)))
-    cosines = tiny.cosines(hidden(again), hidden_in_pytorch(original))
-    magnifies_rounding = model.backbone.spec.blocks[0].gated or family == "t5" if dtype == "int8" else family == "mt5"
-    assert magnifies_rounding or cosines.min() > 0.999
-    if dtype == "int8" or magnifies_rounding:
-        rounded = tiny.cosines(hidden_in_pytorch(plainly_rounded(original, dtype)), hidden_in_pytorch(original))
-        assert np.median(1 - cosines) < 2 * np.median(1 - rounded)
+    expected = hidden_in_pytorch(original)
+    ours, plain = (
+        relative_errors(x, expected) for x in (hidden(again), hidden_in_pytorch(plainly_rounded(original, dtype)))
+    )
+    assert np.median(ours) < 1.4 * np.median(plain) and ours.max() < 2 * plain.max()
+    if family != "mt5" and not (dtype == "int8" and (model.backbone.spec.blocks[0].gated or family == "t5")):
+        assert tiny.cosines(hidden(again), expected).min() > 0.999  # The others magnify rounding, in PyTorch too.
 
 
 def test_on_a_mesh(checkpoint, family):

@@ -11,7 +11,9 @@ from safetensors.numpy import load_file
 import jaxformers as jf
 from jaxformers.kernels.positions import distance_buckets
 from tests import tiny
+from tests.answers import recorded
 from tests.resources import reference
+from tests.stand_ins import state_of
 
 KEY = jax.random.key(0)
 IDS = np.array(tiny.random_rows([14]))
@@ -85,6 +87,12 @@ def test_clips_text_is_read_from_a_whole_model_and_pooled_at_its_end(end, tmp_pa
     assert jf.check_parity(tmp_path / "pipeline" / "text_encoder").passed
 
 
+@recorded
+def spread_of_a_new_table(model):
+    reference("torch").manual_seed(0)
+    return type(model)(model.config).get_input_embeddings().weight.std().item()
+
+
 @pytest.mark.parametrize("family", ["bert", "gpt2", "modernbert"])
 def test_with_a_key_a_checkpoint_gains_words_and_loses_layers(checkpoint, family):
     original, folder = checkpoint(family)
@@ -93,7 +101,12 @@ def test_with_a_key_a_checkpoint_gains_words_and_loses_layers(checkpoint, family
         jf.load(folder, config=changes)
     model = jf.load(folder, config=changes, key=KEY)
     table = np.asarray(model.backbone.words.weight[...])
-    assert table[tiny.VOCAB :].std() == pytest.approx(0.02, rel=0.8) and len(model.backbone.blocks) == 1
+    stored = state_of(original)
+    assert any(np.array_equal(table[: tiny.VOCAB], weight) for weight in stored.values())
+    new, spread = table[tiny.VOCAB :], spread_of_a_new_table(original)
+    # Four standard errors each.
+    assert new.std() == pytest.approx(spread, rel=4 / (2 * new.size) ** 0.5)
+    assert abs(new.mean()) < 4 * spread / new.size**0.5 and len(model.backbone.blocks) == 1
     out, seen = jax.jit(lambda model: jf.inspection.probe(model, IDS, capture="blocks.0.output"))(model)
     assert out.logits.shape[-1] == tiny.VOCAB + 20
     expected = tiny.torch_outputs(original, IDS, output_hidden_states=True)["hidden_states"][1]

@@ -7,14 +7,15 @@ import pytest
 import jaxformers as jf
 from tests import published
 from tests.resources import BERT, GPT2, data_path, on_hub, reference
+from tests.rounding import plainly_rounded, relative_errors
 from tests.tiny import cosines, torch_outputs
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow, pytest.mark.optimized]
 
-# The published int8 limit of 0.1 is for random weights. Trained BERT has a few huge channels, and on the same inputs
-# differs from PyTorch by at most 0.17, and by 2.3% of a vector's length on average (docs/parity.md has 1.7% on text).
-# The limits leave room for roundings that flip on another processor. PyTorch's own dynamic int8 gives 2.7 and 37%.
-TRAINED_INT8_LARGEST, TRAINED_INT8_RELATIVE = 0.3, 0.035
+# The published int8 limit of 0.1 is for random weights. Trained BERT has a few huge channels, so it is held to what
+# PyTorch loses when it rounds in blocks of 32, as llama.cpp's Q8_0 does. Our blocks of 128 reach that only if
+# calibration works. The largest error is one rounding's luck: from 0.17 to 0.28, by processor.
+Q8_BLOCK, TRAINED_INT8_LARGEST = 32, 0.3
 
 
 def war_and_peace():
@@ -61,8 +62,10 @@ def test_the_published_precision_case(weights, tmp_path):
         assert max(found[dtype]) <= limit, dtype
     if weights == "trained":
         ours, theirs = quantized(ids, mask, types).last_hidden_state[mask], expected["last_hidden_state"][mask]
-        relative = np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1)
-        assert relative.mean() <= TRAINED_INT8_RELATIVE
+        plain = torch_outputs(plainly_rounded(torch_model, "int8", Q8_BLOCK), ids, mask, token_type_ids=types)
+        plain = plain["last_hidden_state"][mask]
+        assert relative_errors(ours, theirs).mean() < relative_errors(plain, theirs).mean()
+        assert np.quantile(np.abs(ours - theirs), 0.999) < np.quantile(np.abs(plain - theirs), 0.999)
 
 
 def test_int8_gpt2_keeps_its_perplexity(tmp_path):
