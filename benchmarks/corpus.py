@@ -6,15 +6,20 @@ import re
 from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import TYPE_CHECKING
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
-from tokenizers import Tokenizer
+
+if TYPE_CHECKING:
+    from jaxformers import Tokenizer
 
 
 @cache
 def checkpoint(model: str) -> Path:
     """A model's local folder. Engines are given this, so that no load time includes the network."""
+    if Path(model).is_dir():
+        return Path(model)
     # By name, since a mirror of the Hub may give no listing.
     wanted = ["config_sentence_transformers.json", "sentence_bert_config.json", "modules.json", "1_Pooling/config.json"]
     wanted += ["model.safetensors", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
@@ -26,8 +31,10 @@ def checkpoint(model: str) -> Path:
 
 
 @cache
-def tokenizer(model: str) -> Tokenizer:
-    return Tokenizer.from_file(str(checkpoint(model) / "tokenizer.json"))
+def tokenizer(model: str) -> "Tokenizer":
+    from jaxformers import load_tokenizer  # The peers' environment imports this file too.
+
+    return load_tokenizer(checkpoint(model))
 
 
 class Corpus:
@@ -53,7 +60,7 @@ class Corpus:
         """The first tokens, with whitespace collapsed."""
         # Every word is at least one token, so the rest of a long file need not be tokenized.
         text = " ".join(self.text.split()[:count])
-        return self._first(count, tokenizer(model).encode(text, add_special_tokens=False).ids, "tokens")
+        return self._first(count, tokenizer(model).encode(text, add_special_tokens=False), "tokens")
 
     def rows(self, model: str, lengths: list[int]) -> list[list[int]]:
         """Consecutive runs of tokens with these lengths."""

@@ -96,7 +96,7 @@ def translations(c: Comparison) -> Verdict:
 
 def text(c: Comparison) -> Verdict:
     """Streamed text, against the reference's one row of tokens."""
-    want = tokenizer(c.model).decode(c.reference[0])
+    want = tokenizer(c.model).decode(c.reference[0], skip_special_tokens=True)
     if c.answer == want:
         return Verdict(True, "same text")
     return Verdict(bool(c.answer) and not c.exact, f"first {_shared(c.answer, want)} characters agree")

@@ -8,10 +8,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from tokenizers import Tokenizer
-
 from benchmarks.comparison.workloads import Workload
-from benchmarks.corpus import checkpoint
+from benchmarks.corpus import checkpoint, tokenizer
 
 WEIGHT_BYTES = {"float32": 4, "int8": 1}
 MULTIPLIED_AS = {"int4": "int8"}
@@ -32,10 +30,8 @@ def passes(workload: Workload, inputs: dict[str, Any]) -> list[Pass]:
     if workload.method == "encode":
         return [_encoding(config, [len(row) for row in inputs["rows"]])]
     if workload.method == "embed":
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        tokenizer.no_padding()
-        tokenizer.enable_truncation(json.loads((folder / "sentence_bert_config.json").read_text())["max_seq_length"])
-        return [_encoding(config, [len(row) for row in tokenizer.encode_batch_fast(inputs["texts"])])]
+        batch = tokenizer(workload.model)(inputs["texts"], truncation=True)
+        return [_encoding(config, batch["attention_mask"].sum(-1).tolist())]
     if workload.method == "generate":
         return _generating(config, **inputs)
     return []

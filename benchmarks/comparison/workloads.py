@@ -41,7 +41,7 @@ def sentences(lengths: list[int], pad_to: int | None = None, model: str = BERT) 
     """Rows for an encoder. With `pad_to`, an engine that takes a mask gets one rectangle of that width."""
 
     def inputs(corpus: Corpus) -> dict[str, Any]:
-        first, last = tokenizer(model).encode("").ids
+        first, last = tokenizer(model).encode("")
         rows = corpus.rows(model, [length - 2 for length in lengths])
         return {"rows": [[first, *row, last] for row in rows], "pad_to": pad_to}
 
@@ -49,7 +49,7 @@ def sentences(lengths: list[int], pad_to: int | None = None, model: str = BERT) 
 
 
 def paragraph_ids(corpus: Corpus) -> dict[str, Any]:
-    return {"rows": [tokenizer(BERT).encode(text).ids[:512] for text in corpus.paragraphs(100)]}
+    return {"rows": [tokenizer(BERT).encode(text)[:512] for text in corpus.paragraphs(100)]}
 
 
 def prompts(batch: int = 1, length: int = 32, new: int = 64, model: str = GPT2, **options: Any) -> Inputs:
@@ -59,7 +59,7 @@ def prompts(batch: int = 1, length: int = 32, new: int = 64, model: str = GPT2, 
 def to_translate(corpus: Corpus, beams: int) -> dict[str, Any]:
     """Sentences of 5 to 40 words, from past a book's first pages."""
     chosen = [text for text in corpus.sentences(700)[100:] if 5 <= len(text.split()) <= 40][:200]
-    sources = [tokenizer(T5).encode(f"translate English to German: {text}").ids for text in chosen]
+    sources = [tokenizer(T5).encode(f"translate English to German: {text}") for text in chosen]
     return {"sources": sources, "most": 120, "beams": beams}
 
 

@@ -32,6 +32,8 @@ def in_pytorch(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def in_jaxformers(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
     """The same, and the megabytes that the first call adds with its compiling."""
+    import jax.numpy as jnp
+
     import jaxformers as jf
     from jaxformers.models.forward import word_logits
 
@@ -41,7 +43,7 @@ def in_jaxformers(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
     before = megabytes("VmRSS")
     states = encoder.encode(ids, pooling=None)
     added = megabytes("VmHWM") - before
-    return states, np.asarray(word_logits(model, states[MASKED]).argmax(-1)), added
+    return states, np.asarray(word_logits(model, jnp.asarray(states[MASKED])).argmax(-1)), added
 
 
 def layer_milliseconds(ids: np.ndarray, kind: str) -> float:
@@ -67,7 +69,7 @@ def main() -> None:
     print("|---" * 6 + "|")
     for length in LENGTHS:
         ids = np.array(sentences([length], model=MODERNBERT)(corpus)["rows"][0])
-        ids[MASKED] = tokenizer(MODERNBERT).token_to_id("[MASK]")
+        ids[MASKED] = tokenizer(MODERNBERT).mask_token_id
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as processes:
             expected, their_words = processes.apply(in_pytorch, (ids,))
             states, words, added = processes.apply(in_jaxformers, (ids,))

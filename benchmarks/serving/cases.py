@@ -57,7 +57,7 @@ def good_cases() -> list[Case]:
     for index, query in enumerate(sentences[100:106]):
         texts = paragraphs[index * 5 :][:5]
         scores = reranker.predict([(query, text) for text in texts])
-        cases.append(Case("rerank", request("/rerank", {"query": query, "texts": texts}), scores))
+        cases.append(Case("rerank", request("/rerank", {"query": query, "texts": texts, "raw_scores": True}), scores))
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT)
     model = transformers.AutoModelForCausalLM.from_pretrained(CHAT, dtype=torch.float32)

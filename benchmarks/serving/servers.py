@@ -49,7 +49,8 @@ def _is_healthy(port: int) -> bool:
 
 
 def ours(models: list[str], dtype: str) -> contextlib.AbstractContextManager[Server]:
-    return _started(sys.executable, "-m", "jaxformers", "serve", "--dtype", dtype, *(f"--model={m}" for m in models))
+    flags = ["--dtype", dtype, "--truncate", *(f"--model={model}" for model in models)]  # The peers cut long texts too.
+    return _started(sys.executable, "-m", "jaxformers", "serve", *flags)
 
 
 def sentence_transformers(model: str, workers: int) -> contextlib.AbstractContextManager[Server]:
