@@ -1,6 +1,5 @@
-"""The public names, signatures and flags stay as recorded. `python -m tests.test_public_interface` adds new ones."""
+"""Today's public names, signatures and flags are on record, so that a change to them shows in review."""
 
-import ast
 import dataclasses
 import functools
 import inspect
@@ -8,7 +7,6 @@ import re
 from pathlib import Path
 
 import click
-import pytest
 
 import jaxformers as jf
 from jaxformers.checkpoints.agreement import Difference
@@ -110,72 +108,9 @@ def interface():
     return lines
 
 
-def parameters(line):
-    """A recorded call's name, its positional and keyword-only parameters with their defaults, and what follows."""
-    name, listed, kind = re.fullmatch(r"([\w.]+)\((.*)\)(.*)", line).groups()
-    parsed = ast.parse(f"def f({listed}): pass").body[0].args
-    defaults = [None] * (len(parsed.args) - len(parsed.defaults)) + parsed.defaults
-
-    def described(arguments, defaults):
-        return [(one.arg, default and ast.unparse(default)) for one, default in zip(arguments, defaults, strict=True)]
-
-    keywords = described(parsed.kwonlyargs, parsed.kw_defaults)
-    return (name, kind, bool(parsed.vararg), bool(parsed.kwarg)), described(parsed.args, defaults), keywords
-
-
-def is_extended_by(old, new):
-    """Whether every use of the signature or flag `old` is one of `new` too."""
-    if "|" in old and "|" in new:
-        (*old_flag, old_choices), (*flag, choices) = (
-            re.match(r"(.*)<(.*)>(.*)", line).group(1, 3, 2) for line in (old, new)
-        )
-        return flag == old_flag and set(old_choices.split("|")) <= set(choices.split("|"))
-    if "(" not in old or not new.startswith(old.partition("(")[0] + "("):
-        return False
-    (old_kind, old_places, old_keywords), (kind, places, keywords) = parameters(old), parameters(new)
-    added = {*places, *keywords} - {*old_places, *old_keywords}
-    return (
-        kind == old_kind
-        and places[: len(old_places)] == old_places
-        and set(old_keywords) <= set(keywords)
-        and all(default is not None for _, default in added)
-    )
-
-
-@pytest.mark.parametrize(
-    ("new", "extends"),
-    [
-        ("f(a, b=1, d=None, *, e=0, c=2)", True),
-        ("f(a, d=None, b=1, *, c=2)", False),
-        ("f(a, b=1, *, c=3)", False),
-        ("f(a, b=1, *, c=2, e)", False),
-        ("f(a, b=1)", False),
-    ],
-)
-def test_a_signature_may_only_gain_parameters_with_defaults(new, extends):
-    assert is_extended_by("f(a, b=1, *, c=2)", new) == extends
-
-
-def test_a_flag_may_only_gain_choices():
-    assert is_extended_by("run --as <a|b>", "run --as <a|c|b>")
-    assert not is_extended_by("run --as <a|b>", "run --as <a|c>")
-    assert not is_extended_by("run --as <a|b>", "run --as <a|b> required")
-
-
-def test_all_that_was_recorded_still_works():
-    now = interface()
-    gone = [line for line in RECORD.read_text("utf-8").splitlines() if line not in now]
-    broken = [old for old in gone if not any(is_extended_by(old, new) for new in now)]
-    assert broken == [], "Restore what was removed, renamed, reordered or given a new default."
-
-
-def unrecorded():
-    recorded = RECORD.read_text("utf-8").splitlines()
-    return [line for line in interface() if line not in recorded]
-
-
-def test_all_that_is_public_is_recorded():
-    assert unrecorded() == [], "Run `python -m tests.test_public_interface`, and list a new name in docs/api.md."
+def test_the_record_holds_todays_interface():
+    mend = "Run `python -m tests.test_public_interface`. If a program could break, give the step in CHANGELOG.md."
+    assert RECORD.read_text("utf-8").splitlines() == interface(), mend
 
 
 def test_everything_public_has_a_docstring():
@@ -194,6 +129,4 @@ def test_the_index_lists_every_name_and_no_other():
 
 
 if __name__ == "__main__":
-    added = unrecorded()
-    with RECORD.open("a", encoding="utf-8") as record:
-        record.writelines(f"{line}\n" for line in added)
+    RECORD.write_text("".join(f"{line}\n" for line in interface()), "utf-8")
