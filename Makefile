@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+QUICK := not (hub or slow or sweep)
 NATIVE := $(wildcard jaxformers/kernels/cpu/*.h jaxformers/kernels/cpu/*.cc) setup.py
 
 # Without bytecode, each process that a test starts would parse the package again.
@@ -12,18 +13,19 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed-dev
-	$(PYTEST) --quick-compiler -m "not hub and not slow"
+	$(PYTEST) --quick-compiler -m "$(QUICK)"
 
 test-all: test test-rest
 
-# First the docs, notebooks, sanitizers, Arm emulator and long runs. Then real checkpoints, on the default compiler.
+# First the docs, sanitizers, Arm emulator and long runs. Then real checkpoints, on the default compiler.
+# ONLY narrows both by their markers.
 test-rest: .venv/installed-dev
-	$(PYTEST) --quick-compiler -m "slow and not optimized"
-	$(PYTEST) -m "optimized or hub and not slow"
+	$(PYTEST) --quick-compiler -m "(slow or sweep and not hub) and not optimized $(if $(ONLY),and ($(ONLY)))"
+	$(PYTEST) -m "(optimized or hub and not slow) $(if $(ONLY),and ($(ONLY)))"
 
 # Stores PyTorch's answers, for where it is not installed. For some tests only: make answers ARGS=tests/models
 answers: .venv/installed-dev
-	$(BIN)/pytest --quick-compiler -m "not hub and not slow" --record $(if $(ARGS),more $(ARGS),all)
+	$(BIN)/pytest --quick-compiler -m "$(QUICK) or optimized and not (hub or sweep)" --record $(if $(ARGS),more $(ARGS),all)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -54,7 +56,7 @@ gpu-check:
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet --group dev
+	$(BIN)/pip install --quiet --no-compile --group dev
 	touch $@
 
 # OpenVINO and NNCF report their use through a package that they install but can run without.

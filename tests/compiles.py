@@ -1,13 +1,32 @@
-"""Counting the programs that XLA compiles."""
+"""The programs that XLA compiles: counting them, and keeping them between runs."""
 
 import contextlib
+import hashlib
+import os
+import platform
 
 import jax
+import platformdirs
+
+from jaxformers.cache import fingerprints
+
+FOLDER = platformdirs.user_cache_path("jaxformers-tests")
+# Another worker may be writing the program, which is then compiled again.
+UNREADABLE = "ignore:Error reading persistent compilation cache"
+
+
+def keep_programs():
+    """For this process and those that it starts. JAX's key covers the program, its own version and XLA's flags."""
+    machine = hashlib.sha256(repr((fingerprints.processor(), platform.python_version())).encode()).hexdigest()[:16]
+    settings = {"jax_compilation_cache_dir": str(FOLDER / machine), "jax_persistent_cache_min_compile_time_secs": 0}
+    for name, value in settings.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
 
 
 @contextlib.contextmanager
 def compiled_programs():
-    """A list that gains an entry for each compilation in the block, whoever asks for it."""
+    """A list that gains an entry for each program that is compiled or read from the cache in the block."""
     compiled = []
 
     def listen(event, duration, **details):

@@ -1,12 +1,12 @@
 import gc
 import os
+import re
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 # Commands under test, in this process or another, keep nothing unless a test gives them a folder.
 os.environ["JAXFORMERS_CACHE"] = "off"
 os.environ.pop("JAXFORMERS_CACHE_MB", None)
-os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
 # The idle threads of PyTorch and NumPy spin, and would starve the other workers.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -14,7 +14,7 @@ import hypothesis
 import jax
 import pytest
 
-from tests import answers, resources, skips, stand_ins
+from tests import answers, compiles, resources, shapes, skips, stand_ins  # noqa: F401 (jaxtyping looks for `shapes`)
 
 # Silent broadcasts and promotions are faults here.
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -51,19 +51,25 @@ def pytest_addoption(parser, pluginmanager):
 
 
 def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "optimized: CI runs it on XLA's default compiler, whose faults or speed matter to it"
-    )
     if config.getoption("quick_compiler") and QUICK_COMPILER[0] not in os.environ.get("XLA_FLAGS", ""):
         os.environ["XLA_FLAGS"] = " ".join([*QUICK_COMPILER, os.environ.get("XLA_FLAGS", "")]).strip()
+    compiles.keep_programs()
+    config.addinivalue_line("filterwarnings", compiles.UNREADABLE)
     resources.without_pytorch = config.getoption("without_pytorch")
     answers.recording = bool(config.getoption("record"))
     if answers.recording and (config.getoption("numprocesses", None) or not resources.has_pytorch()):
         raise pytest.UsageError("--record needs PyTorch, and one process")
 
 
+def _spares(mark, item):
+    """`slow(but=PATTERN)` and `sweep(but=PATTERN)` leave out the cases whose ids match."""
+    return "but" in mark.kwargs and re.search(mark.kwargs["but"], item.callspec.id)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    for item in items:
+        item.own_markers[:] = [mark for mark in item.own_markers if not _spares(mark, item)]
     # Pretending to have a card drops every compiled program, so the files that do it come last.
     items.sort(key=lambda item: item.path.parent.name == "kernels" or hasattr(item.module, "pretend_card"))
     # The kernels that a CPU runs are compared with their references as users compile both.

@@ -17,11 +17,11 @@ import uvloop
 import jaxformers as jf
 from benchmarks import __main__ as comparison
 from benchmarks import cache
-from benchmarks.comparison import ceilings, driver, roofline, worker, workloads
+from benchmarks.comparison import ceilings, driver, worker, workloads
 from benchmarks.corpus import Corpus
 from benchmarks.serving import cases, chatting, embedding, servers
 from benchmarks.serving import soak as serving_soak
-from tests.resources import BERT, MINILM, needs_pytorch, on_hub
+from tests.resources import BERT, needs_pytorch, on_hub
 from tests.serving.servers import serving
 
 ROOT = Path(__file__).parents[1]
@@ -92,17 +92,6 @@ def text(tmp_path_factory):
 @pytest.fixture
 def llama(checkpoint):
     return str(checkpoint("llama", max_position_embeddings=256).folder)
-
-
-@pytest.mark.hub
-@pytest.mark.optimized
-def test_workloads_are_cut_and_counted_with_any_version_of_tokenizers():
-    on_hub(BERT), on_hub(MINILM)
-    sentence, paragraphs = workloads.WORKLOADS["bert/1x16"], workloads.WORKLOADS["minilm/1000-paragraphs"]
-    ((first, *words, last),) = sentence.inputs(Corpus())["rows"]
-    assert (first, len(words), last) == (101, 14, 102)
-    short, long = (roofline.passes(paragraphs, {"texts": ["a " * count]}) for count in (254, 999))
-    assert short == long != roofline.passes(paragraphs, {"texts": ["a " * 253]})
 
 
 @needs_pytorch

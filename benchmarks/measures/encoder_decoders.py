@@ -71,9 +71,9 @@ def main() -> None:
     parser.add_argument("corpus", type=Path)
     parser.add_argument("models", nargs="*", default=MODELS)
     arguments = parser.parse_args()
-    torch.set_grad_enabled(False)
     for name in arguments.models:
-        (zero_shot if name == ENTAILMENT else generating)(name, Corpus(arguments.corpus))
+        with torch.no_grad():
+            (zero_shot if name == ENTAILMENT else generating)(name, Corpus(arguments.corpus))
 
 
 if __name__ == "__main__":

@@ -58,6 +58,7 @@ def behind_a_running_call(encoder, monkeypatch, calls, before_release=lambda: No
     return futures, sizes
 
 
+@pytest.mark.slow
 def test_waiting_calls_of_one_kind_share_a_batch(bert, encoder, monkeypatch):
     poolings = ["first", "mean", "first", "first", "mean", "first"]
     calls = [lambda row=row, how=how: encoder.encode(row, pooling=how) for row, how in zip(ROWS, poolings, strict=True)]
@@ -96,6 +97,7 @@ def test_a_copy_of_a_runner_works(bert):
     assert_close(copy.deepcopy(jf.Encoder(jf.load(bert.folder))).encode(ROWS[0]), expected(bert, ROWS[0]))
 
 
+@pytest.mark.sweep(but="^embed")
 @pytest.mark.filterwarnings("ignore::jaxformers.errors.TextsCut")
 @pytest.mark.parametrize(
     ("make", "head", "use"),

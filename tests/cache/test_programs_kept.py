@@ -140,6 +140,7 @@ def test_a_users_own_jax_settings_win(cache, jax_settings, setting, value, tmp_p
     assert cache.size() == 0
 
 
+@pytest.mark.slow
 def test_the_library_keeps_no_program_and_a_second_command_compiles_nothing(cache, tmp_path):
     (tmp_path / "in.txt").write_text("the cat")
     code = f"""

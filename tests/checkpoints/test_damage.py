@@ -168,6 +168,7 @@ def damage(data, file):
     return kind == "cut"
 
 
+@pytest.mark.sweep(but="^(safetensors|bin|saved)$")
 @pytest.mark.parametrize("format", [*FORMATS, *OURS])
 def test_random_damage_gives_a_model_or_an_error_that_names_the_folder(intact, format):
     source = intact(format).parent

@@ -38,7 +38,8 @@ def assert_same_bits(actual, expected):
         assert torch.equal(actual[name].view(torch.uint8), expected[name].view(torch.uint8)), name
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.sweep(but="None-float32|^(bert|gpt2)-.*float32|^bert-masked")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("model_type", "head"), HEADS)
 def test_pytorch_to_here_and_back_is_bit_for_bit(tmp_path, model_type, head, dtype):
     labels = {"id2label": {0: "no", 1: "yes", 2: "maybe"}} if "classification" in str(head) else {}
@@ -144,6 +145,7 @@ for file in pathlib.Path().glob("*.stablehlo"):
 """
 
 
+@pytest.mark.slow
 def test_stablehlo_runs_at_three_shapes_without_jaxformers(checkpoint, tmp_path):
     expected = {}
     for name, model_type, head in (("bert", "bert", "sequence-classification"), ("gpt2", "gpt2", "lm")):
@@ -160,6 +162,8 @@ def test_stablehlo_runs_at_three_shapes_without_jaxformers(checkpoint, tmp_path)
         tiny.assert_close(np.load(tmp_path / file), logits)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep(but="int8")
 @pytest.mark.parametrize(
     ("model_type", "head", "dtype", "cosine"),
     [("ctrl", None, "bfloat16", 0.999), ("gpt2", "lm", "int8", 0.99), ("bert", None, "float16", 0.9999)],

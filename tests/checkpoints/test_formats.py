@@ -202,6 +202,7 @@ def test_a_bare_npz_needs_only_its_number_of_heads(checkpoint, tmp_path):
         jf.load(tmp_path / "plain.npz")
 
 
+@pytest.mark.sweep(but="^(bert|llama|t5)$")
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_from_torch_copies_the_weights(checkpoint, model_type):
     original = checkpoint(model_type).torch

@@ -11,6 +11,7 @@ from jaxformers.models.weights import with_weights
 from tests import tiny
 
 
+@pytest.mark.sweep(but="float32")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 def test_a_program_in_a_folder_holds_no_weights(checkpoint, tmp_path, dtype):
     original, folder = checkpoint("gpt2")

@@ -59,6 +59,7 @@ def test_a_loaded_model_does_not_depend_on_the_users_files(source, tmp_path):
     for file in tmp_path.iterdir():
         with file.open("r+b") as stream:  # In place, as cp writes.
             stream.write(bytes(file.stat().st_size))
+    chex.assert_trees_all_equal(encoder.model.backbone, jf.load(source).backbone)
     assert np.array_equal(encoder.encode("a"), jf.Encoder(source).encode("a"))
 
 
@@ -123,6 +124,7 @@ for step in itertools.count():
 """
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork and Linux's atomic exchange")
 def test_a_kill_at_any_line_leaves_the_old_folder_the_new_one_or_none(tmp_path):

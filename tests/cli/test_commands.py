@@ -89,6 +89,7 @@ def test_bad_input_gives_one_line(run, arguments, message):
     assert status != 0 and out == "" and err.count("\n") == 1 and message in err
 
 
+@pytest.mark.slow
 def test_an_unreachable_hub_is_one_line(tmp_path):
     with socket.socket() as closed:  # Bound by this test, and never listening.
         closed.bind(("127.0.0.1", 0))

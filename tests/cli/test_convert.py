@@ -117,6 +117,7 @@ main(sys.argv[2:])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stop", "drafts"), [(signal.SIGTERM, 0), (signal.SIGKILL, 1)])
 def test_an_interruption_leaves_nothing_that_looks_finished(tmp_path, stop, drafts):
     arguments = [str(stop.value), "convert", ROOT / "tests/fixtures/flax/bert", "-o", tmp_path / "out"]

@@ -131,6 +131,7 @@ def test_texts_that_outgrow_the_budget_take_turns(gpt2, calls):
     assert {shape[:2] for shape, _ in calls} == {(8, 128), (4, 256)}
 
 
+@pytest.mark.slow
 def test_finished_rows_of_a_long_list_make_room(gpt2, calls):
     rows, options = random_rows([6] * 48), {"max_new_tokens": 40, "eos_token_id": list(range(0, 300, 12))}
     for ours, row in zip(jf.Generator(gpt2.folder).generate(rows, **options), rows, strict=True):

@@ -45,6 +45,7 @@ def check(pair, **options):
     return expected
 
 
+@pytest.mark.sweep(but="gpt2")
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.parametrize(
     "rule", ["none", "penalty", "reward", "ngram-1", "ngram-3", "suppress", "bad-words", "ends", "minimum"]
@@ -53,6 +54,7 @@ def test_each_rule(pair, rule, beams):
     check(pair, max_new_tokens=12, num_beams=beams, **rule_options(rule, pair[0], num_beams=beams))
 
 
+@pytest.mark.sweep(but="gpt2")
 @pytest.mark.parametrize("early_stopping", [False, True, "never"])
 @pytest.mark.parametrize("length_penalty", [0.0, 1.0, 3.0])
 def test_beams_that_end_at_different_lengths(pair, length_penalty, early_stopping):
@@ -95,6 +97,7 @@ def test_the_window_fills_exactly_and_padding_uses_none_of_it(pair, beams):
         generator.generate([5] * (WINDOW + 1))
 
 
+@pytest.mark.slow(but="^1")
 @pytest.mark.parametrize("beams", [1, 2])
 def test_the_cache_grows_and_finished_rows_leave(checkpoint, beams):
     torch_model, folder = checkpoint("gpt2", n_positions=200, n_layer=1)
@@ -106,6 +109,7 @@ def test_the_cache_grows_and_finished_rows_leave(checkpoint, beams):
         assert_same_generations(ours, theirs)
 
 
+@pytest.mark.sweep(but="gpt2")
 def test_more_prompts_than_one_batch_holds(pair):
     torch_model, generator = pair
     expected = [transformers_generate(torch_model, prompt, max_new_tokens=4)[0][0] for prompt in PROMPTS]

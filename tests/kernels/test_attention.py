@@ -25,6 +25,8 @@ def rng():
     return np.random.default_rng(3)
 
 
+@pytest.mark.optimized
+@pytest.mark.slow
 def test_the_reference_follows_the_definition_in_every_shared_case():
     cases = {name: pair for name, pair in all_cases().items() if pair[0].kernel is attention}
     assert len(cases) > 10

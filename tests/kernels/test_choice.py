@@ -56,6 +56,7 @@ def taken(*call, **options):
     return "pallas" if "custom_call @mosaic_gpu" in text else "cudnn" if "cudnn_stand_in" in text else "xla"
 
 
+@pytest.mark.slow(but="logsumexp")
 @pytest.mark.parametrize("name", cards.KERNELS)
 def test_each_kernel_lowers_for_cuda(name):
     with pretend_card():

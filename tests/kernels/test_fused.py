@@ -76,6 +76,7 @@ def test_attention_padded_causal_and_packed(implementation, length, heads, depth
     assert_attends(attention(*given, scale=0.25, implementation=implementation), *given)
 
 
+@pytest.mark.slow(but="True-65")
 @pytest.mark.parametrize(("causal", "window"), [(False, 1), (False, 30), (True, 64), (True, 65)])
 def test_attention_with_windows_and_grouped_keys_in_packed_rows(implementation, causal, window, rng):
     rows = [[0] * 5 + [-1] * 2 + [0] * 3 + [2] * 140 + [1] * 20]

@@ -46,6 +46,7 @@ for path in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="g++ is not installed")
 def test_kernels_for_another_interface_give_way_to_xla(tmp_path):
     source = SOURCE + "".join(f"HANDLER({target})\n" for target in library._TARGETS)

@@ -62,6 +62,7 @@ def test_penalty_counts_token_zero_but_not_padding(ops):
     assert scores.tolist() == [[2, 4], [4, 2]]
 
 
+@pytest.mark.sweep(but="129")
 @pytest.mark.parametrize("length", [1, 127, 129, 2500])
 def test_any_length_under_vmap(ops, length):
     rng = np.random.default_rng(length)

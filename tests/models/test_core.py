@@ -62,6 +62,7 @@ def test_a_decoder_whose_positions_start_later_generates_as_it_scores(checkpoint
     assert_close(result.score, chosen.sum(), 1e-4)
 
 
+@pytest.mark.sweep(but="bfloat16")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_on_a_card_a_16_bit_model_has_a_16_bit_cache_and_float32_outputs(checkpoint, dtype):
     torch_model, folder = checkpoint("gpt2")
@@ -78,6 +79,7 @@ def test_on_a_card_a_16_bit_model_has_a_16_bit_cache_and_float32_outputs(checkpo
     assert generated.token_ids[0] == expected[0, -1].argmax()
 
 
+@pytest.mark.sweep(but="None-int8|xla-float32")
 @pytest.mark.parametrize(("dtype", "pooling"), [("float32", "max"), ("int8", "mean")])
 @pytest.mark.parametrize("implementation", [None, "xla"])
 def test_one_rows_nan_stays_in_that_row(checkpoint, implementation, dtype, pooling):
@@ -92,6 +94,7 @@ def test_one_rows_nan_stays_in_that_row(checkpoint, implementation, dtype, pooli
     np.testing.assert_array_equal(result[~spoilt], clean[~spoilt])
 
 
+@pytest.mark.sweep(but="True-xla")
 @pytest.mark.parametrize("implementation", [None, "xla"])
 @pytest.mark.parametrize("training", [False, True])
 def test_a_long_row_needs_no_array_of_its_length_squared(checkpoint, implementation, training):

@@ -18,7 +18,9 @@ from tests import tiny
 from tests.resources import reference
 from tests.rounding import plainly_rounded, relative_errors
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("family", ARCHITECTURES)]
+UNLIKE_EACH_OTHER = ("bert", "modernbert", "gpt2", "qwen3", "t5", "bart")
+FAMILIES = [pytest.param(name, marks=[] if name in UNLIKE_EACH_OTHER else pytest.mark.sweep) for name in ARCHITECTURES]
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("family", FAMILIES)]
 
 ROWS = tiny.random_rows([14, 2, 9, 5])
 IDS, MASK = tiny.pad(ROWS)

@@ -59,6 +59,7 @@ def test_scaled_rotary_positions_in_a_cache(checkpoint, variant):
         assert_same_generations(ours, transformers_generate(original, row, **options))
 
 
+@pytest.mark.sweep(but="1-(llama|mistral)|3-qwen2")
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gpt_neox"])
 @pytest.mark.parametrize("beams", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_generation_across_the_edge_of_a_window(checkpoint, family, beams):

@@ -59,6 +59,7 @@ def check_products(text, dtype):
     assert jax.config.jax_default_matmul_precision is None
 
 
+@pytest.mark.sweep(but="^gpt2|^(bert|t5)-float32")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     "model_type", [pytest.param(name, marks=[] if name == "gpt2" else pytest.mark.slow) for name in ARCHITECTURES]
@@ -75,6 +76,7 @@ def test_no_custom_call_and_full_precision(model_type, dtype):
         check_products(text, dtype)
 
 
+@pytest.mark.sweep(but="bfloat16")
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_pallas_model_lowers_for_cuda(dtype):
     with pretend_card():
@@ -105,6 +107,7 @@ def test_a_bfloat16_model_multiplies_and_caches_in_bfloat16(model_type, platform
     assert {str(leaf.dtype) for leaf in jax.tree.leaves(cache)} == {"bfloat16"}
 
 
+@pytest.mark.sweep(but="llama")
 @each_kind
 @pytest.mark.parametrize("dtype", QUANTIZED)
 def test_a_quantized_product_is_one_product_with_no_loop(model_type, dtype):
@@ -118,6 +121,8 @@ def test_a_quantized_product_is_one_product_with_no_loop(model_type, dtype):
         assert "gather" not in text
 
 
+@pytest.mark.slow
+@pytest.mark.sweep(but="bfloat16.*modernbert")
 @pytest.mark.parametrize("model_type", ["bert", "modernbert", "mistral", "t5"])
 @pytest.mark.parametrize("variant", [("float32", None), ("bfloat16", None), ("bfloat16", "pallas")], ids=str)
 def test_at_4096_tokens_no_array_is_length_squared(model_type, variant, monkeypatch):

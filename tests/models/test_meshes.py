@@ -28,6 +28,8 @@ def make_mesh(shape, explicit=False):
     return jax.make_mesh(sizes, names) if explicit else Mesh(np.reshape(jax.devices(), sizes), names)
 
 
+@pytest.mark.slow(but="bert")
+@pytest.mark.sweep(but="both")
 @each_shape
 @pytest.mark.parametrize(("model_type", "explicit"), [("bert", False), ("gpt2", True)])
 def test_a_model_and_its_gradients_are_one_devices(checkpoint, model_type, shape, explicit):
@@ -43,6 +45,8 @@ def test_a_model_and_its_gradients_are_one_devices(checkpoint, model_type, shape
         assert_close(ours, theirs, 1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep(but="both")
 @each_shape
 def test_runners_give_one_devices_results(checkpoint, shape):
     mesh, bert, gpt2 = make_mesh(shape, explicit=True), checkpoint("bert", None).folder, checkpoint("gpt2").folder
@@ -56,6 +60,7 @@ def test_runners_give_one_devices_results(checkpoint, shape):
     assert_close(np.concatenate(spread.score(ROWS)), np.concatenate(alone.score(ROWS)), 1e-4)
 
 
+@pytest.mark.sweep(but="both")
 @each_shape
 def test_int8_runs_natively_under_a_mesh(checkpoint, shape):
     folder = checkpoint("gpt2", **WIDE).folder
@@ -65,6 +70,7 @@ def test_int8_runs_natively_under_a_mesh(checkpoint, shape):
         assert "jaxformers_int8_product" in jax.jit(lambda m: m(IDS).logits).lower(model).as_text()
 
 
+@pytest.mark.sweep
 def test_int4_splits_as_int8_does(checkpoint, tmp_path):
     alone = jf.quantize(jf.load(checkpoint("gpt2", **WIDE).folder), ROWS, dtype="int4")
     jf.save(alone, tmp_path / "int4")
@@ -74,6 +80,7 @@ def test_int4_splits_as_int8_does(checkpoint, tmp_path):
     assert all(4 * leaf.addressable_shards[0].data.size == leaf.size for leaf in values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "shape", "explicit"), [("bert", "model", False), ("gpt2", "both", True)])
 def test_a_quantized_word_table_splits_whatever_its_size(checkpoint, tmp_path, family, shape, explicit):
     """300 words are five panels, and a width of 32 is less than one block."""
@@ -125,6 +132,7 @@ def test_a_mesh_that_does_not_fit_is_named(checkpoint):
             jf.Encoder(checkpoint("bert").folder, mesh=mesh)
 
 
+@pytest.mark.slow
 def test_runners_and_calibration_work_while_the_caller_has_set_an_explicit_mesh(checkpoint):
     mesh, bert, gpt2 = make_mesh("both", explicit=True), checkpoint("bert").folder, checkpoint("gpt2").folder
     options = {"max_new_tokens": 3, "stop_strings": "zz"}

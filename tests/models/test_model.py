@@ -60,6 +60,7 @@ def test_config_keys_that_change_the_maths_are_followed(checkpoint, model_type, 
     assert_close(jf.load(folder)(IDS, MASK).logits[REAL], torch_outputs(torch_model, IDS, MASK)["logits"][REAL])
 
 
+@pytest.mark.sweep(but="float32-bert|bfloat16-gpt2|int8-ctrl")
 @each_model
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int8"])
 def test_a_row_is_the_same_alone_padded_and_packed(checkpoint, model_type, dtype):
@@ -100,6 +101,7 @@ def word_table_gradient(model, ids):
     return torch.autograd.grad(loss, model.get_input_embeddings().weight)[0].numpy()
 
 
+@pytest.mark.sweep(but="bert")
 @each_model
 def test_jit_vmap_and_grad_take_the_model_as_an_argument(checkpoint, model_type):
     torch_model, folder = checkpoint(model_type)

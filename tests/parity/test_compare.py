@@ -19,6 +19,7 @@ def names(report):
     return [difference.name for difference in report.differences]
 
 
+@pytest.mark.sweep(but="^(bert|llama|t5)$")
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 @needs_pytorch
 def test_every_architecture_passes(checkpoint, model_type):
@@ -116,6 +117,7 @@ def test_without_a_tokenizer_it_runs_on_ids(tmp_path):
         jf.check_parity(tmp_path, ["the cat"])
 
 
+@pytest.mark.sweep(but="MiniLM")
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("name", "other_gelu", "outputs"),

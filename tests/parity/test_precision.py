@@ -29,6 +29,7 @@ def check_size(model, quantized, folder):
     assert on_disk <= 0.3 * whole and in_memory <= 0.35 * whole
 
 
+@pytest.mark.sweep(but="trained")
 @pytest.mark.parametrize("weights", ["random", "trained"])
 def test_the_published_precision_case(weights, tmp_path):
     torch, transformers = reference("torch"), reference("transformers")
@@ -68,6 +69,7 @@ def test_the_published_precision_case(weights, tmp_path):
         assert np.quantile(np.abs(ours - theirs), 0.999) < np.quantile(np.abs(plain - theirs), 0.999)
 
 
+@pytest.mark.sweep
 def test_int8_gpt2_keeps_its_perplexity(tmp_path):
     ids = jf.load_tokenizer(on_hub(GPT2)).encode(" ".join(war_and_peace().split()))[:20_000]
     windows = [ids[start : start + 512] for start in range(0, len(ids), 512)]

@@ -54,6 +54,7 @@ def test_bert_on_a_ragged_batch_with_positions_and_segments():
     assert_close(np.concatenate(jf.Encoder(model).encode(rows, types, positions, pooling=None)), hidden)
 
 
+@pytest.mark.sweep(but="MiniLM")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", [BERT, GPT2, MINILM])
 def test_16_bit_types_keep_the_hidden_states(name, dtype):
@@ -74,6 +75,7 @@ def test_gpt2_logits_cached_and_uncached():
     assert_close(jf.Generator(model).score(ids[0]), torch_scores(torch_model, ids[0].tolist()))
 
 
+@pytest.mark.sweep(but="^{}$")
 @pytest.mark.parametrize(
     "options",
     [
@@ -101,6 +103,7 @@ def test_gpt2_writes_what_transformers_writes(options):
         assert alone.text == reference("transformers").AutoTokenizer.from_pretrained(GPT2).decode(expected[0][0][0])
 
 
+@pytest.mark.sweep
 def test_ctrl_at_its_real_width(tmp_path):
     sizes = {"vocab_size": 246534, "n_embd": 1280, "n_head": 16, "dff": 8192, "n_positions": 256}
     torch_model = tiny.build("ctrl", **sizes)
@@ -117,6 +120,7 @@ def test_ctrls_published_continuation():
     assert generator.generate(published.CTRL_PROMPT, max_new_tokens=16).token_ids == published.CTRL_CONTINUATION
 
 
+@pytest.mark.sweep
 def test_minilm_matches_sentence_transformers_in_18_languages():
     texts = [*data_path("udhr-18-languages.txt").read_text("utf-8").splitlines(), "", " ", "long " * 1000]
     expected = reference("sentence_transformers").SentenceTransformer(on_hub(MINILM)).encode(texts)
@@ -124,6 +128,7 @@ def test_minilm_matches_sentence_transformers_in_18_languages():
     assert_close(vectors, expected)
 
 
+@pytest.mark.sweep(but="int8")
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 0.0002), ("int8", 0.002)])
 def test_minilms_spearman_on_sts(dtype, tolerance):
     with data_path("stsb-dev.csv").open(encoding="utf-8", newline="") as stream:

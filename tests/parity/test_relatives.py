@@ -29,6 +29,7 @@ def in_int8(runner):
     return type(runner)(runner.model, tokenizer=runner.tokenizer, dtype="int8")
 
 
+@pytest.mark.sweep(but="distilbert")
 @pytest.mark.parametrize(
     "name", ["FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base", "distilbert/distilbert-base-uncased"]
 )

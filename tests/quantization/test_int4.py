@@ -39,6 +39,7 @@ def least_squared_error(size):
     return np.square(blocks - levels).min(3).sum(2).min(1).mean()
 
 
+@pytest.mark.sweep(but="blocks0")
 @pytest.mark.parametrize("blocks", [[64], [128, 64], [128, 128]])
 def test_with_independent_inputs_the_error_is_that_of_the_best_scales(blocks):
     inputs = sum(blocks)
@@ -61,6 +62,8 @@ def kinds(model):
     return {path: str(weight.get_value().dtype) for path, weight in named_weights(model).items()}
 
 
+@pytest.mark.slow
+@pytest.mark.sweep(but="gpt2|bart")
 @pytest.mark.parametrize("family", ["gpt2", "llama", "albert", "bart"])
 def test_a_model_of_each_kind_stays_close_to_pytorch_and_is_saved_exactly(checkpoint, family, tmp_path):
     torch_model, folder = checkpoint(family)
@@ -74,6 +77,7 @@ def test_a_model_of_each_kind_stays_close_to_pytorch_and_is_saved_exactly(checkp
     assert np.array_equal(jf.load(tmp_path / "saved")(**tiny.inputs(model, IDS)).logits, logits)
 
 
+@pytest.mark.slow
 def test_the_matrices_that_stay_int8_are_those_that_matter(checkpoint):
     """Of four blocks, three have their branches all but switched off."""
     model = jf.load(checkpoint("gpt2", n_layer=4, n_embd=128).folder, head=None)
@@ -85,6 +89,7 @@ def test_the_matrices_that_stay_int8_are_those_that_matter(checkpoint):
     assert {path.split(".")[2] for path, kind in found.items() if kind == "int8" and ".blocks." in path} == {"2"}
 
 
+@pytest.mark.sweep
 def test_where_rounding_cannot_change_a_language_models_answers_no_block_stays_int8(checkpoint):
     model = jf.load(checkpoint("gpt2", n_layer=4, n_embd=128).folder)
     ends = {

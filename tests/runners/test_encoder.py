@@ -17,6 +17,7 @@ ROWS = random_rows([WINDOW, 1, 7, 20, 20])
 POOLINGS = {"first": lambda x: x[0], "last": lambda x: x[-1], "mean": lambda x: x.mean(0), "max": lambda x: x.max(0)}
 
 
+@pytest.mark.sweep(but="bert-True-mean|gpt2-False-last")
 @pytest.mark.parametrize("pooling", POOLINGS)
 @pytest.mark.parametrize(("model_type", "use_pooler"), [("bert", True), ("gpt2", False)])
 def test_poolings_match_pytorch_row_by_row(checkpoint, model_type, use_pooler, pooling):
@@ -62,6 +63,7 @@ def test_a_thousand_lengths_compile_few_programs_and_then_none(checkpoint, monke
     assert first_pass and not second_pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_ten_threads_get_the_serial_results(checkpoint, dtype):
     encoder = jf.Encoder(checkpoint("bert", None).folder, dtype=dtype)

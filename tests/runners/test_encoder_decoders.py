@@ -35,6 +35,7 @@ def assert_as_transformers(generator, original, **options):
         assert_same_generations(ours, transformers_generate(original, source, **options))
 
 
+@pytest.mark.sweep(but="t5-1|bart-3|marian-1")
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.parametrize("family", ["t5", "bart", "marian"])
 def test_a_batch_gives_each_source_transformers_tokens(checkpoint, family, beams):
@@ -122,6 +123,7 @@ def steered_in_pytorch(model, source, vector):
     return transformers_generate(model, source, num_beams=2, **VARIED)
 
 
+@pytest.mark.slow
 def test_both_halves_can_be_steered(checkpoint):
     original, folder = checkpoint("bart")
     vector = 4 * tiny.draw("vector", (1, 1, tiny.WIDTH))
@@ -147,6 +149,7 @@ def zero_shot_in_transformers(folder, text, labels, **options):
     return dict(zip(found["labels"], found["scores"], strict=True))
 
 
+@pytest.mark.slow(but="bart")
 @pytest.mark.filterwarnings("ignore:.*cut")
 @pytest.mark.parametrize(
     ("family", "config"), [("bart", ENTAILMENT), ("bert", labelled("ENTAILMENT", "other", "opposite"))]
@@ -197,6 +200,7 @@ def losses_in_pytorch(model, sources, targets, steps):
     return losses
 
 
+@pytest.mark.slow
 def test_fit_takes_pytorchs_steps(checkpoint):
     original, folder = checkpoint("t5")
     model, data = jf.load(folder, config={"dropout_rate": 0.0}), {"source": SOURCES, "target": TARGETS}

@@ -91,16 +91,11 @@ def test_stop_strings_end_beams_as_in_transformers(gpt2, checkpoint):
     assert_same_generations(results, expected)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep(but="gpt2-int8|ctrl-bfloat16")
 @pytest.mark.parametrize(
     ("model_type", "dtype"),
-    [
-        ("gpt2", "int8"),
-        ("ctrl", "bfloat16"),
-        pytest.param("gpt2", "bfloat16", marks=pytest.mark.slow),
-        pytest.param("gpt2", "float16", marks=pytest.mark.slow),
-        pytest.param("ctrl", "float16", marks=pytest.mark.slow),
-        pytest.param("ctrl", "int8", marks=pytest.mark.slow),
-    ],
+    [(model_type, dtype) for model_type in ("gpt2", "ctrl") for dtype in ("bfloat16", "float16", "int8")],
 )
 def test_every_mode_runs_in_every_dtype(checkpoint, model_type, dtype):
     torch_model, folder = checkpoint(model_type)
@@ -207,6 +202,7 @@ def test_what_cannot_work_says_so(gpt2):
             call()
 
 
+@pytest.mark.slow
 def test_ten_threads_get_the_serial_results(gpt2):
     modes = [{}, {"num_beams": 3}, *({"do_sample": True, "seed": seed} for seed in range(3))]
     jobs = [(row, modes[index % 5]) for index, row in enumerate(random_rows([3, 9, 12] * 20))]
@@ -220,6 +216,7 @@ def test_ten_threads_get_the_serial_results(gpt2):
         assert (shared.token_ids, shared.score) == (alone.token_ids, pytest.approx(alone.score, abs=1e-4))
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads memory from Linux's /proc")
 def test_ten_thousand_calls_leave_memory_flat(gpt2):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import httpx
+import pytest
 
 import jaxformers as jf
 from jaxformers.cli import main
@@ -53,6 +54,7 @@ def test_help_imports_neither_jax_nor_the_extra():
     assert "--api-key" in printed and not {"jax", "numpy", "starlette", "pydantic", "uvicorn"} & set(printed)
 
 
+@pytest.mark.slow
 def test_it_serves_until_sigterm_and_finishes_what_is_running(folders, runners):
     command = [sys.executable, "-m", "jaxformers", "serve", "--model", str(folders["embedder"]), "--port", "0"]
     command += [

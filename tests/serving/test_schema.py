@@ -29,6 +29,7 @@ def http(runners):
         yield client
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", PATHS)
 def test_no_request_gets_a_5xx(http, path):
     described = http.get("/openapi.json").json()

@@ -48,11 +48,13 @@ def stored(name):
     return json.loads(DIGESTS.read_text())[name]
 
 
+@pytest.mark.sweep(but="^(bert|gpt2)$")
 @pytest.mark.parametrize("name", REAL)
 def test_stored_digests_are_transformers(name):
     assert reference_digests(name) == stored(name)
 
 
+@pytest.mark.sweep(but="udhr")
 @pytest.mark.parametrize("file", [BOOK, UDHR])
 @pytest.mark.parametrize("name", REAL)
 def test_whole_files(name, file):
@@ -150,6 +152,7 @@ def test_decoding_and_special_tokens_match(name):
     assert (mine.vocab_size, codec_of(mine).special_ids) == (len(expected), special | set(expected.all_special_ids))
 
 
+@pytest.mark.sweep(but="^(bert|gpt2|ctrl)$")
 @pytest.mark.parametrize("name", REAL)
 def test_truncated_pairs_match(name):
     rng = random.Random(0)
@@ -184,7 +187,9 @@ def test_stored_padding_and_truncation_are_ignored_but_the_recipes_limit_is_not(
     tokenizer = load_tokenizer(on_hub(MINILM))
     assert tokenizer.encode("a") == [101, 1037, 102]
     assert len(tokenizer.encode("a " * 300)) == 302
-    assert tokenizer("a " * 300)["input_ids"].shape == (1, 256)
+    assert tokenizer("a " * 300, truncation=True)["input_ids"].shape == (1, 256)
+    with pytest.raises(ValueError, match="1202 tokens, over the limit of 256"):
+        tokenizer("a " * 1200)
 
 
 @pytest.mark.hub

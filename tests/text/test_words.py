@@ -47,6 +47,7 @@ def words(tokenizer, text):
     return [text[word.start : word.end] for word in codec.words(text, codec.aligner.spans(text))]
 
 
+@pytest.mark.sweep(but="^bytes$")
 def test_marks_joiners_and_emoji_sequences_stay_in_their_word(tokenizer):
     found = {name: words(tokenizer, f"to {word} and {word}") for name, word in WHOLE.items()}
     assert found == {name: ["to", word, "and", word] for name, word in WHOLE.items()}

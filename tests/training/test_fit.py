@@ -75,6 +75,7 @@ def contrastive_loss_in_pytorch(model, rows):
     )
 
 
+@pytest.mark.slow(but="^{}$")
 @pytest.mark.parametrize(
     "options",
     [

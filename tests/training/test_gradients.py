@@ -51,6 +51,8 @@ def ten_steps_in_pytorch(model, batch):
     return first_loss, gradients, torch_language_loss(model, batch).item()
 
 
+@pytest.mark.slow(but="bert")
+@pytest.mark.sweep(but="bert|gpt2")
 @pytest.mark.parametrize("model_type", ["bert", "gpt2", "ctrl"])
 def test_loss_gradients_and_ten_adamw_steps_match_pytorch(checkpoint, model_type, tmp_path):
     theirs, folder = checkpoint(model_type)

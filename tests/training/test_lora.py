@@ -47,7 +47,8 @@ def test_adapters_match_the_same_change_to_pytorchs_gpt2(checkpoint, tmp_path):
     assert list(jf.Generator(model).generate(ROWS[0], max_new_tokens=4).token_ids) == greedy
 
 
-@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.slow), "int8"])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_only_adapters_and_the_head_are_trained_and_saved(checkpoint, dtype, tmp_path):
     folder = checkpoint("bert", num_hidden_layers=1).folder  # It has no pooler, so a random one is drawn.
 
@@ -97,6 +98,7 @@ def test_dropout_falls_on_the_adapters_inputs_alone_and_only_with_a_key(checkpoi
     assert abs((left == 0).mean() - rate) < 0.03
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_adapters_learn_over_int4_weights(checkpoint, tmp_path):
     base = jf.load(checkpoint("llama", hidden_size=128, intermediate_size=128, num_hidden_layers=1).folder)

@@ -49,6 +49,7 @@ def round_trip(tree, folder):
     return restored
 
 
+@pytest.mark.slow(but="one")
 @on_one_and_four
 def test_training_goes_on_from_a_restored_model_and_state(checkpoint, tmp_path, shape):
     def loss(model, ids, key):
@@ -69,6 +70,8 @@ def test_training_goes_on_from_a_restored_model_and_state(checkpoint, tmp_path, 
     assert described(step(*resumed, IDS)) == described(step(*trained, IDS))
 
 
+@pytest.mark.slow
+@pytest.mark.sweep(but="bfloat16-one|int8-mesh")
 @on_one_and_four
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8", "int4"])
 def test_adapters_over_each_type_come_back(tmp_path, shape, dtype):

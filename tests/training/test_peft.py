@@ -74,6 +74,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+@pytest.mark.slow(but="settings2$")
 @pytest.mark.parametrize(
     ("family", "head", "settings"),
     [
@@ -114,6 +115,7 @@ def test_pefts_adapter_gives_its_logits_here_and_goes_back(
     tiny.assert_close(theirs(type(base.torch).from_pretrained(tmp_path / "merged"), model), expected)
 
 
+@pytest.mark.sweep(but="^(bert|qwen3|bart)$")
 @pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.CONFIGS)
 def test_every_product_of_every_family(checkpoint, family, tmp_path, record_property):
@@ -130,7 +132,9 @@ def trained(model, data):
     return jf.training.fit(model, data, epochs=4, learning_rate=2e-2, progress=False).model
 
 
-@pytest.mark.parametrize("family", ["bert", slow("gpt2"), slow("llama"), slow("t5")])
+@pytest.mark.slow
+@pytest.mark.sweep(but="bert|llama")
+@pytest.mark.parametrize("family", ["bert", "gpt2", "llama", "t5"])
 def test_an_adapter_trained_here_gives_its_logits_in_peft(checkpoint, family, tmp_path, record_property, monkeypatch):
     folder, options, data = checkpoint(family).folder, {}, {"text": ROWS}
     if family == "bert":  # Its checkpoint has neither a classifier nor a pooler.
@@ -334,5 +338,5 @@ def test_an_export_holds_no_path_of_this_machine_and_moves_with_its_base(checkpo
 
 def test_a_model_from_pytorch_is_saved_without_its_path(checkpoint, tmp_path):
     original, folder = checkpoint("llama")
-    jf.export(jf.from_torch(type(original).from_pretrained(folder)), tmp_path)
-    assert str(folder) not in (tmp_path / "config.json").read_text()
+    jf.save(jf.from_torch(type(original).from_pretrained(folder)), tmp_path)
+    assert str(folder) not in (tmp_path / "jaxformers.json").read_text()
