@@ -112,12 +112,14 @@ def test_with_a_listing_only_files_that_matter_are_missed_offline(hub):
     hub.publish(NAME, MODEL | {"model.safetensors": b"not cached", "special_tokens_map.json": {}})
     fill_with_listing(*BACKBONE, *TOKENIZER)
     hub.publish("owner/whole", MODEL | {"model.safetensors": b"not cached", "special_tokens_map.json": {}})
-    huggingface_hub.snapshot_download("owner/whole", allow_patterns=list(MODEL))
+    folder = huggingface_hub.snapshot_download("owner/whole", allow_patterns=list(MODEL))
     hub.go_offline()
     with pytest.raises(CheckpointError, match="Only a part of .* is cached.*modules.json"):
         jf.load(NAME)
-    assert jf.load("owner/whole").head_name == "embedding"
-    assert jf.load_tokenizer("owner/whole").encode("cat") == [2, 5, 3]
+    # Older versions of huggingface-hub keep no listing, so there the folder has to be named.
+    whole = "owner/whole" if hasattr(huggingface_hub, "get_cached_repo_tree") else folder
+    assert jf.load(whole).head_name == "embedding"
+    assert jf.load_tokenizer(whole).encode("cat") == [2, 5, 3]
 
 
 @pytest.mark.parametrize("file", ["config.json", "modules.json"])

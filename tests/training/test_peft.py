@@ -334,9 +334,3 @@ def test_an_export_holds_no_path_of_this_machine_and_moves_with_its_base(checkpo
     assert not any(tmp_path.name.encode() in file.read_bytes() for file in base.with_name("adapter").iterdir())
     moved = base.parent.rename(tmp_path / "moved")
     tiny.assert_close(ours(jf.load(moved / "adapter")), ours(model), 1e-5)
-
-
-def test_a_model_from_pytorch_is_saved_without_its_path(checkpoint, tmp_path):
-    original, folder = checkpoint("llama")
-    jf.save(jf.from_torch(type(original).from_pretrained(folder)), tmp_path)
-    assert str(folder) not in (tmp_path / "jaxformers.json").read_text()

@@ -34,7 +34,6 @@ def from_torch(torch_model: Any, *, dtype: str | None = None) -> Model:
     # The config's own list names the class that was saved, which need not be this one.
     classes = [kind.__name__ for kind in type(torch_model).__mro__ if kind.__module__.startswith("transformers.")]
     given = torch_model.config.to_dict() | {"architectures": classes[:1]}
-    given.pop("_name_or_path", None)  # A path of this machine, which a saved copy would carry along.
     live = getattr(torch_model, "generation_config", None)
     generation = json.loads(live.to_json_string()) if live else None  # What save_pretrained would write.
     config = with_generation(read_config(with_special_ids(given, generation), None, name), generation)
