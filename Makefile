@@ -25,7 +25,7 @@ test-rest: .venv/installed-dev
 
 # Stores PyTorch's answers, for where it is not installed. For some tests only: make answers ARGS=tests/models
 answers: .venv/installed-dev
-	$(BIN)/pytest --quick-compiler -m "$(QUICK) or optimized and not (hub or sweep)" --record $(if $(ARGS),more $(ARGS),all)
+	$(BIN)/pytest --quick-compiler -m "$(QUICK) or optimized and not hub" --record $(if $(ARGS),more $(ARGS),all)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

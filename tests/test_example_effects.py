@@ -40,6 +40,7 @@ def test_the_inspection_page_silences_head_7_and_reads_six_blocks(monkeypatch):
     assert set(seen) == {"backbone.blocks.4.attention.weights", *(f"backbone.blocks.{i}.output" for i in range(6))}
 
 
+@pytest.mark.sweep
 @pytest.mark.hub
 @pytest.mark.slow
 def test_the_exported_program_gives_sentence_transformers_vectors_for_a_long_text(tmp_path):

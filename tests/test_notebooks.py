@@ -26,7 +26,7 @@ def test_stored_notebook_is_small_and_clean(path):
     assert not re.search(r'"stderr"|"output_type": "error"|site-packages|[\s"\'(]/(tmp|home|root|Users)/', text)
 
 
-@pytest.mark.sweep(but="1-tour")
+@pytest.mark.sweep
 @pytest.mark.hub
 @pytest.mark.slow
 @each_notebook

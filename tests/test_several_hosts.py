@@ -36,6 +36,7 @@ def test_two_hosts_give_the_vectors_of_one(hosts, tmp_path):
     assert_close(np.load(tmp_path / "out.npy"), jf.Embedder(MODEL).embed(TEXTS), 1e-5)
 
 
+@pytest.mark.sweep
 def test_killing_one_host_gives_the_other_an_error(hosts, tmp_path):
     assert any("joined" in line for line in hosts[1].stdout)
     hosts[1].kill()

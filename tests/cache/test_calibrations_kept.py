@@ -48,6 +48,7 @@ def test_a_model_is_calibrated_once_and_again_if_its_entry_is_damaged(cache, sou
         assert [calibrates(), calibrates()] == [True, False]
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_each_type_and_head_has_its_own_entry(calibrates, checkpoint):
     folder = checkpoint("gpt2").folder

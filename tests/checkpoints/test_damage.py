@@ -168,7 +168,8 @@ def damage(data, file):
     return kind == "cut"
 
 
-@pytest.mark.sweep(but="^(safetensors|bin|saved)$")
+@pytest.mark.slow
+@pytest.mark.sweep(but="^saved$|^bin$")
 @pytest.mark.parametrize("format", [*FORMATS, *OURS])
 def test_random_damage_gives_a_model_or_an_error_that_names_the_folder(intact, format):
     source = intact(format).parent

@@ -53,6 +53,7 @@ def test_pytorch_to_here_and_back_is_bit_for_bit(tmp_path, model_type, head, dty
         assert back.config.id2label == original.config.id2label
 
 
+@pytest.mark.sweep(but="^(bert|llama)$")
 @pytest.mark.parametrize(
     "model_type", [name for name in ARCHITECTURES if tiny.main_head(name) in ("masked-lm", "causal-lm")]
 )
@@ -79,6 +80,7 @@ def test_a_backbone_without_its_pooler_warns(checkpoint, tmp_path):
         jf.export(jf.load(checkpoint("bert").folder, head=None), tmp_path)
 
 
+@pytest.mark.slow(but="poolings0")
 @pytest.mark.parametrize("poolings", [("cls", "mean"), ("mean", "max")])
 def test_sentence_transformers_loads_the_recipe(checkpoint, tmp_path, poolings):
     library, modules = reference("sentence_transformers"), reference("sentence_transformers.models")

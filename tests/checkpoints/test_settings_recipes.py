@@ -64,6 +64,7 @@ def test_layer_norms_truncation_and_cross_encoders_are_followed(originals, kind,
     assert_follows(kind, originals[kind], tmp_path)
 
 
+@pytest.mark.sweep(but="embedding")
 @pytest.mark.parametrize("kind", KINDS)
 def test_they_survive_int8(originals, kind, tmp_path):
     tokenizer = jf.load_tokenizer(originals[kind])

@@ -121,6 +121,8 @@ def in_foreground():
     signal.signal(signal.SIGINT, before)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep(but="generate.*interrupt|score-closed")
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 @pytest.mark.usefixtures("in_foreground")
 @pytest.mark.parametrize(
@@ -128,8 +130,8 @@ def in_foreground():
     [
         ("generate --max-new-tokens 2 --file", "interrupt"),
         ("score", "closed pipe"),
-        pytest.param("generate --max-new-tokens 2 --file", "closed pipe", marks=pytest.mark.slow),
-        pytest.param("score", "interrupt", marks=pytest.mark.slow),
+        ("generate --max-new-tokens 2 --file", "closed pipe"),
+        ("score", "interrupt"),
     ],
 )
 def test_ctrl_c_or_a_closed_pipe_ends_a_command_quietly(command, ending, tmp_path):

@@ -124,6 +124,7 @@ def test_a_request_waits_for_room_and_one_that_never_fits_is_refused(gpt2, warm,
         jf.Generator(wide, cache_mb=1).generate(ROWS[0], max_new_tokens=300)
 
 
+@pytest.mark.slow
 def test_texts_that_outgrow_the_budget_take_turns(gpt2, calls):
     rows, options = random_rows([120] * 8), exactly(20)
     for ours, row in zip(jf.Generator(gpt2.folder, cache_mb=1).generate(rows, **options), rows, strict=True):
@@ -217,6 +218,7 @@ def test_sources_join_a_running_encoder_decoder(checkpoint):
         assert_same_generations(result(), transformers_generate(t5.torch, source, **exactly(12)))
 
 
+@pytest.mark.sweep(but="bart")
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "ways"), [("bart", None), ("llama", (2, 2))])
 def test_warming_up_covers_an_encoder_decoder_and_a_mesh(checkpoint, family, ways):

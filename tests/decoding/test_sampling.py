@@ -40,6 +40,7 @@ def test_evenly_spread_numbers_give_the_filtered_distribution(temperature, top_k
     assert_close(np.bincount(tokens, minlength=700) / 4000, expected, 2 / 4000)
 
 
+@pytest.mark.slow
 @pytest.mark.sweep(but="^0.6")
 @pytest.mark.parametrize(("temperature", "top_k", "top_p"), SETTINGS[:3])
 def test_sampled_frequencies_match(checkpoint, temperature, top_k, top_p):

@@ -97,7 +97,7 @@ def test_the_window_fills_exactly_and_padding_uses_none_of_it(pair, beams):
         generator.generate([5] * (WINDOW + 1))
 
 
-@pytest.mark.slow(but="^1")
+@pytest.mark.slow
 @pytest.mark.parametrize("beams", [1, 2])
 def test_the_cache_grows_and_finished_rows_leave(checkpoint, beams):
     torch_model, folder = checkpoint("gpt2", n_positions=200, n_layer=1)

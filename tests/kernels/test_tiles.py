@@ -63,7 +63,7 @@ def check_all_cases(command, folder):
         assert_matches(np.frombuffer(ran.stdout, np.float32).reshape(expected.shape), expected, name, case)
 
 
-@pytest.mark.sweep(but="avx2")
+@pytest.mark.sweep
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SETS.get(platform.machine(), {}))
 def test_clean_under_sanitizers(name, tmp_path):

@@ -15,6 +15,7 @@ from tests.tiny import cosines, pad, random_rows, torch_outputs
 ROWS = random_rows([20, 3, 17, 9])
 
 
+@pytest.mark.sweep(but="mistral|bart")
 @pytest.mark.parametrize("family", ["bert", "mistral", "modernbert", "bart"])
 def test_with_fused_attention_a_padded_batch_matches_pytorch(checkpoint, family):
     torch_model, folder = checkpoint(family, None, **({"decoder_attention_heads": 4} if family == "bart" else {}))

@@ -18,7 +18,7 @@ from tests import tiny
 from tests.resources import reference
 from tests.rounding import plainly_rounded, relative_errors
 
-UNLIKE_EACH_OTHER = ("bert", "modernbert", "gpt2", "qwen3", "t5", "bart")
+UNLIKE_EACH_OTHER = ("bert", "qwen3", "t5")
 FAMILIES = [pytest.param(name, marks=[] if name in UNLIKE_EACH_OTHER else pytest.mark.sweep) for name in ARCHITECTURES]
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("family", FAMILIES)]
 

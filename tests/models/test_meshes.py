@@ -28,8 +28,8 @@ def make_mesh(shape, explicit=False):
     return jax.make_mesh(sizes, names) if explicit else Mesh(np.reshape(jax.devices(), sizes), names)
 
 
-@pytest.mark.slow(but="bert")
-@pytest.mark.sweep(but="both")
+@pytest.mark.slow
+@pytest.mark.sweep(but="bert-False-both")
 @each_shape
 @pytest.mark.parametrize(("model_type", "explicit"), [("bert", False), ("gpt2", True)])
 def test_a_model_and_its_gradients_are_one_devices(checkpoint, model_type, shape, explicit):
@@ -60,6 +60,7 @@ def test_runners_give_one_devices_results(checkpoint, shape):
     assert_close(np.concatenate(spread.score(ROWS)), np.concatenate(alone.score(ROWS)), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.sweep(but="both")
 @each_shape
 def test_int8_runs_natively_under_a_mesh(checkpoint, shape):
@@ -80,6 +81,7 @@ def test_int4_splits_as_int8_does(checkpoint, tmp_path):
     assert all(4 * leaf.addressable_shards[0].data.size == leaf.size for leaf in values)
 
 
+@pytest.mark.sweep(but="gpt2")
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "shape", "explicit"), [("bert", "model", False), ("gpt2", "both", True)])
 def test_a_quantized_word_table_splits_whatever_its_size(checkpoint, tmp_path, family, shape, explicit):

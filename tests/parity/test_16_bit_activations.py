@@ -44,7 +44,7 @@ def pytorch_states(name, dtype, ids):
         return model(torch.tensor(ids), **targets).last_hidden_state.float().numpy()
 
 
-@pytest.mark.sweep(but="MiniLM")
+@pytest.mark.sweep(but="all-MiniLM")
 @pytest.mark.parametrize("name", NAMES)
 def test_the_error_is_at_most_half_again_pytorchs(name):
     model = jf.load(on_hub(name), head=None, implementation="xla")

@@ -79,6 +79,7 @@ def test_int8_gpt2_keeps_its_perplexity(tmp_path):
     check_size(*models, tmp_path / "int8")
 
 
+@pytest.mark.sweep
 def test_int8_bert_keeps_every_token():
     paragraphs = [" ".join(p.split()) for p in war_and_peace().split("\n\n")[200:400]]
     exact, int8 = (

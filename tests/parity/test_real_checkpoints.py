@@ -28,6 +28,7 @@ def both(name, torch_class):
     return getattr(reference("transformers"), torch_class).from_pretrained(on_hub(name)), jf.load(name)
 
 
+@pytest.mark.sweep(but="uncased")
 @pytest.mark.parametrize("name", published.POOLED_CASES)
 def test_published_pooled_values_from_ten_threads(name):
     encoder = jf.Encoder(jf.load(on_hub(name), config={"hidden_act": "gelu_new"}))

@@ -12,6 +12,7 @@ pytestmark = [pytest.mark.hub, pytest.mark.slow, pytest.mark.optimized]
 SOURCES = ["translate English to German: The house is wonderful.", "translate English to French: Hello, who are you?"]
 
 
+@pytest.mark.sweep(but="google-t5")
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
 def test_tokens_and_text_are_transformers(name):
     transformers = reference("transformers")

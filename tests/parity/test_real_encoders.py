@@ -12,6 +12,7 @@ from tests.tiny import assert_close, cosines, torch_outputs
 pytestmark = [pytest.mark.hub, pytest.mark.slow, pytest.mark.optimized]
 
 
+@pytest.mark.sweep
 def test_mpnet_embeds_as_sentence_transformers_does():
     name = on_hub("sentence-transformers/all-mpnet-base-v2")
     with data_path("stsb-dev.csv").open(encoding="utf-8", newline="") as stream:
@@ -23,6 +24,7 @@ def test_mpnet_embeds_as_sentence_transformers_does():
     assert cosines(jf.Embedder(embedder.model, tokenizer=name, dtype="int8").embed(texts), expected).mean() >= 0.999
 
 
+@pytest.mark.sweep(but="albert")
 @pytest.mark.parametrize(
     ("name", "lengths"), [("answerdotai/ModernBERT-base", [16, 129, 300]), ("albert/albert-base-v2", [16, 100])]
 )

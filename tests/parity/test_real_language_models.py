@@ -31,6 +31,7 @@ def test_smollm2_replies_as_in_transformers():
     assert reply.text == tokenizer.decode(expected[0][0], skip_special_tokens=True)
 
 
+@pytest.mark.sweep
 def test_pythias_logits():
     original, tokenizer = in_pytorch(PYTHIA)
     ids = np.array([tokenizer.encode("The lighthouse keeper climbed the stairs at dusk, and lit the lamp.")])

@@ -29,7 +29,7 @@ def in_int8(runner):
     return type(runner)(runner.model, tokenizer=runner.tokenizer, dtype="int8")
 
 
-@pytest.mark.sweep(but="distilbert")
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "name", ["FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base", "distilbert/distilbert-base-uncased"]
 )
@@ -48,6 +48,7 @@ def test_base_models(name):
     assert cosine >= 0.999
 
 
+@pytest.mark.sweep
 def test_sentiment():
     texts, truth = zip(*(line.split("\t") for line in data_path("sst2-dev.tsv").read_text().splitlines()), strict=True)
     classifier = jf.Classifier(on_hub(SST2))

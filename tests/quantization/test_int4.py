@@ -39,6 +39,7 @@ def least_squared_error(size):
     return np.square(blocks - levels).min(3).sum(2).min(1).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.sweep(but="blocks0")
 @pytest.mark.parametrize("blocks", [[64], [128, 64], [128, 128]])
 def test_with_independent_inputs_the_error_is_that_of_the_best_scales(blocks):
@@ -49,6 +50,7 @@ def test_with_independent_inputs_the_error_is_that_of_the_best_scales(blocks):
     np.testing.assert_allclose(predicted, variances, rtol=0.02)
 
 
+@pytest.mark.sweep(but="192")
 @pytest.mark.parametrize("inputs", [40, 192, 300])
 def test_correlated_inputs_make_up_for_each_others_errors(inputs):
     random = np.random.default_rng(0)
@@ -62,8 +64,8 @@ def kinds(model):
     return {path: str(weight.get_value().dtype) for path, weight in named_weights(model).items()}
 
 
+@pytest.mark.sweep(but="gpt2")
 @pytest.mark.slow
-@pytest.mark.sweep(but="gpt2|bart")
 @pytest.mark.parametrize("family", ["gpt2", "llama", "albert", "bart"])
 def test_a_model_of_each_kind_stays_close_to_pytorch_and_is_saved_exactly(checkpoint, family, tmp_path):
     torch_model, folder = checkpoint(family)
@@ -101,6 +103,7 @@ def test_where_rounding_cannot_change_a_language_models_answers_no_block_stays_i
     assert [path for path, kind in found.items() if kind == "int8"] == ["backbone.words.weight"]
 
 
+@pytest.mark.slow
 def test_int8_can_become_int4_and_nothing_goes_back(checkpoint):
     model = jf.load(checkpoint("gpt2").folder)
     direct = jf.quantize(model, CALIBRATION, dtype="int4")

@@ -19,6 +19,7 @@ IDS = np.array(random_rows([20] * 4))
 CALIBRATION = np.array(random_rows([40] * 8, seed=1))
 
 
+@pytest.mark.sweep(but="bert-False|gpt2-True")
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("model_type", ["bert", "gpt2", "ctrl"])
 def test_quantizes_from_id_batches_and_a_tied_head_shares_the_table(checkpoint, model_type, tied):

@@ -17,7 +17,7 @@ ROWS = random_rows([WINDOW, 1, 7, 20, 20])
 POOLINGS = {"first": lambda x: x[0], "last": lambda x: x[-1], "mean": lambda x: x.mean(0), "max": lambda x: x.max(0)}
 
 
-@pytest.mark.sweep(but="bert-True-mean|gpt2-False-last")
+@pytest.mark.sweep(but="gpt2-False-last|bert-True-mean")
 @pytest.mark.parametrize("pooling", POOLINGS)
 @pytest.mark.parametrize(("model_type", "use_pooler"), [("bert", True), ("gpt2", False)])
 def test_poolings_match_pytorch_row_by_row(checkpoint, model_type, use_pooler, pooling):

@@ -43,6 +43,7 @@ def test_a_batch_gives_each_source_transformers_tokens(checkpoint, family, beams
     assert_as_transformers(jf.Generator(folder), original, num_beams=beams, **VARIED)
 
 
+@pytest.mark.slow
 def test_rows_that_end_early_leave_and_the_cache_grows(checkpoint):
     original, folder = checkpoint("t5")
     options = {"max_new_tokens": 140, "no_repeat_ngram_size": 1}

@@ -32,6 +32,7 @@ def ctrl(checkpoint):
     return jf.Generator(checkpoint("ctrl").folder)
 
 
+@pytest.mark.sweep(but="gpt2")
 @pytest.mark.parametrize(("name", "prompt"), [("gpt2", "the cat"), ("ctrl", "Ask me")])
 def test_a_stream_joins_to_the_decoded_text(request, name, prompt):
     generator = request.getfixturevalue(name)

@@ -66,6 +66,7 @@ def test_classifying_matches_the_pipeline(checkpoint, model_type, config):
     assert_same_classes(jf.Classifier(made.folder).classify(TEXTS), expected)
 
 
+@pytest.mark.sweep(but="^(bert|roberta)$")
 @pytest.mark.parametrize("model_type", ["bert", "roberta", "xlm-roberta", "distilbert"])
 def test_pairs_match_the_pipeline_and_cuts_are_counted(checkpoint, model_type):
     made, seconds = checkpoint(model_type, SEQUENCE, num_labels=3), ["a cat", "b " * 90, "", "c d " * 40]

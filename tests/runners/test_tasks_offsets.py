@@ -52,6 +52,7 @@ def first_tokens(tokenizer, *words):
     return {tokenizer.encode(" " + word, add_special_tokens=False)[0]: at for at, word in enumerate(words, 1)}
 
 
+@pytest.mark.sweep(but="bert-cased")
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_target_is_found_once_wherever_the_windows_fall(kind, tmp_path):
     tokenizer, target = samples.ours(kind), "Maria Wolfeschlegel"

@@ -130,6 +130,7 @@ def test_a_client_that_leaves_cancels_its_call(runners, monkeypatch, stream):
         assert running(http) == 0 and metric(http, "jaxformers_tokens_total") == 0
 
 
+@pytest.mark.slow
 def test_a_reader_that_stalls_holds_nobody_up_and_loses_its_place(runners, monkeypatch):
     generator, written = runners["generator"], threading.Event()
     generate = generator.generate

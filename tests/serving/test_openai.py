@@ -223,6 +223,7 @@ def test_what_cannot_be_followed_is_named(client, fields, named, stream):
     assert named in caught.value.body["message"] and caught.value.type == "invalid_request_error"
 
 
+@pytest.mark.slow
 def test_a_seeded_request_draws_the_same_alone_and_under_load(client):
     def ask(seed):
         return [one.text for one in client.completions.create(prompt="the cat", **SAMPLED | {"seed": seed}).choices]

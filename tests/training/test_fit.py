@@ -75,14 +75,15 @@ def contrastive_loss_in_pytorch(model, rows):
     )
 
 
-@pytest.mark.slow(but="^{}$")
+@pytest.mark.slow
+@pytest.mark.sweep(but="^{}$|remat")
 @pytest.mark.parametrize(
     "options",
     [
         {},
         {"accumulate": 3, "remat": True},
-        pytest.param({"mesh": (2, 1)}, marks=pytest.mark.slow),
-        pytest.param({"mesh": (1, 2)}, marks=pytest.mark.slow),
+        {"mesh": (2, 1)},
+        {"mesh": (1, 2)},
     ],
     ids=str,
 )

@@ -22,6 +22,7 @@ def with_random_adapters(model, **options):
     return with_weights(model, {name: jax.numpy.asarray(rng.normal(0, 0.1, shape)) for name, shape in ups.items()})
 
 
+@pytest.mark.slow
 def test_adapters_match_the_same_change_to_pytorchs_gpt2(checkpoint, tmp_path):
     torch, (theirs, folder) = reference("torch"), checkpoint("gpt2")
     theirs, base, ids = copy.deepcopy(theirs), jf.load(folder), IDS[:1, :9]

@@ -49,7 +49,7 @@ def round_trip(tree, folder):
     return restored
 
 
-@pytest.mark.slow(but="one")
+@pytest.mark.slow
 @on_one_and_four
 def test_training_goes_on_from_a_restored_model_and_state(checkpoint, tmp_path, shape):
     def loss(model, ids, key):

@@ -47,6 +47,7 @@ def test_a_stored_run_resumes_as_its_own_release_would_have(folder, tmp_path):
     tiny.assert_close(result.losses, released["losses"], 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VERBATIM_RUNS)
 def test_a_run_that_began_without_end_tokens_or_a_wide_head_goes_on_as_it_began(name, tmp_path):
     steps, run = [], shutil.copytree(VERBATIM / name, tmp_path / "run")
