@@ -68,6 +68,7 @@ def test_waiting_calls_of_one_kind_share_a_batch(bert, encoder, monkeypatch):
     assert sizes == [4, 2]
 
 
+@pytest.mark.slow
 def test_a_bad_or_cancelled_call_harms_no_other(bert, encoder, monkeypatch):
     call = Call()
     calls = [

@@ -17,6 +17,8 @@ from tests.cache.damage import flip, replace_folder_by_file, truncate
 
 EMBEDDER = Path(__file__).parents[1] / "fixtures" / "saved-v1" / "float32"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def source(tmp_path):
@@ -49,7 +51,6 @@ def test_a_model_is_calibrated_once_and_again_if_its_entry_is_damaged(cache, sou
 
 
 @pytest.mark.sweep
-@pytest.mark.slow
 def test_each_type_and_head_has_its_own_entry(calibrates, checkpoint):
     folder = checkpoint("gpt2").folder
     kinds = [{}, {"head": None}, {"dtype": "int4"}]

@@ -15,7 +15,7 @@ from tests.tiny import assert_close
 
 KINDS = ("embedding", "pooled", "prompted")
 STAGE, SETTINGS = "sentence_bert_config.json", "config_sentence_transformers.json"
-pytestmark = pytest.mark.filterwarnings("ignore:.*cut to the model's limit")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*cut to the model's limit")]
 
 
 @pytest.fixture(scope="module")

@@ -28,6 +28,7 @@ def next_token_distribution(model, ids, **options):
     return filtered_by_transformers(torch_outputs(model, [ids])["logits"][0, -1], **options)
 
 
+@pytest.mark.sweep(but="^(0.6|1.0-50)")
 @pytest.mark.parametrize(("temperature", "top_k", "top_p"), SETTINGS)
 def test_evenly_spread_numbers_give_the_filtered_distribution(temperature, top_k, top_p):
     logits = np.random.default_rng(0).normal(0, 2, 700).astype(np.float32)

@@ -23,6 +23,8 @@ from jaxformers.kernels.norm import layer_norm
 
 AMPERE = cards.Card("NVIDIA A100", 8)
 
+pytestmark = pytest.mark.slow
+
 
 def shaped(*shape, dtype="float32"):
     return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
@@ -56,7 +58,6 @@ def taken(*call, **options):
     return "pallas" if "custom_call @mosaic_gpu" in text else "cudnn" if "cudnn_stand_in" in text else "xla"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", cards.KERNELS)
 def test_each_kernel_lowers_for_cuda(name):
     with pretend_card():
@@ -121,7 +122,6 @@ def test_pallas_raises_where_it_cannot_run():
             kernels.indexed_fill(np.zeros(2, np.complex64), 1, [0], implementation="pallas")
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a machine with no accelerator")
 def test_a_cpu_refuses_pallas_and_never_imports_it():
     with pytest.raises(ValueError, match="Pallas kernels cannot run.*'cpu'"):

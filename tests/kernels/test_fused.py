@@ -67,6 +67,7 @@ def assert_attends(actual, q, k, v, mask, roundings=1):
     assert (np.abs(np.asarray(actual) - expected) <= bound).all()
 
 
+@pytest.mark.sweep(but="129")
 @pytest.mark.parametrize(
     ("length", "heads", "depth", "dtype", "causal"),
     [(1, (2, 2), 64, "bfloat16", False), (127, (2, 1), 20, "float16", False), (129, (1, 1), 80, "bfloat16", True)],

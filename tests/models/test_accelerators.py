@@ -14,6 +14,8 @@ from tests.tiny import cosines, pad, random_rows, torch_outputs
 
 ROWS = random_rows([20, 3, 17, 9])
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.sweep(but="mistral|bart")
 @pytest.mark.parametrize("family", ["bert", "mistral", "modernbert", "bart"])
@@ -29,7 +31,6 @@ def test_with_fused_attention_a_padded_batch_matches_pytorch(checkpoint, family)
         assert cosines(run(model)[real], expected[real]).min() > 0.999
 
 
-@pytest.mark.slow
 @pytest.mark.sweep(but="int8")
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
 def test_the_widened_product_is_that_of_the_stored_weights(checkpoint, dtype):
@@ -42,7 +43,6 @@ def test_the_widened_product_is_that_of_the_stored_weights(checkpoint, dtype):
     assert matrix.dtype == dtype and np.linalg.norm(error) < 2**-8 * np.linalg.norm(varying)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("beams", [1, 2])
 def test_a_batch_is_decoded_in_one_call_and_a_stream_in_many(checkpoint, monkeypatch, beams):
     torch_model, folder = checkpoint("gpt2", n_positions=256)

@@ -39,6 +39,7 @@ def logits_in_transformers(folder):
     return tiny.torch_outputs(model, IDS, MASK, **TARGETS)["logits"][REAL]
 
 
+@pytest.mark.sweep(but="t5$|bart")
 @pytest.mark.parametrize("family", tiny.ENCODER_DECODERS)
 def test_sources_and_targets_of_unlike_lengths(checkpoint, family):
     original, folder = checkpoint(family)

@@ -16,6 +16,7 @@ EVERY_HEAD = [
 ]
 
 
+@pytest.mark.sweep(but="^(?!camembert|xlm-roberta)")  # These two are RoBERTa under other names.
 @pytest.mark.parametrize(("model_type", "head"), EVERY_HEAD)
 def test_every_head_matches_pytorch(checkpoint, model_type, head):
     torch_model, folder = checkpoint(model_type, head, **({"num_labels": 3} if "classification" in head else {}))

@@ -17,6 +17,7 @@ ROWS = random_rows([WINDOW, 1, 7, 20, 20])
 POOLINGS = {"first": lambda x: x[0], "last": lambda x: x[-1], "mean": lambda x: x.mean(0), "max": lambda x: x.max(0)}
 
 
+@pytest.mark.slow(but="gpt2")
 @pytest.mark.sweep(but="gpt2-False-last|bert-True-mean")
 @pytest.mark.parametrize("pooling", POOLINGS)
 @pytest.mark.parametrize(("model_type", "use_pooler"), [("bert", True), ("gpt2", False)])

@@ -35,7 +35,7 @@ def assert_as_transformers(generator, original, **options):
         assert_same_generations(ours, transformers_generate(original, source, **options))
 
 
-@pytest.mark.sweep(but="t5-1|bart-3|marian-1")
+@pytest.mark.sweep(but="t5-1|bart-3")
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.parametrize("family", ["t5", "bart", "marian"])
 def test_a_batch_gives_each_source_transformers_tokens(checkpoint, family, beams):

@@ -54,6 +54,7 @@ def test_stored_digests_are_transformers(name):
     assert reference_digests(name) == stored(name)
 
 
+@pytest.mark.slow(but="^(?!ctrl)")
 @pytest.mark.sweep(but="udhr")
 @pytest.mark.parametrize("file", [BOOK, UDHR])
 @pytest.mark.parametrize("name", REAL)

@@ -15,7 +15,7 @@ from tests.text.test_chat import with_template
 from tests.training.test_fit import NO_DROPOUT
 from tests.training.test_replies import CHATS, PLAIN, TAGGED
 
-pytestmark = needs_pytorch
+pytestmark = [pytest.mark.slow, needs_pytorch]
 
 ANCHORS = ["the cat", "a b c d e f", "why?", "the 3 cats", "no"]
 POSITIVES = ["cat: the end", "b c", "so, the cat", "three", "the the the cat"]
@@ -85,7 +85,7 @@ def test_embedding(checkpoint, loss, data, options):
     assert_same_step(model, data, theirs[0].auto_model, expected, tokenizer=jf.load_tokenizer(folder), **options)
 
 
-@pytest.mark.parametrize("mesh", [None, pytest.param((2, 2), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("mesh", [None, (2, 2)], ids=str)
 def test_question_answering(checkpoint, mesh):
     original, folder = checkpoint("bert", "question-answering", **NO_DROPOUT)
     theirs, torch = copy.deepcopy(original), reference("torch")

@@ -19,7 +19,7 @@ from tests import tiny
 from tests.resources import MINILM, needs_pytorch, on_hub, reference
 from tests.training.test_lora import with_random_adapters
 
-pytestmark = [needs_pytorch, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
+pytestmark = [pytest.mark.slow, needs_pytorch, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 
 KEY = jax.random.key(0)
 ROWS = tiny.random_rows([9, 9], vocab=tiny.VOCAB - 2)
@@ -70,11 +70,6 @@ def assert_same(actual, expected, record_property):
     tiny.assert_close(actual, expected, 1e-3)
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
-@pytest.mark.slow(but="settings2$")
 @pytest.mark.parametrize(
     ("family", "head", "settings"),
     [
@@ -82,18 +77,18 @@ def slow(*values):
         ("gpt2", "causal-lm", {"target_modules": "all-linear", "use_rslora": True, "modules_to_save": ["ln_f"]}),
         ("llama", "causal-lm", {"target_modules": ["q_proj", "v_proj", "up_proj"], **PATTERNS}),
         ("t5", "seq2seq-lm", {"target_modules": r".*(SelfAttention\.q|EncDecAttention\.v|wi)"}),
-        slow("bert", "masked-lm", {"target_modules": ["key"], "bias": "all"}),
-        slow("bert", "masked-lm", {"target_modules": ["key"], "bias": "lora_only", "modules_to_save": ["cls"]}),
-        slow("bert", "question-answering", {"target_modules": ["key"], "modules_to_save": ["value"]}),
-        slow("modernbert", "sequence-classification", {"target_modules": "all-linear"}),
-        slow("roberta", "sequence-classification", {"layers_to_transform": 0, "target_modules": ["value"]}),
-        slow("gpt_neox", "causal-lm", {"target_modules": ["query_key_value"], "modules_to_save": ["lm_head"]}),
-        slow("llama", "causal-lm", QV | {"modules_to_save": ["lm_head"]}),
-        slow("llama", "causal-lm", QV | {"modules_to_save": ["embed_tokens"]}),
-        slow("llama", "causal-lm", QV | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
-        slow("llama", "causal-lm", {"target_modules": ["k_proj", "embed_tokens"], "ensure_weight_tying": True}),
-        slow("llama", "causal-lm", {"target_modules": ["k_proj", "embed_tokens", "lm_head"]}),
-        slow("t5", "seq2seq-lm", {"target_modules": ["k", "lm_head"], "exclude_modules": ".*encoder.*"}),
+        ("bert", "masked-lm", {"target_modules": ["key"], "bias": "all"}),
+        ("bert", "masked-lm", {"target_modules": ["key"], "bias": "lora_only", "modules_to_save": ["cls"]}),
+        ("bert", "question-answering", {"target_modules": ["key"], "modules_to_save": ["value"]}),
+        ("modernbert", "sequence-classification", {"target_modules": "all-linear"}),
+        ("roberta", "sequence-classification", {"layers_to_transform": 0, "target_modules": ["value"]}),
+        ("gpt_neox", "causal-lm", {"target_modules": ["query_key_value"], "modules_to_save": ["lm_head"]}),
+        ("llama", "causal-lm", QV | {"modules_to_save": ["lm_head"]}),
+        ("llama", "causal-lm", QV | {"modules_to_save": ["embed_tokens"]}),
+        ("llama", "causal-lm", QV | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("llama", "causal-lm", {"target_modules": ["k_proj", "embed_tokens"], "ensure_weight_tying": True}),
+        ("llama", "causal-lm", {"target_modules": ["k_proj", "embed_tokens", "lm_head"]}),
+        ("t5", "seq2seq-lm", {"target_modules": ["k", "lm_head"], "exclude_modules": ".*encoder.*"}),
     ],
 )
 def test_pefts_adapter_gives_its_logits_here_and_goes_back(
@@ -116,7 +111,6 @@ def test_pefts_adapter_gives_its_logits_here_and_goes_back(
 
 
 @pytest.mark.sweep(but="^(bert|qwen3|bart)$")
-@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.CONFIGS)
 def test_every_product_of_every_family(checkpoint, family, tmp_path, record_property):
     base = checkpoint(family)
@@ -132,7 +126,6 @@ def trained(model, data):
     return jf.training.fit(model, data, epochs=4, learning_rate=2e-2, progress=False).model
 
 
-@pytest.mark.slow
 @pytest.mark.sweep(but="bert|llama")
 @pytest.mark.parametrize("family", ["bert", "gpt2", "llama", "t5"])
 def test_an_adapter_trained_here_gives_its_logits_in_peft(checkpoint, family, tmp_path, record_property, monkeypatch):
@@ -193,7 +186,6 @@ def test_a_runner_takes_the_folder_with_its_bases_tokenizer(llama, checkpoint):
     )
 
 
-@pytest.mark.slow
 def test_other_types_a_mesh_and_converting(llama, tmp_path):
     expected = theirs(llama.torch, jf.load(llama.folder))
     for dtype in ("bfloat16", "int8"):
@@ -205,7 +197,6 @@ def test_other_types_a_mesh_and_converting(llama, tmp_path):
     tiny.assert_close(ours(jf.load(tmp_path / "merged")), expected)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen2"], ids=["tied", "untied"])
 def test_an_adapter_may_add_words(checkpoint, family, tmp_path):
     base = checkpoint(family)
@@ -234,7 +225,6 @@ def test_parts_that_were_not_asked_for_are_passed_over(checkpoint, tmp_path):
     tiny.assert_close(ours(model), theirs(adapted.get_encoder(), model))
 
 
-@pytest.mark.slow
 def test_a_backbone_alone_has_no_prefix_in_peft(checkpoint, tmp_path):
     folder = checkpoint("clip_text_model").folder
     model = with_random_adapters(jf.load(folder, head=None))
