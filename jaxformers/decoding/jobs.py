@@ -14,6 +14,9 @@ from jaxformers.decoding.stopping import Spellings
 from jaxformers.errors import InputError
 from jaxformers.models.config import Config
 
+# T5's window has no natural end, and an answer that has begun to repeat itself would fill it for half an hour.
+_LONGEST_ANSWER = 1024
+
 
 class Continuation(NamedTuple):
     token_ids: list[int]
@@ -109,6 +112,8 @@ class Job:
             )
         stated = options.limit(len(prompt), is_reply=is_chat or start is not None)
         limit = min(stated or config.max_length, config.max_length)
+        if stated is None and source:
+            limit = min(limit, max(_LONGEST_ANSWER, 2 * len(source), options.min_new_tokens + 1, options.min_length))
         request = Request(weakref.ref(self), number, sample, prompt, source, limit, is_open_ended=stated is None)
         if len(prompt) == request.limit:
             nothing = Continuation([], 0.0, "length", None if options.logprobs is None else [])

@@ -49,6 +49,13 @@ def test_an_encoder_decoder_runs_to_its_end(checkpoint, beams):
     assert_same_generations(result, transformers_generate(original, [5, 6, 1], max_new_tokens=511, **options))
 
 
+@pytest.mark.slow
+def test_t5_which_has_no_real_window_does_not_repeat_itself_without_end(checkpoint):
+    results = jf.Generator(checkpoint("t5").folder).generate([[5, 1], [5] * 600], eos_token_id=None)
+    # The start token counts too.
+    assert [(len(one.token_ids), one.finish_reason) for one in results] == [(1023, "length"), (1199, "length")]
+
+
 @pytest.mark.parametrize("beams", [1, 3])
 def test_a_text_that_ends_in_a_forced_token_was_cut(checkpoint, beams):
     result = jf.Generator(checkpoint("bart").folder).generate(
