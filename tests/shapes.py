@@ -8,7 +8,7 @@ _checkers = {}
 
 
 def check(function):
-    """jaxtyping asks for a checker each time that an inner function is defined, and making one takes a millisecond."""
+    """jaxtyping asks for a checker each time that an inner function is defined, and making one is slow."""
     key = (
         function.__module__,
         function.__qualname__,

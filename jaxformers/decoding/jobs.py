@@ -14,7 +14,7 @@ from jaxformers.decoding.stopping import Spellings
 from jaxformers.errors import InputError
 from jaxformers.models.config import Config
 
-# T5's window has no natural end, and an answer that has begun to repeat itself would fill it for half an hour.
+# T5's window has no natural end, and an answer that has begun to repeat itself would take many minutes to fill it.
 _LONGEST_ANSWER = 1024
 
 
