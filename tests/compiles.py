@@ -7,10 +7,11 @@ import platform
 
 import jax
 import platformdirs
+from jax._src import compilation_cache
 
 from jaxformers.cache import fingerprints
 
-FOLDER = platformdirs.user_cache_path("jaxformers-tests")
+FOLDER = platformdirs.user_cache_path("jaxformers-tests") / "one-device"
 # Another worker may be writing the program, which is then compiled again.
 UNREADABLE = "ignore:Error reading persistent compilation cache"
 
@@ -22,6 +23,14 @@ def keep_programs():
     for name, value in settings.items():
         jax.config.update(name, value)
         os.environ[name.upper()] = str(value)
+    put = compilation_cache.put_executable_and_time
+
+    # Once read back, a program for several CPU devices may begin its collectives in any order, and then hangs.
+    def put_if_for_one_device(key, name, executable, *others, **options):
+        if len(executable.local_devices()) == 1:
+            put(key, name, executable, *others, **options)
+
+    compilation_cache.put_executable_and_time = put_if_for_one_device
 
 
 @contextlib.contextmanager
