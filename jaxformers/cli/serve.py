@@ -56,9 +56,8 @@ def serve(models: tuple[str, ...], host: str, port: int, dtype: str | None, cach
     from jaxformers.serving.app import make_app
     from jaxformers.serving.catalog import runner_kind
     from jaxformers.serving.listening import make_server, reserve, url_of
-    from jaxformers.serving.memory import returning_freed_memory
 
-    with reserve(host, port) as held, warnings.catch_warnings(), returning_freed_memory():
+    with reserve(host, port) as held, warnings.catch_warnings():
         kinds = {source: runner_kind(source) for source in models}
         keep_programs(*sorted(kinds), dtype)
         options: dict[type, dict[str, Any]] = {Generator: {"cache_mb": cache_mb}}

@@ -1,1 +1,1 @@
-"""Generation: logit rules, sampling, beam search and the one compiled loop."""
+"""Generation. Start at `engine.py`: each step is planned by the scheduler, run by the model runner, and sampled."""

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxformers.layers.context import Hook
+from jaxformers.kernels.pages import PAGE_TOKENS, PageMap
 from jaxformers.layers.tokens import Tokens
 from jaxformers.models.forward import activation_points, run
 from jaxformers.models.model import Model
@@ -42,33 +42,20 @@ class Edit:
 Edits = Mapping[str, Edit]
 
 
-def over_beams(edits: Edits) -> dict[str, Hook]:
-    """For a step, in which a line's tokens are its beams. An edit sees each beam as a row of one token."""
-
-    def hook(edit: Edit, by_head: bool, x: Array) -> Array:
-        x = x.swapaxes(1, 2) if by_head else x
-        rows = jnp.expand_dims(jax.lax.collapse(x, 0, 2), 2 if by_head else 1)
-        edited = edit(rows).reshape(x.shape)
-        return edited.swapaxes(1, 2) if by_head else edited
-
-    return {name: functools.partial(hook, edit, _is_by_head(name)) for name, edit in edits.items()}
-
-
 class Editor:
-    """Makes the edits of one call, for each shape of batch that the call meets."""
+    """Makes the edits of one call, for each shape of step that the call meets."""
 
     def __init__(self, model: Model, widths: Mapping[str, tuple[int, ...]], replace: Any) -> None:
         self._widths = widths
         self._changes = replacements_by_name(replace, activation_points(model))
         self._made: dict[tuple, Edit] = {}
+        self.sees_scores = any(map(_is_by_head, self._changes))
 
-    def edits(self, rows: int, length: int, keys: int, source_keys: int | None = None) -> Edits:
-        """With `source_keys`, for an encoder-decoder's step."""
-        return {
-            name: self._edit(name, rows, length, source_keys if source_keys and ".cross_attention." in name else keys)
-            for name in self._changes
-            if source_keys is None or not _IN_SOURCE_PASS.search(name)
-        }
+    def step_edits(self, own: PageMap, source: PageMap | None) -> Edits:
+        rows, length = own.starts.shape
+        keys = len(own.table) // rows * PAGE_TOKENS  # A source's table is as long.
+        names = [name for name in self._changes if source is None or not _IN_SOURCE_PASS.search(name)]
+        return {name: self._edit(name, rows, length, keys) for name in names}
 
     def source_edits(self, rows: int, length: int) -> Edits:
         return {name: self._edit(name, rows, length, length) for name in self._changes if _IN_SOURCE_PASS.search(name)}

@@ -73,8 +73,8 @@ class Options:
         return "sample" if self.do_sample else "greedy"
 
     @property
-    def results_a_line(self) -> int:
-        """Beams share a line of the batch, whereas each sample has its own."""
+    def results_a_request(self) -> int:
+        """Beams are one request, whereas each sample is its own."""
         return self.num_return_sequences if self.num_beams > 1 else 1
 
     def limit(self, prompt_length: int, is_reply: bool) -> int | None:
@@ -96,7 +96,7 @@ def parse_options(
     offered = [name for name in defaults if name not in CHECKPOINT_ONLY]
     if unknown := given.keys() - offered:
         name = min(unknown)
-        others = [*offered, "continue_final_message", "control_code", "replace"]
+        others = [*offered, "cache_salt", "continue_final_message", "control_code", "replace"]
         mend = f" Use {_OTHER_NAMES[name]}." if name in _OTHER_NAMES else suggest(name, others)
         raise InputError(f"There is no generation option {name!r}.{mend}")
     ends = tuple(dict.fromkeys([*config.eos_token_ids, *chat_ends]))

@@ -12,9 +12,9 @@ from jaxtyping import Array, Float
 from jaxformers.batching.packing import Packed, pack_pairs
 from jaxformers.batching.rows import Rows
 from jaxformers.batching.running import FlatModel
-from jaxformers.decoding.highest import highest
-from jaxformers.decoding.logprobs import Logprobs, TokenLogprob, listed
+from jaxformers.decoding.logprobs import TokenLogprob
 from jaxformers.kernels import logsumexp
+from jaxformers.kernels.highest import highest
 from jaxformers.models.config import Config
 from jaxformers.models.forward import run, word_logits
 from jaxformers.models.model import Model
@@ -77,7 +77,10 @@ def unpacked(entries: Float[np.ndarray, "length entries"], wanted: int | None) -
     if wanted is None:
         return entries[:, 0]
     top_ids, top = np.split(entries[:, 2:], 2, axis=1)
-    return listed(Logprobs._make((entries[:, 0], top_ids.astype(int), top)), entries[:, 1].astype(int).tolist(), wanted)
+    return [
+        TokenLogprob(int(token), logprob, dict(zip(map(int, ids[:wanted]), rivals, strict=False)))
+        for (logprob, token), ids, rivals in zip(entries[:, :2].tolist(), top_ids.tolist(), top.tolist(), strict=True)
+    ]
 
 
 def sliding_windows(count: int, window: int, stride: int) -> Iterator[tuple[int, int, int]]:

@@ -49,7 +49,7 @@ def attention(
     has_fixed_sizes = isinstance(queries, int) and isinstance(key.shape[1], int)
     fusing_pays = has_fixed_sizes and queries >= _FEWEST_FUSED_QUERIES and depth <= DEEPEST_HEAD
     pallas = fused = None
-    if dtype in ("bfloat16", "float16") and mask.ancestry is None:
+    if dtype in ("bfloat16", "float16"):
         pallas = PallasKernel("attention", {"scale": scale}, fusing_pays)
         fused = cudnn.kernel_for(dtype, depth, mask, scale) if fusing_pays else None
 

@@ -95,6 +95,18 @@ def bias_by_pair(bias: RelativeBias | None, distances: Int[Array, "batch queries
     return bias[:, jnp.clip(distances, -reach, reach) + reach].swapaxes(0, 1)
 
 
+def products(query: Queries, key: Keys, scale: float, bias: Weights | None) -> Weights:
+    """The scores before any mask, in float32."""
+    batch, queries, heads, depth = query.shape
+    kv_heads = key.shape[2]
+    grouped = query.reshape(batch, queries, kv_heads, heads // kv_heads, depth)
+    # Scaling the queries is less work, but in 16 bits it would round them again.
+    before, after = (scale, 1.0) if query.dtype == jnp.float32 else (1.0, scale)
+    scores = _product("bqhgd,bkhd->bhgqk", grouped * before, key) * after
+    scores = scores.reshape(batch, heads, queries, key.shape[1])
+    return scores if bias is None else scores + bias
+
+
 def attention_weights(
     query: Queries,
     key: Keys,
@@ -104,15 +116,7 @@ def attention_weights(
     edit: Callable[[Weights], Weights] | None = None,
 ) -> Weights:
     """In float32, whatever the type of the operands. `edit` may change the scores, but cannot show a hidden key."""
-    batch, queries, heads, depth = query.shape
-    kv_heads = key.shape[2]
-    grouped = query.reshape(batch, queries, kv_heads, heads // kv_heads, depth)
-    # Scaling the queries is less work, but in 16 bits it would round them again.
-    before, after = (scale, 1.0) if query.dtype == jnp.float32 else (1.0, scale)
-    scores = _product("bqhgd,bkhd->bhgqk", grouped * before, key) * after
-    scores = scores.reshape(batch, heads, queries, key.shape[1])
-    if bias is not None:
-        scores += bias
+    scores = products(query, key, scale, bias)
     # Masking by selection, with a finite floor, keeps a fully masked row and its gradient finite.
     floor = jnp.finfo(scores.dtype).min
     scores = jnp.where(visible[:, None], scores, floor)

@@ -1,15 +1,15 @@
 """Choosing among an operation's back ends."""
 
 from collections.abc import Callable
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import jax
-from jaxtyping import Array
 
 from jaxformers.errors import InputError, check_choice
 from jaxformers.kernels.cpu.library import why_unavailable
 from jaxformers.kernels.gpu import cards
 
+T = TypeVar("T")
 Implementation = Literal["xla", "native", "pallas"]
 
 
@@ -31,13 +31,13 @@ def check_model_implementation(implementation: str | None) -> None:
 
 def dispatch(
     implementation: Implementation | None,
-    reference: Callable[..., Array],
+    reference: Callable[..., T],
     *operands: Any,
-    native: Callable[..., Array] | None = None,
+    native: Callable[..., T] | None = None,
     native_pays: bool = True,
     pallas: cards.PallasKernel | None = None,
-    cudnn: Callable[..., Array] | None = None,
-) -> Array:
+    cudnn: Callable[..., T] | None = None,
+) -> T:
     """Run the kernel that is asked for, or by default the fastest known. Derivatives come from `reference`.
 
     A model gives all its operations one name, so those with no kernel of that name run `reference`.
@@ -56,7 +56,7 @@ def dispatch(
         return reference(*operands)
 
     @jax.custom_jvp
-    def run(*operands: Any) -> Array:
+    def run(*operands: Any) -> Any:
         if named:
             return named(*operands)
         # The choice is made when lowering, so one traced function serves every platform.

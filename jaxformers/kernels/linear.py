@@ -5,7 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxformers.kernels.activations import ACTIVATIONS
 from jaxformers.kernels.backends import Implementation, dispatch
@@ -22,24 +22,28 @@ def linear(
     x: Float[Array, "*rows inputs"],
     weight: Weight,
     bias: Float[Array, " outputs"] | None = None,
+    live: Int[Array, ""] | None = None,
     *,
     activation: str = "identity",
     implementation: Implementation | None = None,
 ) -> Float[Array, "*rows outputs"]:
-    """`activation(x @ weight.T + bias)`, in float32."""
+    """`activation(x @ weight.T + bias)`, in float32. With `live`, rows past so many may come out as anything."""
     rows = x.size // x.shape[-1]
+    # XLA would compute every row, and often only one of a step's logits is wanted.
+    most_rows = _NATIVE_ROWS.get(str(weight.dtype), math.inf) * (1 if live is None else 2)
     return dispatch(
         implementation,
         functools.partial(_reference, activation=activation),
         x,
         weight,
         None if bias is None else bias.astype(jnp.float32),
+        live,
         native=functools.partial(calls.linear, activation=activation),
-        native_pays=isinstance(rows, int) and rows <= _NATIVE_ROWS.get(str(weight.dtype), math.inf),
+        native_pays=isinstance(rows, int) and rows <= most_rows,
     )
 
 
-def _reference(x: Array, weight: Weight, bias: Array | None, *, activation: str) -> Array:
+def _reference(x: Array, weight: Weight, bias: Array | None, live: Array | None, *, activation: str) -> Array:
     rows = x.reshape(-1, x.shape[-1])
     y = as_matrix(weight).multiply(rows)
     if bias is not None and isinstance(rows.shape[0], int) and rows.shape[0] > _MANY_ROWS:

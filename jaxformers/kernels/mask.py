@@ -1,6 +1,6 @@
 """Which keys each query sees, as a few integers for each token.
 
-Padding, causality, windows, packed rows, the cache and the ancestry of beams are all expressed here, so one
+Padding, causality, windows, packed rows and a direct call's cache are all expressed here, so one
 attention operation serves them all, and its memory grows with the length and not with its square.
 """
 
@@ -21,9 +21,6 @@ class Mask:
     """How many tokens of its row come before each. Unlike a position, a model never shifts it."""
     key_rows: Int[Array, "batch keys"]
     key_indices: Int[Array, "batch keys"]
-    ancestry: Int[Array, "batch queries length"] | None = None
-    """For beam search, where query `q` is beam `q`, and key `index * beams + b` is what beam `b` stored at `index`.
-    Each query then sees one key of each index: that of the beam named here."""
     causal: bool = dataclasses.field(default=False, metadata={"static": True})
     window: int | None = dataclasses.field(default=None, metadata={"static": True})
     """A query sees only the keys whose index differs from its own by less than this."""
@@ -48,7 +45,4 @@ class Mask:
             visible &= distance >= 0
         if self.window is not None:
             visible &= jnp.abs(distance) < self.window
-        if self.ancestry is not None:
-            beams = jnp.arange(self.ancestry.shape[1], dtype=jnp.int32)
-            visible &= (self.ancestry[:, queries, :, None] == beams[None, None, None]).reshape(visible.shape)
         return visible

@@ -4,7 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxformers.kernels.backends import Implementation, dispatch
 from jaxformers.kernels.cpu import calls
@@ -17,17 +17,20 @@ def layer_norm(
     scale: Float[Array, " width"],
     bias: Float[Array, " width"],
     residual: Float[Array, "*rows width"] | None = None,
+    live: Int[Array, ""] | None = None,
     *,
     epsilon: float,
     centres: bool = True,
     implementation: Implementation | None = None,
 ) -> Float[Array, "*rows width"]:
-    """Normalise `x + residual` along the last axis. An RMS norm is one that does not centre."""
-    reference, native = (
-        functools.partial(run, epsilon=epsilon, centres=centres) for run in (_reference, calls.layer_norm)
-    )
+    """Normalise `x + residual` along the last axis. An RMS norm is one that does not centre.
+
+    With `live`, rows past so many may come out as anything.
+    """
     pallas = PallasKernel("layer_norm", {"epsilon": epsilon}) if centres else None
     operands = (x, scale.astype(x.dtype), bias.astype(x.dtype), residual)
+    reference = functools.partial(_reference, epsilon=epsilon, centres=centres)
+    native = functools.partial(calls.layer_norm, live=live, epsilon=epsilon, centres=centres)
     return dispatch(implementation, reference, *operands, native=native, pallas=pallas)
 
 

@@ -18,6 +18,7 @@ from jaxformers.kernels.mask import Mask
 from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.context import Context
 from jaxformers.layers.linear import LayerNorm, Linear
+from jaxformers.layers.paged_cache import PagedLayer
 from jaxformers.layers.sharding import by_heads
 from jaxformers.layers.specs import AttentionSpec
 from jaxformers.layers.tokens import Places
@@ -40,9 +41,13 @@ class Attention(nnx.Module):
         self.spec = spec
 
     def __call__(
-        self, x: Float[Array, "batch length width"], places: Places, past: LayerCache | None, context: Context
+        self,
+        x: Float[Array, "batch length width"],
+        places: Places,
+        past: LayerCache | PagedLayer | None,
+        context: Context,
     ) -> tuple[Float[Array, "batch length width"], LayerCache]:
-        """Attend, and also return the keys and values attended to: `past` with the new ones written in."""
+        """Attend, and also return the new keys and values: with those of a `LayerCache`, or else alone."""
         spec, (batch, length, _) = self.spec, x.shape
         qkv = self.qkv(x, context.at("qkv")).astype(context.compute_type)
         qkv = qkv.reshape(batch, length, spec.kv_heads, spec.heads // spec.kv_heads + 2, spec.depth)
@@ -55,14 +60,27 @@ class Attention(nnx.Module):
             query, key = rotation.apply(query), rotation.apply(key)
         query = context.tap("query", query)
         seen = LayerCache(context.tap("key", key), context.tap("value", value))
-        if past is not None:
+        if isinstance(past, LayerCache):
             seen = by_heads(_remember, context.mesh, batch)((past, seen), places.slots)
 
-        mask = dataclasses.replace(places.mask, causal=spec.causal, window=spec.window)
-        heads = context.tap(
-            "heads", attend_to(spec, query, seen, mask, places.bias, context, self.qkv.is_quantized, qkv)
-        )
+        if isinstance(past, PagedLayer):
+            heads = past.attend(spec, _in_place(spec, (query, *seen), qkv, context), places.bias, context)
+        else:
+            mask = dataclasses.replace(places.mask, causal=spec.causal, window=spec.window)
+            heads = attend_to(spec, query, seen, mask, places.bias, context, self.qkv.is_quantized, qkv)
+        heads = context.tap("heads", heads)
         return self.out(heads.reshape(batch, length, spec.heads * spec.depth), context.at("out")), seen
+
+
+def _in_place(
+    spec: AttentionSpec, parts: tuple[Array, Array, Array], qkv: Array, context: Context
+) -> tuple[Array, Array, Array]:
+    """Whichever of the query, key and value is still as the product left it is read from `qkv`, without a copy."""
+    if context.is_hooked("scores") or context.is_hooked("weights"):
+        return parts
+    query, key, value = (x if context.is_hooked(name) else qkv for name, x in zip(POINTS, parts, strict=False))
+    is_changed = spec.rotary is not None or spec.head_norm_epsilon is not None
+    return (parts[0], parts[1], value) if is_changed else (query, key, value)
 
 
 def attend_to(
@@ -87,20 +105,15 @@ def attend_to(
     if drop is not None:
         return attend(query, *keep_nan_in_its_row(*seen, mask), mask, bias, scale=scale, drop=drop)
 
-    key, value = seen
-    if qkv is not None:  # Whatever is still as the product left it is read in place.
-        changed = spec.rotary is not None or spec.head_norm_epsilon is not None
-        if not changed and not context.is_hooked("query"):
-            query = qkv
-        if not changed and not mask.cached and not context.is_hooked("key"):
-            key = qkv
-        if not mask.cached and not context.is_hooked("value"):
-            value = qkv
+    parts = (query, *seen)
+    if qkv is not None:
+        in_place = _in_place(spec, parts, qkv, context)
+        parts = (in_place[0], *seen) if mask.cached else in_place
 
     def fused(operands: tuple[Array, Array, Array], mask: Mask, bias: Array | None) -> Array:
         return attention(*operands, mask, bias, scale=scale, coarse=coarse, implementation=context.implementation)
 
-    return by_heads(fused, context.mesh, lines, tables=1)((query, key, value), mask, bias)
+    return by_heads(fused, context.mesh, lines, tables=1)(parts, mask, bias)
 
 
 def _remember(caches: tuple[LayerCache, LayerCache], slots: Array) -> LayerCache:

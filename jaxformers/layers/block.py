@@ -13,6 +13,7 @@ from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.context import Context, Hook
 from jaxformers.layers.cross_attention import CrossAttention
 from jaxformers.layers.linear import LayerNorm, Linear
+from jaxformers.layers.paged_cache import PagedLayer
 from jaxformers.layers.specs import BlockSpec
 from jaxformers.layers.tokens import Places
 
@@ -66,9 +67,9 @@ class Block(nnx.Module):
         self,
         x: Hidden,
         places: Places,
-        past: LayerCache | None,
+        past: LayerCache | PagedLayer | None,
         context: Context,
-        source: LayerCache | None = None,
+        source: LayerCache | PagedLayer | None = None,
         keep: Hook | None = None,
     ) -> tuple[Kept, LayerCache]:
         """`keep` picks the tokens that go on after attention, if not all do."""

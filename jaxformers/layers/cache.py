@@ -1,10 +1,7 @@
-"""The keys and values of earlier tokens."""
+"""The keys and values of earlier tokens, as a direct call of a model keeps them."""
 
-import functools
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 
@@ -30,30 +27,3 @@ class Cache(NamedTuple):
     @property
     def capacity(self) -> int:
         return self.layers[0].keys.shape[1]
-
-
-zeros = jax.jit(jnp.zeros, static_argnums=(0, 1))
-"""Unlike `jnp.zeros` itself, it can be compiled ahead."""
-
-
-def empty_like(layout: jax.ShapeDtypeStruct) -> Array:
-    if layout.sharding is None:
-        return zeros(layout.shape, layout.dtype)
-    return jnp.zeros(layout.shape, layout.dtype, device=layout.sharding)
-
-
-@functools.partial(jax.jit, donate_argnames="layer")
-def written(layer: LayerCache, lines: Array, slots: Array, new: LayerCache) -> LayerCache:
-    """`layer.write`, in place."""
-    return layer.write(lines, slots, new)
-
-
-@functools.partial(jax.jit, static_argnames=("slots", "stride"))
-def resized(layer: LayerCache, lines: Int[Array, " lines"], slots: int, stride: int) -> LayerCache:
-    """A copy of some lines, with every `stride`th slot, cut or padded to `slots`. A line out of range is zeros."""
-
-    def resize(x: Array) -> Array:
-        x = x[:, : slots * stride : stride].at[lines].get(mode="fill", fill_value=0)
-        return jnp.pad(x, ((0, 0), (0, slots - x.shape[1]), (0, 0), (0, 0)))
-
-    return jax.tree.map(resize, layer)

@@ -38,7 +38,10 @@ class Context:
         compute_type: str = "float32",
         key: Array | None = None,
         hooks: Mapping[str, Hook] | None = None,
+        live: Array | None = None,
     ) -> None:
+        self.live = None if mesh or hooks else live
+        """How many of the first tokens are not padding, so that kernels may skip the others."""
         self.implementation, self.mesh, self.compute_type = implementation, automatic(mesh), compute_type
         self._key, self._draws = key, itertools.count(1)
         self._hooks, self._prefix = hooks or {}, ""

@@ -10,6 +10,7 @@ from jaxformers.layers.attention import POINTS, attend_to
 from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.context import Context
 from jaxformers.layers.linear import Linear
+from jaxformers.layers.paged_cache import PagedLayer
 from jaxformers.layers.specs import AttentionSpec
 
 
@@ -17,7 +18,7 @@ class Source(NamedTuple):
     """An encoded source, as the decoder reads it. Each row lies in the same line as its target."""
 
     rows: Int[Array, "batch slots"]
-    layers: tuple[LayerCache, ...]
+    layers: tuple[LayerCache | PagedLayer, ...]
 
 
 class CrossAttention(nnx.Module):
@@ -37,10 +38,14 @@ class CrossAttention(nnx.Module):
         return LayerCache(context.tap("key", kv[..., 0, :]), context.tap("value", kv[..., 1, :]))
 
     def __call__(
-        self, x: Float[Array, "batch length width"], source: LayerCache, mask: Mask, context: Context
+        self, x: Float[Array, "batch length width"], source: LayerCache | PagedLayer, mask: Mask, context: Context
     ) -> Float[Array, "batch length width"]:
         spec, (batch, length, _) = self.spec, x.shape
         query = self.q(x, context.at("q")).astype(context.compute_type)
         query = context.tap("query", query.reshape(batch, length, spec.heads, spec.depth))
-        heads = context.tap("heads", attend_to(spec, query, source, mask, None, context, self.q.is_quantized))
+        if isinstance(source, PagedLayer):
+            heads = source.attend(spec, (query, None, None), None, context)
+        else:
+            heads = attend_to(spec, query, source, mask, None, context, self.q.is_quantized)
+        heads = context.tap("heads", heads)
         return self.out(heads.reshape(batch, length, spec.heads * spec.depth), context.at("out"))

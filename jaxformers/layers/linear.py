@@ -89,7 +89,8 @@ class LayerNorm(nnx.Module):
         context: Context,
         residual: Float[Array, "*rows width"] | None = None,
     ) -> Float[Array, "*rows width"]:
-        return by_lines(self._norm(context), context.mesh, x)(x, *self._weights(), residual)
+        norm = functools.partial(self._norm(context), live=context.live)
+        return by_lines(norm, context.mesh, x)(x, *self._weights(), residual)
 
     def by_head(
         self, x: Float[Array, "batch length heads depth"], context: Context

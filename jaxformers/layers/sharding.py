@@ -60,7 +60,7 @@ def _spec(mesh: Mesh | None, shape: tuple[Size, ...], last: str | None = None) -
     return P(*lines, last)
 
 
-def _on_shards(function: Callable[..., Any], mesh: Mesh | None, inputs: tuple, output: Any) -> Callable[..., Any]:
+def on_shards(function: Callable[..., Any], mesh: Mesh | None, inputs: tuple, output: Any) -> Callable[..., Any]:
     # Custom calls cannot say how their results vary over the mesh, so that check is off.
     return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=output, check_vma=False) if mesh else function
 
@@ -68,7 +68,7 @@ def _on_shards(function: Callable[..., Any], mesh: Mesh | None, inputs: tuple, o
 def product(
     x: Array, weight: Weight, bias: Array | None, activation: str, sides: tuple[Side, ...], context: Context
 ) -> Array:
-    mesh, run = context.mesh, functools.partial(linear, implementation=context.implementation)
+    mesh, run = context.mesh, functools.partial(linear, live=context.live, implementation=context.implementation)
     side = split_side(weight, sides, mesh)
     outputs, inputs = _model_axes(side)
     if side == "panels":
@@ -84,7 +84,7 @@ def product(
         return ACTIVATIONS[activation](total if bias is None else total + jnp.broadcast_to(bias, total.shape))
 
     specs = (_spec(mesh, x.shape, inputs), matrix_spec(weight, side), P(outputs))
-    return _on_shards(on_shard, mesh, specs, _spec(mesh, x.shape, outputs))(x, weight, bias)
+    return on_shards(on_shard, mesh, specs, _spec(mesh, x.shape, outputs))(x, weight, bias)
 
 
 def look_up(table: Weight, ids: Array, sides: tuple[Side, ...], mesh: Mesh | None) -> Array:
@@ -101,13 +101,13 @@ def look_up(table: Weight, ids: Array, sides: tuple[Side, ...], mesh: Mesh | Non
         ids = jnp.clip(ids, 0, table.shape[0] - 1)
         table, take = as_matrix(table).with_padding_as_outputs(), take_own_rows
     rows = _spec(mesh, (*ids.shape, 1), _model_axes(side)[1])
-    return _on_shards(take, mesh, (matrix_spec(table, side), P(*rows[:-1])), rows)(table, ids)
+    return on_shards(take, mesh, (matrix_spec(table, side), P(*rows[:-1])), rows)(table, ids)
 
 
 def by_lines(norm: Callable[..., Array], mesh: Mesh | None, x: Array) -> Callable[..., Array]:
     """For `norm(x, scale, bias, residual)`."""
     lines = _spec(mesh, x.shape)
-    return _on_shards(norm, mesh, (lines, P(), P(), lines), lines)
+    return on_shards(norm, mesh, (lines, P(), P(), lines), lines)
 
 
 def heads_spec(mesh: Mesh | None, lines: Size) -> P:
@@ -115,13 +115,19 @@ def heads_spec(mesh: Mesh | None, lines: Size) -> P:
     return P(axis_if_even(mesh, "data", lines), None, "model" if axis_size(mesh, "model") > 1 else None)
 
 
+def pages_spec(mesh: Mesh | None) -> P:
+    """For the pool of pages and its scales: [pages, layers, tokens, heads, ...]."""
+    data, model = (axis if axis_size(mesh, axis) > 1 else None for axis in ("data", "model"))
+    return P(data, None, None, model)
+
+
 def within_heads(norm: Callable[..., Array], mesh: Mesh | None, lines: Size) -> Callable[..., Array]:
     """For `norm(queries or keys, scale, bias)`."""
     heads = heads_spec(mesh, lines)
-    return _on_shards(norm, mesh, (heads, P(), P()), heads)
+    return on_shards(norm, mesh, (heads, P(), P()), heads)
 
 
 def by_heads(function: Callable[..., Any], mesh: Mesh | None, lines: Size, tables: int = 0) -> Callable[..., Any]:
     """For `function(arrays by head, arrays by line, *tables)`, whose results are by head. A table has a row a head."""
     heads = heads_spec(mesh, lines)
-    return _on_shards(function, mesh, (heads, P(heads[0]), *[P(heads[2])] * tables), heads)
+    return on_shards(function, mesh, (heads, P(heads[0]), *[P(heads[2])] * tables), heads)

@@ -17,6 +17,7 @@ from jaxformers.layers.context import Context, Hook
 from jaxformers.layers.cross_attention import Source
 from jaxformers.layers.linear import Embedding, LayerNorm, Linear
 from jaxformers.layers.module_list import ModuleList
+from jaxformers.layers.paged_cache import PagedLayer
 from jaxformers.layers.specs import StackSpec
 from jaxformers.layers.tokens import Places, Tokens
 
@@ -44,7 +45,7 @@ class Stack(nnx.Module):
         self,
         tokens: Tokens,
         words: Embedding,
-        past: Sequence[LayerCache] | None,
+        past: Sequence[LayerCache | PagedLayer] | None,
         source: Source | None,
         context: Context,
         keep: Hook | None = None,
@@ -52,7 +53,7 @@ class Stack(nnx.Module):
         """The last hidden states, of all tokens or those that `keep` picks, and the keys and values of each step."""
         x, places = self.embed(tokens, words, context), self.places(tokens, past, context)
         if source is not None:
-            places = places._replace(source_mask=tokens.source_mask(source.rows, cached=past is not None))
+            places = places._replace(source_mask=tokens.source_mask(source.rows))
         present = []
         for step, index in enumerate(self.spec.schedule):
             block: Callable[[Hidden], tuple[Hidden, LayerCache]] = functools.partial(
@@ -63,7 +64,8 @@ class Stack(nnx.Module):
                 context=context.at(f"blocks.{step}"),
                 keep=keep if step == len(self.spec.schedule) - 1 else None,
             )
-            if self.remat and not context.has_hooks:  # What a hook keeps could not leave a recomputed block.
+            # What a hook keeps, or a layer writes to pages, could not leave a recomputed block.
+            if self.remat and not context.has_hooks and past is None:
                 block = jax.checkpoint(block)
             x, seen = block(x)
             present.append(seen)
@@ -108,8 +110,8 @@ class Stack(nnx.Module):
             x = jnp.where(tokens.invalid[:, None, None], jnp.nan, x)
         return context.tap("embeddings", x)
 
-    def places(self, tokens: Tokens, past: Sequence[LayerCache] | None, context: Context) -> Places:
-        places = tokens.places(None if past is None else past[0].keys.shape[1])
+    def places(self, tokens: Tokens, past: Sequence[LayerCache | PagedLayer] | None, context: Context) -> Places:
+        places = tokens.places(past[0].keys.shape[1] if past and isinstance(past[0], LayerCache) else None)
         rotaries = dict.fromkeys(block.attention.rotary for block in self.spec.blocks)
         rotations = {rotary: Rotation.at(tokens.positions, rotary) for rotary in rotaries if rotary is not None}
         bias = None

@@ -41,8 +41,6 @@ class Tokens(NamedTuple):
     """Stands in for the word embeddings of `ids`."""
     invalid: Bool[Array, " batch"] | None = None
     """Lines with an id or position out of range, which must come out as NaN."""
-    ancestry: Int[Array, "batch beams capacity"] | None = None
-    """In beam search, where a line's tokens are its beams: see `Mask.ancestry`."""
     unpooled: Int[Array, "*each"] | int = 0
     """How many tokens at the start of each row are a prompt that an embedding leaves out: one count, or each row's."""
     one_row: bool = False
@@ -59,22 +57,16 @@ class Tokens(NamedTuple):
         ids = jnp.where(self.indices == 0, start, jnp.take_along_axis(self.ids, previous, 1, mode="clip"))
         return self._replace(ids=ids, types=None, embeds=None)
 
-    def source_mask(self, source_rows: Int[Array, "batch slots"], cached: bool) -> Mask:
-        """Each token sees all of its row's source. Beside a cache, a line holds one row, which is row 0."""
-        rows = jnp.minimum(self.rows, 0) if cached else self.rows
-        return Mask(rows, self.indices, source_rows, jnp.zeros_like(source_rows), cached=cached, one_row=self.one_row)
+    def source_mask(self, source_rows: Int[Array, "batch slots"]) -> Mask:
+        """Each token sees all of its row's source."""
+        return Mask(self.rows, self.indices, source_rows, jnp.zeros_like(source_rows), one_row=self.one_row)
 
     def places(self, cache_slots: Size | None) -> Places:
         """Among the line's own tokens, or else among the slots of a cache."""
         if cache_slots is None:
             return Places(Mask(self.rows, self.indices, self.rows, self.indices, one_row=self.one_row), None)
-        lines, length = self.ids.shape
-        beams, slots = 1, self.indices
-        if self.ancestry is not None:
-            beams = length
-            slots = self.indices * beams + jnp.arange(beams, dtype=jnp.int32)[None]
-        key_indices = jnp.broadcast_to(jnp.arange(cache_slots, dtype=jnp.int32) // beams, (lines, cache_slots))
+        key_indices = jnp.broadcast_to(jnp.arange(cache_slots, dtype=jnp.int32), (self.ids.shape[0], cache_slots))
         # A line of the cache holds one row, so all its keys are row 0.
         query_rows, key_rows = jnp.minimum(self.rows, 0), jnp.zeros_like(key_indices)
-        mask = Mask(query_rows, self.indices, key_rows, key_indices, self.ancestry, cached=True)
-        return Places(mask, jnp.where(self.real, slots, -1))
+        mask = Mask(query_rows, self.indices, key_rows, key_indices, cached=True)
+        return Places(mask, jnp.where(self.real, self.indices, -1))

@@ -1,19 +1,19 @@
-"""The one way into a model. Calls, runners, the decoding loop, training, calibration and probing all use `run`."""
+"""The one way into a model. Calls, runners, training, calibration and probing use `run`, and generation `run_step`."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import NamedSharding
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxformers.kernels.compute_type import compute_type
 from jaxformers.layers.block import Hidden
-from jaxformers.layers.cache import LayerCache, empty_like
+from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.context import Context, Hook, module_name
 from jaxformers.layers.cross_attention import Source
+from jaxformers.layers.paged_cache import PagedLayer
 from jaxformers.layers.pooling import first_tokens, pool, pool_at
 from jaxformers.layers.sharding import heads_spec
 from jaxformers.layers.stack import Stack
@@ -46,7 +46,7 @@ def run(
     tokens: Tokens,
     *,
     cache: Sequence[LayerCache] | None = None,
-    source: Tokens | Source | None = None,
+    source: Tokens | None = None,
     select: str | None = None,
     key: Array | None = None,
     hooks: Mapping[str, Hook] | None = None,
@@ -65,17 +65,17 @@ def run(
         reads_hidden: False from a caller that wants only the head's outputs or the pooled vectors. Where those come
             from first tokens, the others then skip the last feed-forward layer.
     """
-    context = Context(model.implementation, model.mesh, compute or _compute_type(model), key, hooks)
+    context = Context(model.implementation, model.mesh, compute or activation_type(model), key, hooks)
     name, stack = last_stack(model)
-    given, encoded, words = tokens, None, model.backbone.words
-    if model.decoder is not None and not isinstance(source, Source):
+    given, encoded, read, words = tokens, None, None, model.backbone.words
+    if model.decoder is not None:
         if source is None:
             source, given = tokens, tokens.shifted(model.config.decoder_start_token_id or 0)
-        encoded, source = _encode(model, source, context)
+        encoded, read = _encode(model, source, context)
     keep = None
     if not reads_hidden and _reads_first_tokens(model, select):
         keep, tokens = first_tokens(tokens)
-    hidden, present = stack(given, words, cache, source if isinstance(source, Source) else None, context.at(name), keep)
+    hidden, present = stack(given, words, cache, read, context.at(name), keep)
     selected = pool(hidden, tokens.rows, tokens.row_count, select or "first")
     pooled = None if stack.pooler is None else stack.pooler(selected, context.at("backbone.pooler"))
     if stack.spec.pooled_token is not None and tokens.embeds is None:
@@ -96,9 +96,36 @@ def _reads_first_tokens(model: "Model", select: str | None) -> bool:
     return isinstance(model.head, SequenceHead) and model.head.reads in ("pooler", "first")
 
 
-def encode(model: "Model", tokens: Tokens, hooks: Mapping[str, Hook] | None = None) -> Source:
-    """An encoder-decoder's first half, for any number of later calls of `run`."""
-    return _encode(model, tokens, Context(model.implementation, model.mesh, _compute_type(model), hooks=hooks))[1]
+def run_step(
+    model: "Model",
+    tokens: Tokens,
+    own: Sequence[PagedLayer],
+    source: Source | None,
+    selected: Int[Array, "lines rows"],
+    live: Int[Array, "2"],
+    hooks: Mapping[str, Hook],
+) -> Float[Array, "lines rows vocab"]:
+    """A step of generation: the logits after each line's `selected` tokens. `live` counts the tokens, and those."""
+
+    def select(x: Array) -> Array:
+        return jnp.take_along_axis(x, selected[..., None], 1, mode="clip")
+
+    context = Context(model.implementation, model.mesh, activation_type(model), hooks=hooks, live=live[0])
+    name, stack = last_stack(model)
+    # The other tokens can skip the last feed-forward layer, unless a hook is to see them there.
+    keep = select if selected.size < tokens.ids.size and not hooks else None
+    hidden, _ = stack(tokens, model.backbone.words, own, source, context.at(name), keep)
+    context = Context(model.implementation, model.mesh, hooks=hooks, live=live[1])
+    return model.head.score(hidden if keep else select(hidden), model.backbone.words, context.at("head"))
+
+
+def encode(
+    model: "Model", tokens: Tokens, into: Sequence[PagedLayer], live: Array | None, hooks: Mapping[str, Hook]
+) -> None:
+    """An encoder-decoder's first half, whose keys and values then serve every step."""
+    context = Context(model.implementation, model.mesh, activation_type(model), hooks=hooks, live=live)
+    for layer, new in zip(into, _encode(model, tokens, context)[1].layers, strict=True):
+        layer.write(cast(LayerCache, new), context)
 
 
 def _encode(model: "Model", tokens: Tokens, context: Context) -> tuple[Hidden, Source]:
@@ -120,14 +147,13 @@ def word_logits(
     hidden: Float[Array, "*rows width"],
     *,
     finished: bool = True,
-    hooks: Mapping[str, Hook] | None = None,
 ) -> Float[Array, "*rows vocab"]:
     """A language head's logits for chosen hidden states, which spares the rest of them.
 
     With `finished=False`, `hidden` is a block's output, which still needs whatever follows the last block, unless it
     can be seen to have had that.
     """
-    context = Context(model.implementation, model.mesh, hooks=hooks)
+    context = Context(model.implementation, model.mesh)
     if not finished:
         stack = last_stack(model)[1]
         if stack.spec.norms_last and stack.norm is not None:
@@ -135,28 +161,16 @@ def word_logits(
     return model.head.score(hidden, model.backbone.words, context.at("head"))
 
 
-def cache_layout(model: "Model", lines: int, slots: int) -> tuple[LayerCache, ...]:
-    """The shapes, types and shardings of a cache."""
+def empty_cache(model: "Model", lines: int, slots: int) -> tuple[LayerCache, ...]:
     sharding = NamedSharding(model.mesh, heads_spec(model.mesh, lines)) if model.mesh else None
-    dtype, layers = _compute_type(model), []
+    layers = []
     for block in last_stack(model)[1].spec.steps:
         shape = (lines, slots, block.attention.kv_heads, block.attention.depth)
-        layout: Any = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
-        layers.append(LayerCache(layout, layout))
+        layers.append(LayerCache._make(jnp.zeros(shape, activation_type(model), device=sharding) for _ in range(2)))
     return tuple(layers)
 
 
-def empty_cache(model: "Model", lines: int, slots: int) -> tuple[LayerCache, ...]:
-    return jax.tree.map(empty_like, cache_layout(model, lines, slots))
-
-
-def cache_bytes_per_token(model: "Model") -> int:
-    """An encoder-decoder keeps as much again for each token of the source."""
-    values = sum(2 * block.attention.kv_heads * block.attention.depth for block in last_stack(model)[1].spec.steps)
-    return values * (4 if _compute_type(model) == "float32" else 2)
-
-
-def _compute_type(model: "Model") -> str:
+def activation_type(model: "Model") -> str:
     # Not `model.dtype`: training may round the blocks' matrices and leave the word table as it is.
     weight = model.backbone.blocks[0].attention.qkv.weight.get_value()
     return compute_type(str(weight.dtype), model.implementation)

@@ -5,10 +5,8 @@ import numpy as np
 from jaxformers.batching.rows import Rows, make_rows
 from jaxformers.batching.running import FlatModel
 from jaxformers.decoding.engine import Engine
-from jaxformers.decoding.jobs import Job
 from jaxformers.decoding.options import Options
-from jaxformers.decoding.prefixes import Prefixes
-from jaxformers.decoding.turns import SharedEngine
+from jaxformers.decoding.requests import Job
 from jaxformers.models.model import Model
 
 _ROWS, _LENGTH = 32, 256
@@ -22,8 +20,10 @@ def with_continuations(model: Model, rows: Rows) -> Rows:
     given = [row.tolist() for row in np.split(rows.ids, rows.starts[1:]) if len(row)]
     prompts = [given[index * len(given) // _ROWS][: length // 2] for index in range(_ROWS)]
     options = Options(max_new_tokens=length, max_length=length, do_sample=True)
-    job = Job(model.config, prompts, options)
-    list(SharedEngine(Engine(model, FlatModel.of(model), Prefixes())).follow(job))
-    written = [row for row in given if row not in prompts]
-    written += [request.text for request in sorted(job.requests, key=lambda request: -len(request.prompt))]
+    job = Job(options)
+    for prompt in prompts:
+        job.add(model.config, prompt)
+    Engine(model, FlatModel.of(model)).run(job)
+    texts = sorted(zip(prompts, job.results(), strict=True), key=lambda pair: -len(pair[0]))
+    written = [row for row in given if row not in prompts] + [prompt + found.token_ids for prompt, (found,) in texts]
     return make_rows(model.config, written)

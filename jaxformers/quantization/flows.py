@@ -53,7 +53,7 @@ def begin_decoder(shell: Model, packed: Packed, last_output: Hidden) -> Flow:
     """Each text is its own target."""
     context, (_, stack) = Context(shell.implementation, shell.mesh), last_stack(shell)
     tokens = packed.tokens().shifted(shell.config.decoder_start_token_id or 0)
-    places = stack.places(tokens, None, context)._replace(source_mask=tokens.source_mask(tokens.rows, cached=False))
+    places = stack.places(tokens, None, context)._replace(source_mask=tokens.source_mask(tokens.rows))
     return Flow(stack.embed(tokens, shell.backbone.words, context), places, shell.backbone.finish(last_output, context))
 
 

@@ -14,7 +14,6 @@ from jaxformers.errors import InputError, TextsCut, check_choice, warn_caller
 from jaxformers.models.forward import run
 from jaxformers.models.model import Model, encoder_of
 from jaxformers.runners.inputs import Batch, Input, types_of
-from jaxformers.runners.progress import progress
 from jaxformers.runners.runner import Runner
 
 
@@ -70,7 +69,7 @@ class Encoder(Runner):
             raise InputError(f"Row {checked.lengths.argmin()} is empty. Each row needs at least 1 token.")
 
         program = functools.partial(_encode, self._flat, pooling=pooling, use_pooler=bool(use_pooler))
-        with progress(len(ids)) as advance:
+        with self._progress(len(ids)) as advance:
             results = self._run_rows(program, checked, per_token=pooling is None, advance=advance)
         if single:
             return results[0]

@@ -1,27 +1,20 @@
 """Continuing text with a language model."""
 
-import contextlib
-import dataclasses
 import functools
 from collections import abc
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from jax.sharding import Mesh
 
-from jaxformers.batching.calls import current_call
 from jaxformers.decoding.edits import Editor, activation_widths
 from jaxformers.decoding.engine import Engine
-from jaxformers.decoding.jobs import Continuation, Job
 from jaxformers.decoding.logprobs import TokenLogprob
 from jaxformers.decoding.options import Options
-from jaxformers.decoding.prefixes import Prefixes
-from jaxformers.decoding.stopping import Spellings
-from jaxformers.decoding.teller import Teller
+from jaxformers.decoding.requests import Continuation, Job, Request
+from jaxformers.decoding.streaming import Detokenizer, Piece
 from jaxformers.decoding.transcript import Answer, Transcript, WholeAnswer
-from jaxformers.decoding.turns import SharedEngine
-from jaxformers.decoding.warming import warm_up
 from jaxformers.errors import InputError, check_choice, check_integer
 from jaxformers.hub.sources import Source
 from jaxformers.models.model import Model
@@ -29,7 +22,6 @@ from jaxformers.models.placement import own_mesh
 from jaxformers.models.replacements import Replacement
 from jaxformers.runners.generation_settings import call_options
 from jaxformers.runners.inputs import Batch
-from jaxformers.runners.progress import progress
 from jaxformers.runners.prompted import Prompt
 from jaxformers.runners.runner import WARM_TOKENS
 from jaxformers.runners.scorer import Scorer
@@ -79,16 +71,15 @@ class Generator(Scorer):
     ) -> None:
         """The checkpoint's settings are the defaults unless `generation_config` is False.
 
-        `cache_mb` is the budget for the running texts' cache.
+        `cache_mb` is the budget for the cache of keys and values.
         """
         check_choice("generation_config", generation_config, (None, True, False))
         self._follows_settings = generation_config is not False
-        self._budget = None if cache_mb is None else check_integer("cache_mb", cache_mb, 1) * 10**6
+        budget = None if cache_mb is None else check_integer("cache_mb", cache_mb, 1) * 10**6
         super().__init__(
             source_or_model, tokenizer=tokenizer, dtype=dtype, mesh=mesh, revision=revision, max_length=max_length
         )
-        self._prefixes = Prefixes()
-        self._shared = self._new_engine(beams=1)
+        self._engine = Engine(self._model, self._flat, budget)
 
     def generate(
         self,
@@ -97,6 +88,7 @@ class Generator(Scorer):
         continue_final_message: bool | None = None,
         control_code: str | None = None,
         replace: Mapping[str, Replacement] | None = None,
+        cache_salt: str | None = None,
         **options: Any,
     ) -> Any:
         """A `Generation` for each prompt, or a list of them with `num_return_sequences` above 1.
@@ -117,32 +109,20 @@ class Generator(Scorer):
             continue_final_message: Whether a chat's last message goes on. By default it does if it is the assistant's.
             control_code: Goes before each of CTRL's prompts.
             replace: Changes activations at every step, as in `jf.inspection.probe`.
+            cache_salt: Prompts share their cached prefixes only with those that have the same salt, or none.
 
         >>> generator = jf.Generator("distilbert/distilgpt2")
         >>> generator.generate("One, two, three,", max_new_tokens=3).text
         ' four, five'
         """
         inputs, single = self._prompts(prompts)
-        parsed, call = self._options(options), current_call()
-        ids = self._prompt_ids(inputs, control_code, continue_final_message)
-        transcript = functools.partial(self._transcript, options=parsed, continues=continue_final_message)
-        on_piece = None if call is None else call.on_piece
-        job = self._job(ids, inputs, parsed, replace, streams=on_piece is not None)
-        teller = Teller(lambda number: transcript(inputs[number]), by_token=False)
-        if call is not None:
-            call.tokens_read += sum(map(len, ids))
-        with progress(len(job.requests)) as advance, contextlib.closing(self._engine_for(job).follow(job)) as changes:
-            for request in changes:
-                if on_piece is None:
-                    advance(1)
-                    continue
-                for piece in teller.news_of(request):
-                    on_piece(piece)
-        results = []
-        for prompt, found in zip(inputs, job.results(), strict=True):
-            several = [_described(one, transcript(prompt) if self.tokenizer else None) for one in found]
-            results.append(several if parsed.num_return_sequences > 1 else several[0])
-        return results[0] if single else results
+        job = self._job(inputs, self._options(options), continue_final_message, control_code, replace, cache_salt)
+        with self._progress(len(job.requests)) as advance:
+            job.on_progress = lambda request: request.results is not None and advance(1)
+            self._engine.run(job)
+        results = self._generations(job, inputs, continue_final_message)
+        found: list[Any] = results if job.options.num_return_sequences > 1 else [several[0] for several in results]
+        return found[0] if single else found
 
     def stream(
         self,
@@ -151,6 +131,7 @@ class Generator(Scorer):
         continue_final_message: bool | None = None,
         control_code: str | None = None,
         replace: Mapping[str, Replacement] | None = None,
+        cache_salt: str | None = None,
         **options: Any,
     ) -> abc.Generator[str, None, Generation]:
         """The text of `generate`, piece by piece. Computing stops when you stop reading.
@@ -167,32 +148,28 @@ class Generator(Scorer):
         if parsed.logprobs is not None:
             raise InputError("stream gives only text. For logprobs, use generate.")
         prompt = self._only(prompt, "stream")
-        ids = self._prompt_ids([prompt], control_code, continue_final_message)
-        growing, whole = (self._transcript(prompt, parsed, continue_final_message) for _ in range(2))
-        job = self._job(ids, [prompt], parsed, replace, streams=True)
+        job = self._job([prompt], parsed, continue_final_message, control_code, replace, cache_salt)
+        transcript, (request,) = self._transcript(prompt, parsed, continue_final_message), job.requests
+        detokenizer, job.streams = Detokenizer(lambda _: transcript), True
 
         def pieces() -> abc.Generator[str, None, Generation]:
-            teller = Teller(lambda _: growing, by_token=True)
-            with contextlib.closing(self._engine_for(job).follow(job)) as changes:
-                for request in changes:
-                    yield from (piece.text for piece in teller.news_of(request) if piece.text)
-            return _described(job.results()[0][0], whole)
+            with self._engine.running(job) as wait:
+                is_last = False
+                while not is_last:
+                    wait(lambda: detokenizer.has_news(request))
+                    is_last = job.is_over and job.error is None
+                    yield from (piece.text for piece in detokenizer.pieces(request) if piece.text)
+            return self._generations(job, [prompt], continue_final_message)[0][0]
 
         return pieces()
 
     def warm_up(self) -> None:
-        """Compile now what `generate` and `stream` will run, for texts of up to 2,048 tokens and any number of callers.
+        """Compile now what `generate` and `stream` will run, for any lengths, options and number of callers.
 
         >>> generator = jf.Generator("distilbert/distilgpt2", max_length=16, cache_mb=1)
         >>> generator.warm_up()
         """
-        options = self._options({"max_new_tokens": 2, "min_new_tokens": 0})
-        with own_mesh(self._model):
-            spellings = None if self.tokenizer is None else self._spellings
-        warm_up(self._shared.engine, dataclasses.replace(options, num_beams=1), WARM_TOKENS, spellings)
-        if options.num_beams > 1:  # The checkpoint's own, of which only a lone short prompt is compiled.
-            job = self._job([[0]], [[0]], options, None, streams=False)
-            list(self._engine_for(job).follow(job))
+        self._engine.warm_up(longest_source=WARM_TOKENS)
 
     def _options(self, given: Mapping[str, Any]) -> Options:
         options = call_options(given, self._model.config, self.tokenizer, self._follows_settings)
@@ -200,21 +177,39 @@ class Generator(Scorer):
             raise InputError("stop_strings cannot be sought, since this tokenizer's rules rewrite the decoded text.")
         return options
 
-    def _job(self, ids: list[list[int]], prompts: list[Any], options: Options, replace: Any, *, streams: bool) -> Job:
-        with own_mesh(self._model):
-            spellings = self._spellings if options.stop_strings else None
-            editor = None if replace in (None, {}) else Editor(self._model, self._activation_widths, replace)
-        config, is_chat = self._model.config, list(map(is_conversation, prompts))
-        return Job(config, ids, options, is_chat=is_chat, editor=editor, spellings=spellings, streams=streams)
+    def _job(
+        self,
+        prompts: list[Prompt],
+        options: Options,
+        continues: bool | None = None,
+        control_code: str | None = None,
+        replace: Any = None,
+        cache_salt: str | None = None,
+        *,
+        may_be_cut: bool = False,
+        scores_prompts: bool = False,
+    ) -> Job:
+        if cache_salt is not None and not (isinstance(cache_salt, str) and cache_salt):
+            raise InputError("cache_salt must be a text that is not empty, or None.")
+        job = Job(
+            options, cache_salt=cache_salt or "", scores_prompts=scores_prompts, is_cancelled=self._client.is_gone
+        )
+        for prompt, ids in zip(prompts, self._prompt_ids(prompts, control_code, continues), strict=True):
+            job.add(self._model.config, ids, is_reply=is_conversation(prompt), may_be_cut=may_be_cut)
+        if options.stop_strings:
+            job.spelling = codec_of(self._require_tokenizer()).spelling
+        if replace not in (None, {}):
+            with own_mesh(self._model):
+                job.editor = Editor(self._model, self._activation_widths, replace)
+        return job
 
-    def _engine_for(self, job: Job) -> SharedEngine:
-        """Beams have another layout, and edits another program, so such a call has a batch to itself."""
-        if job.options.num_beams == 1 and job.editor is None:
-            return self._shared
-        return self._new_engine(job.options.num_beams)
+    def _generations(self, job: Job, prompts: list[Prompt], continues: bool | None) -> list[list[Generation]]:
+        def described(prompt: Prompt, found: Continuation) -> Generation:
+            if self.tokenizer is None:
+                return Generation(None, *found)
+            return Generation(self._transcript(prompt, job.options, continues).add(found.token_ids, final=True), *found)
 
-    def _new_engine(self, beams: int) -> SharedEngine:
-        return SharedEngine(Engine(self._model, self._flat, self._prefixes, beams=beams, budget=self._budget))
+        return [[described(prompt, one) for one in found] for prompt, found in zip(prompts, job.results(), strict=True)]
 
     @property
     def _rewrites_text(self) -> bool:
@@ -223,11 +218,6 @@ class Generator(Scorer):
     @functools.cached_property
     def _activation_widths(self) -> dict[str, tuple[int, ...]]:
         return activation_widths(self._model)
-
-    @functools.cached_property
-    def _spellings(self) -> Spellings:
-        spell = codec_of(self._require_tokenizer()).spelling
-        return Spellings.of(list(map(spell, range(self._model.config.vocab_size))))
 
     def _transcript(self, prompt: Prompt, options: Options, continues: bool | None) -> Transcript:
         tokenizer = self._require_tokenizer()
@@ -242,6 +232,37 @@ class Generator(Scorer):
         return Transcript(tokenizer, options.eos_token_id, options.stop_strings, begins_text)
 
 
-def _described(continuation: Continuation, transcript: Transcript | None) -> Generation:
-    text = None if transcript is None else transcript.add(continuation.token_ids, final=True)
-    return Generation(text, *continuation)
+def generate_for_protocol(
+    generator: Generator,
+    prompts: list[Prompt],
+    options: Mapping[str, Any],
+    *,
+    continue_final_message: bool | None,
+    cache_salt: str | None,
+    may_be_cut: bool,
+    on_piece: Callable[[Piece], object] | None,
+) -> list[list[Generation]]:
+    """Each prompt's results. With `may_be_cut`, the length is only a ceiling, and gives way to the cache's budget."""
+    continues, parsed = continue_final_message, generator._options(options)
+    job = generator._job(prompts, parsed, continues, cache_salt=cache_salt, may_be_cut=may_be_cut)
+    generator._client.on_read(sum(len(one.source or one.prompt) for one in job.requests if one.sample == 0))
+    if on_piece is not None:
+        detokenizer = Detokenizer(lambda number: generator._transcript(prompts[number], parsed, continues))
+
+        def tell(request: Request) -> None:
+            for piece in detokenizer.pieces(request):
+                on_piece(piece)
+
+        job.on_progress, job.streams = tell, True
+    generator._engine.run(job)
+    return generator._generations(job, prompts, continues)
+
+
+def prompt_logprobs(
+    generator: Generator, prompts: list[Any], alternatives: int, cache_salt: str | None
+) -> list[list[TokenLogprob]]:
+    """What `score` gives with `logprobs`, but from the engine: it compiles nothing, and leaves the prompts' pages."""
+    generator._refuse_encoder_decoder()
+    job = generator._job(prompts, Options(logprobs=alternatives), cache_salt=cache_salt, scores_prompts=True)
+    generator._engine.run(job)
+    return [found.logprobs or [] for (found,) in job.results()]

@@ -18,7 +18,6 @@ from jaxformers.models.forward import run, word_logits
 from jaxformers.models.inputs import too_long
 from jaxformers.models.placement import own_mesh
 from jaxformers.runners.inputs import one_or_many, require_texts
-from jaxformers.runners.progress import progress
 from jaxformers.runners.results import Result
 from jaxformers.runners.runner import Runner
 from jaxformers.text.tokenizer import codec_of
@@ -67,7 +66,7 @@ class MaskFiller(Runner):
         if single and not texts[0].strip():
             raise self._no_mask(texts[0])
         self._refuse_far_too_long(texts)
-        with progress(len(texts)) as advance:
+        with self._progress(len(texts)) as advance:
             results = list(self._fills(texts, top_k, advance))
         return results[0] if single else results
 

@@ -1,9 +1,11 @@
 """What all runners share: a model flattened once, a tokenizer, and the way from inputs to rows."""
 
+import contextlib
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +13,11 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxformers.batching.calls import current_call
 from jaxformers.batching.packing import Packed, usual_batches
 from jaxformers.batching.rows import Rows, make_rows, refuse_padding
 from jaxformers.batching.running import FlatModel, prefetch, run_rows
-from jaxformers.batching.sharing import SharedBatches
+from jaxformers.batching.shared_batches import SharedBatches
+from jaxformers.batching.sharing import Cancelled
 from jaxformers.checkpoints.reading.loading import dtype_name, open_checkpoint, read_model, with_dtype
 from jaxformers.errors import CheckpointError, InputError, TextsCut, TextTooLong, check_integer, warn_caller
 from jaxformers.hub.sources import Source, open_source
@@ -48,6 +50,20 @@ _WITH_A_MASK = (
 _CHARACTERS_A_TOKEN = 64
 WARM_TOKENS = 2048
 """`warm_up` compiles for rows and texts of up to this length."""
+
+
+R = TypeVar("R", bound="Runner")
+
+
+class Client(NamedTuple):
+    """Whom a runner works for. The defaults are for the user's own program."""
+
+    is_gone: Callable[[], bool] = lambda: False
+    on_read: Callable[[int], object] = lambda tokens: None
+    """Told how many tokens of input are read."""
+    cuts_texts: bool = True
+    """Otherwise a text past the model's limit is an error."""
+    is_remote: bool = False
 
 
 class Runner:
@@ -97,6 +113,7 @@ class Runner:
         if self._model.mesh and self._model.mesh.is_multi_process:
             raise InputError("A runner's mesh must hold this process's devices only: use jax.local_devices().")
         self._flat, self._batches = FlatModel.of(self._model), SharedBatches()
+        self._client = Client()
 
     @property
     def model(self) -> Model:
@@ -205,6 +222,9 @@ class Runner:
             rows[place] = ids
         return rows, encoded.truncated
 
+    def _progress(self, total: int) -> contextlib.AbstractContextManager[Callable[[int], object]]:
+        return progress(total, is_quiet=self._client.is_remote)
+
     def _run_rows(
         self,
         program: functools.partial,
@@ -213,23 +233,22 @@ class Runner:
         per_token: bool,
         advance: Callable[[int], object] | None = None,
     ) -> list[np.ndarray]:
-        call, limit, shards = current_call(), self._model.config.max_length, axis_size(self._model.mesh, "data")
+        client, limit, shards = self._client, self._model.config.max_length, axis_size(self._model.mesh, "data")
 
         def run_some(rows: Rows, advance: Callable[[int], object] | None = None) -> list[np.ndarray]:
             with own_mesh(self._model):
                 return run_rows(program, rows, limit, per_token=per_token, shards=shards, advance=advance)
 
         def after_batch(count: int) -> None:
-            if call is not None:
-                call.check()
+            if client.is_gone():
+                raise Cancelled
             if advance is not None:
                 advance(count)
 
-        if call is not None:
-            call.tokens_read += len(rows.ids)
+        client.on_read(len(rows.ids))
         if not self._batches.would_gain(rows):
             return run_some(rows, after_batch)
-        results = self._batches.run(program, rows, run_some)
+        results = self._batches.run(program, rows, run_some, client.is_gone)
         after_batch(len(results))
         return results
 
@@ -256,10 +275,10 @@ class Runner:
             ids, cut = self._to_ids(chunk, limit)
             return self._pair_rows(ids, types_of(ids)), cut
 
-        call, truncated = current_call(), 0
-        with progress(len(inputs)) as advance:
+        truncated = 0
+        with self._progress(len(inputs)) as advance:
             for rows, cut in prefetch(prepare, in_chunks(inputs)):
-                if cut and call is not None and not call.cuts_texts:
+                if cut and not self._client.cuts_texts:
                     raise TextTooLong(
                         f"A text is past the model's limit of {limit} tokens. "
                         "Shorten it, or start the server with --truncate."
@@ -268,6 +287,13 @@ class Runner:
                 yield from self._run_rows(program, rows, per_token=False, advance=advance)
         if truncated:
             warn_caller(TextsCut(truncated, limit))
+
+
+def for_client(runner: R, client: Client) -> R:
+    """The same runner, with its model and its batches, working for a server's client."""
+    view = copy.copy(runner)
+    view._client = client
+    return view
 
 
 def token_limit(runner: Runner) -> int:

@@ -15,7 +15,6 @@ from jaxformers.decoding.scoring import next_token_scores, sliding_windows, targ
 from jaxformers.errors import InputError, check_integer
 from jaxformers.models.placement import own_mesh
 from jaxformers.runners.inputs import Batch, Input, in_chunks
-from jaxformers.runners.progress import progress
 from jaxformers.runners.prompted import Prompt, PromptedRunner
 from jaxformers.text.tokenizer import codec_of
 
@@ -98,17 +97,20 @@ class Scorer(PromptedRunner):
         ranked = map(Attribution, codes, shares.tolist(), totals.tolist())
         return sorted(ranked, key=lambda source: -source.log_probability)
 
+    def _refuse_encoder_decoder(self) -> None:
+        if self._model.decoder is not None:
+            raise InputError("An encoder-decoder scores a target given its source. Use score(texts, targets).")
+
     def _scores(
         self, inputs: Iterable[Input], alternatives: int = 0
     ) -> Iterator[Float[np.ndarray, "length-1 entries"]]:
-        if self._model.decoder is not None:
-            raise InputError("An encoder-decoder scores a target given its source. Use score(texts, targets).")
+        self._refuse_encoder_decoder()
         config, program = (
             self._model.config,
             functools.partial(next_token_scores, self._flat, alternatives=alternatives),
         )
         inputs = list(inputs)
-        with progress(len(inputs)) as advance:
+        with self._progress(len(inputs)) as advance:
             for chunk in in_chunks(inputs):
                 rows = make_rows(config, self._to_ids(chunk)[0])
                 yield from (row[:-1] for row in self._run_rows(program, rows, per_token=True, advance=advance))

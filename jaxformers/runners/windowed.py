@@ -11,7 +11,6 @@ from jaxtyping import Float
 from jaxformers.batching.rows import Rows
 from jaxformers.batching.running import prefetch
 from jaxformers.runners.inputs import in_chunks
-from jaxformers.runners.progress import progress
 from jaxformers.runners.runner import Runner, head_outputs
 from jaxformers.text.tokenizer import codec_of
 from jaxformers.text.windows import Cover
@@ -53,7 +52,7 @@ class WindowedRunner(Runner):
             windows = [window for document in documents for window in document.cover.windows]
             return documents, self._pair_rows([w.ids for w in windows], [w.token_type_ids for w in windows])
 
-        with progress(len(inputs)) as advance:
+        with self._progress(len(inputs)) as advance:
             for documents, rows in prefetch(prepare, in_chunks(inputs)):
                 logits = iter(self._run_rows(self._program(), rows, per_token=True))
                 advance(len(documents))

@@ -58,7 +58,7 @@ def _rerank(body: DocumentsBody, work: Work, version: str, returns_documents: bo
     if body.max_tokens_per_doc is not None and body.max_tokens_per_doc < token_limit(reranker):
         texts = [_start(text, body.max_tokens_per_doc, reranker, work) for text in texts]
     results = []
-    for one in work.call.run(rerank_for_protocol, reranker, body.query, texts, top_k=body.top_n):
+    for one in rerank_for_protocol(reranker, body.query, texts, top_k=body.top_n):
         result: dict[str, Any] = {"index": one.index, "relevance_score": one.score}
         if returns_documents:
             document = body.documents[one.index]
@@ -68,14 +68,14 @@ def _rerank(body: DocumentsBody, work: Work, version: str, returns_documents: bo
         "id": str(uuid.uuid4()),
         "model": work.model_name,
         "results": results,
-        "meta": {"api_version": {"version": version}, "tokens": {"input_tokens": work.call.tokens_read}},
-        "usage": {"total_tokens": work.call.tokens_read},
+        "meta": {"api_version": {"version": version}, "tokens": {"input_tokens": work.tokens_read}},
+        "usage": {"total_tokens": work.tokens_read},
     }
 
 
 def _start(text: str, tokens: int, reranker: Reranker, work: Work) -> str:
     """`text`, up to the end of its first so many tokens."""
-    work.call.check()
+    work.check()
     text = text[: _CHARACTERS_A_TOKEN * tokens]  # Aligning megabytes would hold the interpreter for seconds.
     spans = codec_of(tokenizer_of(reranker)).aligner.spans(text)
     return text if len(spans) <= tokens else text[: spans[tokens - 1][1]]

@@ -1,15 +1,14 @@
 """OpenAI's protocol: completions and chats, whole or streamed."""
 
-import functools
 import secrets
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from jaxformers.batching.calls import Piece
-from jaxformers.runners.generator import Generation, Generator
+from jaxformers.decoding.streaming import Piece
+from jaxformers.runners.generator import Generation, Generator, generate_for_protocol, prompt_logprobs
 from jaxformers.runners.runner import token_limit
 from jaxformers.serving.bodies import Body, Several, as_list
 from jaxformers.serving.catalog import tokenizer_of
@@ -92,15 +91,15 @@ def completions(body: CompletionBody, work: Work) -> Any:
     if length == 0 or (body.echo and body.logprobs is not None):
         rows = [tokenizer.encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
         _check_echo(sum(map(len, rows)) * n * (1 + (body.logprobs or 0)))
-        scores = work.call.run(generator.score, _all_real(rows), logprobs=body.logprobs or 0)
+        scores = prompt_logprobs(generator, rows, body.logprobs or 0, body.cache_salt)
+        work.tokens_read = sum(map(len, rows)) if length == 0 else 0  # Or generating counts them.
         echoes = list(map(Echo, texts, rows, scores))
     choices = [
         TextChoice(index, tokenizer, echoes[index // n] if body.echo else None, len(texts[index // n]))
         for index in range(len(prompts) * n)
     ]
     head = _head("cmpl", "text_completion", work)
-    given = prompts if isinstance(prompts[0], str) else _all_real(prompts)
-    return _answer(body, work, functools.partial(generator.generate, given), choices, head, length, body.logprobs)
+    return _answer(body, work, generator, prompts, choices, head, length, body.logprobs)
 
 
 def chat(body: ChatBody, work: Work) -> Any:
@@ -116,13 +115,7 @@ def chat(body: ChatBody, work: Work) -> Any:
     choices = [ChatChoice(index, tokenizer_of(generator)) for index in range(body.n or 1)]
     head = _head("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", work)
     rivals = (body.top_logprobs or 0) if body.logprobs else None
-    generate = functools.partial(generator.generate, [messages], continue_final_message=body.continue_final_message)
-    return _answer(body, work, generate, choices, head, length, rivals)
-
-
-def _all_real(rows: list[list[int]]) -> dict[str, Any]:
-    """The protocol has no padding, so a row may well end in the pad token's id."""
-    return {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}
+    return _answer(body, work, generator, [messages], choices, head, length, rivals)
 
 
 def _length(body: SamplingBody, work: Work, prompt_count: int, default: int) -> int:
@@ -153,7 +146,8 @@ def _head(prefix: str, kind: str, work: Work) -> dict[str, Any]:
 def _answer(
     body: SamplingBody,
     work: Work,
-    generate: Callable[..., Any],
+    generator: Generator,
+    prompts: list[Any],
     choices: Sequence[ChatChoice | TextChoice],
     head: dict[str, Any],
     length: int,
@@ -174,13 +168,18 @@ def _answer(
     if length == 0:
         results = [Generation("", [], 0.0, "length", no_logprobs)] * len(choices)
     else:
-        work.call.tokens_read = 0  # Scoring an echo has read the same prompts.
-        work.call.on_piece = send if body.stream else None
-        options = body.options() | {"max_new_tokens": length, "logprobs": rivals}
-        found = work.call.run(generate, **options)
-        results = [one for several in found for one in (several if isinstance(several, list) else [several] * copies)]
+        found = generate_for_protocol(
+            generator,
+            prompts,
+            body.options() | {"max_new_tokens": length, "logprobs": rivals},
+            continue_final_message=body.continue_final_message if isinstance(body, ChatBody) else None,
+            cache_salt=body.cache_salt,
+            may_be_cut=body.stated_length() is None,
+            on_piece=send if body.stream else None,
+        )
+        results = [one for several in found for one in several * copies]
 
-    read, work.tokens_written = work.call.tokens_read, sum(len(result.token_ids) for result in results)
+    read, work.tokens_written = work.tokens_read, sum(len(result.token_ids) for result in results)
     usage = {
         "prompt_tokens": read,
         "completion_tokens": work.tokens_written,

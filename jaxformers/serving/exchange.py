@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from jaxformers.batching.calls import Call, Cancelled
+from jaxformers.batching.sharing import Cancelled
 from jaxformers.errors import CheckpointError, InputError, TextTooLong
 from jaxformers.serving.bodies import parse
 from jaxformers.serving.catalog import Catalog
@@ -86,20 +86,20 @@ class Exchange:
 
         work = Work(self._service.catalog, self._service.settings, lambda value: report(_event(as_json(value))))
         self._service.threads.submit(lambda: report(_outcome(route, form, content, work)))
-        watcher = asyncio.create_task(self._cancel_on_disconnect(work.call))
+        watcher = asyncio.create_task(self._cancel_on_disconnect(work))
         try:
-            outcome = await self._relay_events(work.call)
+            outcome = await self._relay_events(work)
         except asyncio.CancelledError:
-            work.call.cancel()
+            work.is_cancelled = True
             raise
         finally:
             watcher.cancel()
-        if work.call.is_cancelled:
+        if work.is_cancelled:
             return CLIENT_LEFT
         if outcome.status == 200:
             self._service.metrics.count_tokens(work)
         if self._is_streaming:
-            await self._write(_event(b"[DONE]" if outcome.status == 200 else outcome.content), work.call, more=False)
+            await self._write(_event(b"[DONE]" if outcome.status == 200 else outcome.content), work, more=False)
         else:
             await json_response(*outcome)(self._scope, self._receive, self._send)
         return outcome.status
@@ -119,24 +119,24 @@ class Exchange:
             raise Refusal(408, f"The body did not arrive within {settings.patience_seconds:g} seconds.") from None
         return None
 
-    async def _cancel_on_disconnect(self, call: Call) -> None:
+    async def _cancel_on_disconnect(self, work: Work) -> None:
         await self._receive()  # After the body, no other message can come.
-        call.cancel()
+        work.is_cancelled = True
 
-    async def _relay_events(self, call: Call) -> Outcome:
+    async def _relay_events(self, work: Work) -> Outcome:
         events: list[bytes] = []
         while True:
             report = await self._reports.get()
             if not isinstance(report, Outcome):
                 events.append(report)
             if events and self._reports.empty():
-                await self._write(b"".join(events), call, more=True)
+                await self._write(b"".join(events), work, more=True)
                 events = []
             if isinstance(report, Outcome):
                 return report
 
-    async def _write(self, content: bytes, call: Call, *, more: bool) -> None:
-        if call.is_cancelled:
+    async def _write(self, content: bytes, work: Work, *, more: bool) -> None:
+        if work.is_cancelled:
             return
         try:
             async with asyncio.timeout(self._service.settings.patience_seconds):
@@ -146,7 +146,7 @@ class Exchange:
                     await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                 await self._send({"type": "http.response.body", "body": content, "more_body": more})
         except TimeoutError:
-            call.cancel()
+            work.is_cancelled = True
 
 
 def _check_size(size: int, settings: Settings) -> None:
@@ -161,7 +161,7 @@ def _event(data: bytes) -> bytes:
 def _outcome(route: Post, form: TypeAdapter[Any], content: bytes, work: Work) -> Outcome:
     """All that takes time, from parsing to serialising, happens here, off the event loop."""
     try:
-        work.call.check()
+        work.check()
         return Outcome(200, as_json(route.answer(parse(form, content), work)))
     except Cancelled:
         return Outcome(CLIENT_LEFT, b"")

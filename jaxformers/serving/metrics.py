@@ -22,6 +22,6 @@ class Metrics:
         self.tokens = Counter("jaxformers_tokens", "Tokens of answers.", ["model", "direction"], registry=registry)
 
     def count_tokens(self, work: Work) -> None:
-        self.tokens.labels(work.model_name, "read").inc(work.call.tokens_read)
+        self.tokens.labels(work.model_name, "read").inc(work.tokens_read)
         if work.tokens_written:
             self.tokens.labels(work.model_name, "written").inc(work.tokens_written)

@@ -36,7 +36,7 @@ class EmbeddingsBody(Body):
 
 def embeddings(body: EmbeddingsBody, work: Work) -> Any:
     """OpenAI: a vector of unit length for each input."""
-    embedder, inputs = work.runner(Embedder, body.model), as_list(body.input)
+    embedder, inputs = work.runner(Embedder, body.model, cuts_texts=work.settings.truncate), as_list(body.input)
     work.settings.check_inputs(len(inputs), "input")
     if not isinstance(inputs[0], str) and not work.settings.accept_token_ids:
         raise Refusal(
@@ -45,14 +45,13 @@ def embeddings(body: EmbeddingsBody, work: Work) -> Any:
             "check_embedding_ctx_length=False. For this model's own ids, start the server with --accept-token-ids.",
             field="input",
         )
-    work.call.cuts_texts = work.settings.truncate
-    vectors = work.call.run(embedder.embed, inputs, dimensions=body.dimensions, normalize=True)
+    vectors = embedder.embed(inputs, dimensions=body.dimensions, normalize=True)
     encoded = map(_base64, vectors) if body.encoding_format == "base64" else vectors.tolist()
     return {
         "object": "list",
         "data": [{"object": "embedding", "index": at, "embedding": one} for at, one in enumerate(encoded)],
         "model": work.model_name,
-        "usage": {"prompt_tokens": work.call.tokens_read, "total_tokens": work.call.tokens_read},
+        "usage": {"prompt_tokens": work.tokens_read, "total_tokens": work.tokens_read},
     }
 
 

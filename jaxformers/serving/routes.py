@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from jaxformers.batching.calls import Call
-from jaxformers.runners.runner import Runner
+from jaxformers.batching.sharing import Cancelled
+from jaxformers.runners.runner import Client, Runner, for_client
 from jaxformers.serving.catalog import Catalog
 from jaxformers.serving.refusals import Refusal
 from jaxformers.serving.settings import Settings
@@ -22,13 +22,21 @@ class Work:
         self.catalog, self.settings = catalog, settings
         self.emit = emit
         """Sends a server-sent event. The first one makes the answer a stream."""
-        self.call = Call()
+        self.is_cancelled = False
         self.model_name = ""
-        self.tokens_written = 0
+        self.tokens_read = self.tokens_written = 0
 
-    def runner(self, kind: type[R], name: str | None) -> R:
+    def runner(self, kind: type[R], name: str | None, *, cuts_texts: bool = True) -> R:
+        """A model's runner, which counts this request's tokens and stops if it is cancelled."""
         self.model_name, runner = self.catalog.pick(kind, name)
-        return runner
+        return for_client(runner, Client(lambda: self.is_cancelled, self._count, cuts_texts, is_remote=True))
+
+    def check(self) -> None:
+        if self.is_cancelled:
+            raise Cancelled
+
+    def _count(self, tokens: int) -> None:
+        self.tokens_read += tokens
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from jaxformers.serving.bodies import Body, Count, Several, as_list, parse, unsu
 from jaxformers.serving.catalog import Catalog, tokenizer_of
 from jaxformers.serving.openai import Inputs
 from jaxformers.serving.refusals import Refusal
-from jaxformers.serving.routes import Get, Post, Work
+from jaxformers.serving.routes import Get, Post, R, Work
 from jaxformers.serving.settings import Settings
 from jaxformers.text.tokenizer import codec_of
 
@@ -36,12 +36,14 @@ class Cutting(Body):
     truncate: bool | None = None
     truncation_direction: Literal["right", "Right", "left", "Left"] | None = None
 
-    def apply(self, runner: Runner, work: Work) -> None:
-        work.call.cuts_texts = work.settings.truncate if self.truncate is None else self.truncate
-        if self.truncation_direction is not None and work.call.cuts_texts:
+    def runner(self, kind: type[R], name: str | None, work: Work) -> R:
+        cuts_texts = work.settings.truncate if self.truncate is None else self.truncate
+        runner = work.runner(kind, name, cuts_texts=cuts_texts)
+        if self.truncation_direction is not None and cuts_texts:
             side = "left" if codec_of(tokenizer_of(runner)).conventions.cuts_left else "right"
             if self.truncation_direction.lower() != side:
                 raise unsupported("truncation_direction", f"This model's texts are cut on the {side}.")
+        return runner
 
 
 class EmbedBody(Cutting):
@@ -93,44 +95,41 @@ class PredictBody(Cutting):
 
 def embed(body: EmbedBody, work: Work) -> Any:
     """Text Embeddings Inference: a vector for each input, of unit length unless `normalize` is false."""
-    embedder, inputs = work.runner(Embedder, body.model), as_list(body.inputs)
+    embedder, inputs = body.runner(Embedder, body.model, work), as_list(body.inputs)
     work.settings.check_inputs(len(inputs), "inputs")
-    body.apply(embedder, work)
     options = {"prompt_name": body.prompt_name, "dimensions": body.dimensions, "normalize": body.normalize is not False}
-    return work.call.run(embedder.embed, inputs, **options).tolist()
+    return embedder.embed(inputs, **options).tolist()
 
 
 def similarity(body: SimilarityBody, work: Work) -> Any:
     """Text Embeddings Inference: how close each sentence is to the source."""
-    embedder, parameters = work.runner(Embedder, body.model), body.parameters or SimilarityParameters()
+    parameters = body.parameters or SimilarityParameters()
+    embedder = parameters.runner(Embedder, body.model, work)
     texts = [body.inputs.source_sentence, *body.inputs.sentences]
     work.settings.check_inputs(len(texts), "inputs")
-    parameters.apply(embedder, work)
-    vectors = work.call.run(embedder.embed, texts, prompt_name=parameters.prompt_name)
+    vectors = embedder.embed(texts, prompt_name=parameters.prompt_name)
     return embedder.similarity(vectors[:1], vectors[1:])[0].tolist()
 
 
 def rerank(body: RerankBody, work: Work) -> Any:
     """Text Embeddings Inference: the texts' places and scores, best first: a sigmoid, unless `raw_scores`."""
-    reranker = work.runner(Reranker, body.model)
+    reranker = body.runner(Reranker, body.model, work)
     work.settings.check_pairs([body.query], body.texts, "texts")
-    body.apply(reranker, work)
     return [
         {"index": one.index, "score": one.score} | ({"text": body.texts[one.index]} if body.return_text else {})
-        for one in work.call.run(rerank_for_protocol, reranker, body.query, body.texts, raw=bool(body.raw_scores))
+        for one in rerank_for_protocol(reranker, body.query, body.texts, raw=bool(body.raw_scores))
     ]
 
 
 def predict(body: PredictBody, work: Work) -> Any:
     """Text Embeddings Inference: each label's score, best first. Two texts are a pair; a batch is a list of lists."""
-    classifier, parameters = work.runner(Classifier, body.model), body.parameters or PredictParameters()
+    classifier, parameters = body.runner(Classifier, body.model, work), body.parameters or PredictParameters()
     given: list[Any] = [body.inputs] if isinstance(body.inputs, str) else body.inputs
     is_batch = isinstance(given[0], list)
     rows = given if is_batch else [given]
     work.settings.check_inputs(len(rows), "inputs")
     if labels := parameters.candidate_labels:
         work.settings.check_pairs([row[0] for row in rows], labels, "inputs")
-    body.apply(classifier, work)
     options = parameters.model_dump(
         include={"candidate_labels", "hypothesis_template", "multi_label"}, exclude_none=True
     )
@@ -141,7 +140,7 @@ def predict(body: PredictBody, work: Work) -> Any:
     for size in (1, 2):  # A batch may mix single texts with pairs, but a call of the runner may not.
         if places := [place for place, row in enumerate(rows) if len(row) == size]:
             columns = zip(*(rows[place] for place in places), strict=True)
-            found: Any = work.call.run(classify, *columns, **options)
+            found: Any = classify(*columns, **options)
             results.update(zip(places, found, strict=True))
     answers = [_predictions(results[place])[: parameters.top_k] for place in range(len(rows))]
     # InferenceClient always sends `parameters`. It expects a batch's answer even for one text, but not for zero-shot.

@@ -10,8 +10,6 @@ namespace jaxformers {
 namespace {
 
 template <typename Element>
-constexpr bool kIsPair = Element(0.5) == 0;
-template <typename Element>
 constexpr int64_t kChunk = kIsPair<Element> ? 128 : 64;
 // The most vectors of queries in a block. Eight sums of floats would leave AVX2 waiting for each.
 template <typename Element>
@@ -69,8 +67,6 @@ INLINE Lanes<kWidth> pair_queries(int64_t depth, Lanes<kWidth>* turned) {
   return scales;
 }
 
-Floats zero_sum(float);
-Ints zero_sum(Pair);
 INLINE Floats add_product(Floats sum, float factor, Floats column) { return sum + factor * column; }
 INLINE Ints add_product(Ints sum, Pair factor, Floats column) { return dot2(sum, factor + Ints{}, (Ints)column); }
 

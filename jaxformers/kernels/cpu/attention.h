@@ -63,8 +63,7 @@ void attention(const Attention& a, const Workers& workers) {
       body(task / groups, task % groups * a.heads / groups, (task % groups + 1) * a.heads / groups);
     });
   };
-  // Beams see different keys of each index, so a block of them would read mostly what is hidden.
-  if (a.queries <= kLanes / 2 || a.mask.ancestry)
+  if (a.queries <= kLanes / 2)
     return by_heads(a.batch, 1, [&](int64_t line, int64_t head, int64_t head_end) {
       for (int64_t query = 0; query < a.queries; ++query) attend_one(a, line * a.queries + query, head, head_end, workers);
     });

@@ -95,12 +95,18 @@ class Checks {
   std::string problem_;
 };
 
+// With `live`, only so many of the first rows are computed. The result's other rows hold anything.
+int64_t rows_to_compute(Checks& check, S32<1> live, int64_t rows) {
+  const int32_t* count = check.optional("live", live, {1});
+  return count ? std::min<int64_t>(std::max(*count, 1), rows) : rows;
+}
+
 template <typename Weights>
-Product begin_product(Checks& check, F32<2> x, F32<1> bias, Weights weights, int32_t activation, F32<2> out) {
-  const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], outputs = out.dimensions()[1];
+Product begin_product(Checks& check, F32<2> x, S32<1> live, F32<1> bias, Weights weights, int32_t activation, F32<2> out) {
+  const int64_t rows = rows_to_compute(check, live, x.dimensions()[0]), inputs = x.dimensions()[1], outputs = out.dimensions()[1];
   check.that(inputs > 0, "x must have at least one column");
   check.that(activation >= 0 && activation <= int32_t(Activation::kGeluTanh), "unknown activation");
-  check.shape("the result", out, {rows, outputs});
+  check.shape("the result", out, {x.dimensions()[0], outputs});
   read_ahead.note(weights.untyped_data(), rows <= ReadAhead::kMostRows ? weights.size_bytes() : 0);
   return {rows, inputs, outputs, x.typed_data(), check.optional("bias", bias, {outputs}), Activation(activation), out.typed_data()};
 }
@@ -114,10 +120,10 @@ Smoothing check_smoothing(Checks& check, const Product& p, F32<1> center, F32<1>
   return {center.typed_data(), gain.typed_data(), offset.typed_data()};
 }
 
-ffi::Error int8_product(ffi::ThreadPool pool, F32<2> x, F32<1> bias, Values values, F32<3> scales, F32<1> center,
+ffi::Error int8_product(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<1> bias, Values values, F32<3> scales, F32<1> center,
                         F32<1> gain, F32<1> offset, int32_t activation, ffi::Result<F32<2>> out) {
   Checks check;
-  const Product p = begin_product(check, x, bias, values, activation, *out);
+  const Product p = begin_product(check, x, live, bias, values, activation, *out);
   const int64_t panels = parts_of(p.outputs, kPanel), blocks = parts_of(p.inputs, kBlock);
   check.shape("values", values, {panels, blocks, kBlock / 4, kPanel, 4});
   check.shape("scales", scales, {panels, blocks, kPanel});
@@ -125,10 +131,10 @@ ffi::Error int8_product(ffi::ThreadPool pool, F32<2> x, F32<1> bias, Values valu
   return check.then(out->element_count(), [&](const Kernels& k) { k.int8_product(p, w, PoolWorkers(pool)); });
 }
 
-ffi::Error int4_product(ffi::ThreadPool pool, F32<2> x, F32<1> bias, Values values, Int4Scales scales,
+ffi::Error int4_product(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<1> bias, Values values, Int4Scales scales,
                         F32<1> center, F32<1> gain, F32<1> offset, int32_t activation, ffi::Result<F32<2>> out) {
   Checks check;
-  const Product p = begin_product(check, x, bias, values, activation, *out);
+  const Product p = begin_product(check, x, live, bias, values, activation, *out);
   const int64_t panels = parts_of(p.outputs, kPanel);
   check.shape("values", values, {panels, parts_of(p.inputs, kHalf), kHalf / 8, kPanel, 4});
   check.shape("scales", scales, {panels, parts_of(p.inputs, kBlock), kPanel});
@@ -136,10 +142,10 @@ ffi::Error int4_product(ffi::ThreadPool pool, F32<2> x, F32<1> bias, Values valu
   return check.then(out->element_count(), [&](const Kernels& k) { k.int4_product(p, w, PoolWorkers(pool)); });
 }
 
-ffi::Error float_product(ffi::ThreadPool pool, F32<2> x, F32<1> bias, ffi::AnyBuffer weight, int32_t activation,
+ffi::Error float_product(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<1> bias, ffi::AnyBuffer weight, int32_t activation,
                          ffi::Result<F32<2>> out) {
   Checks check;
-  const Product p = begin_product(check, x, bias, weight, activation, *out);
+  const Product p = begin_product(check, x, live, bias, weight, activation, *out);
   check.shape("weight", weight, {p.outputs, p.inputs});
   const ffi::DataType given = weight.element_type();
   check.that(given == ffi::F32 || given == ffi::BF16 || given == ffi::F16, "weight must be float32, bfloat16 or float16");
@@ -151,7 +157,7 @@ ffi::Error float_product(ffi::ThreadPool pool, F32<2> x, F32<1> bias, ffi::AnyBu
 // Each of query, key and value is [batch, tokens, kv_heads, parts * depth]. It stands alone, or is joined with
 // the other two: a key head's queries, then its key, then its value.
 ffi::Error attention(ffi::ThreadPool pool, F32<4> query, F32<4> key, F32<4> value, S32<2> query_rows,
-                     S32<2> query_indices, S32<2> key_rows, S32<2> key_indices, S32<3> ancestry, F32<2> bias,
+                     S32<2> query_indices, S32<2> key_rows, S32<2> key_indices, F32<2> bias,
                      bool causal, int32_t window, float scale, bool coarse, ffi::Result<F32<4>> out) {
   const auto sizes = out->dimensions();
   const int64_t batch = sizes[0], queries = sizes[1], heads = sizes[2], depth = sizes[3];
@@ -169,10 +175,8 @@ ffi::Error attention(ffi::ThreadPool pool, F32<4> query, F32<4> key, F32<4> valu
   check.shape("query_indices", query_indices, {batch, queries});
   check.shape("key_rows", key_rows, {batch, keys});
   check.shape("key_indices", key_indices, {batch, keys});
-  const int64_t length = queries ? keys / queries : 0;
   const Mask mask{query_rows.typed_data(), query_indices.typed_data(), key_rows.typed_data(), key_indices.typed_data(),
-                  check.optional("ancestry", ancestry, {batch, queries, length}), causal, window};
-  check.that(!mask.ancestry || keys == length * queries, "with an ancestry, each index needs a key for every query");
+                  causal, window};
   const int64_t reach = bias.dimensions()[1] / 2;
   const Attention a{batch, queries, keys, heads, kv_heads, depth,
                     part("query", query, queries, 0, group), part("key", key, keys, group, 1),
@@ -181,16 +185,68 @@ ffi::Error attention(ffi::ThreadPool pool, F32<4> query, F32<4> key, F32<4> valu
   return check.then(out->element_count(), [&](const Kernels& k) { k.attention(a, PoolWorkers(pool)); });
 }
 
-ffi::Error layer_norm(ffi::ThreadPool pool, F32<2> x, F32<2> residual, F32<1> scale, F32<1> bias, float epsilon,
+// The pool and its scales are changed in place. Query, key and value are as for attention, without the batch axis.
+ffi::Error paged_attention(ffi::ThreadPool pool, ffi::AnyBuffer stored, F32<5> scales, S32<1> layer, F32<3> query, F32<3> key,
+                           F32<3> value, S32<1> table, S32<1> starts, S32<1> indices, F32<2> bias, int32_t window, float scale,
+                           ffi::Result<F32<3>> out, ffi::Result<ffi::AnyBuffer> new_stored, ffi::Result<F32<5>> new_scales) {
+  const auto sizes = stored.dimensions();
+  if (sizes.size() != 6) return ffi::Error::InvalidArgument("jaxformers: the pool must have six axes");
+  const int64_t pages = sizes[0], layers = sizes[1], kv_heads = sizes[3], depth = sizes[5];
+  const int64_t tokens = starts.element_count(), heads = out->dimensions()[1], group = kv_heads ? heads / kv_heads : 0;
+  const int64_t entries = table.element_count(), reach = bias.dimensions()[1] / 2;
+  Checks check;
+  check.shape("the pool", stored, {pages, layers, kPageTokens, kv_heads, 2, depth});
+  const bool has_scales = check.optional("scales", scales, {pages, layers, kPageTokens, kv_heads, 2});
+  check.that(stored.element_type() == (has_scales ? ffi::S16 : ffi::F32), "the pool must be float32, or int16 with scales");
+  check.that(stored.untyped_data() == new_stored->untyped_data() && (!has_scales || scales.typed_data() == new_scales->typed_data()),
+             "the pool must be its own result");
+  check.that(stored.element_count() && entries && depth % 2 == 0, "the pool and the table must not be empty, nor the depth odd");
+  check.that(heads == group * kv_heads && (heads > 0) == (query.element_count() > 0), "the heads must be a multiple of the key heads");
+  check.that(scale > 0 && window >= 0, "attention needs a scale above zero and no negative window");
+  check.that(layer.element_count() == 1 && 0 <= *layer.typed_data() && *layer.typed_data() < layers, "there is no such layer");
+  check.that(!key.element_count() == !value.element_count(), "keys and values come together");
+  check.shape("indices", indices, {tokens});
+  check.shape("the result", *out, {tokens, heads, depth});
+  auto part = [&](const char* name, F32<3> buffer, int64_t start, int64_t own_parts) {
+    const bool joined = buffer.dimensions()[2] == (group + 2) * depth;
+    const int64_t step = (joined ? group + 2 : own_parts) * depth;
+    const float* data = check.optional(name, buffer, {tokens, kv_heads, step});
+    return Heads{data && joined ? data + start * depth : data, step};
+  };
+  const Heads queries = part("query", query, 0, group), keys = part("key", key, group, 1), values = part("value", value, group + 1, 1);
+  const float* biases = check.optional("bias", bias, {heads, 2 * reach + 1});
+  return check.then(tokens, [&](const Kernels& k) {
+    k.paged_attention({tokens, heads, kv_heads, depth, queries, keys, values, pages, layers, *layer.typed_data(), stored.untyped_data(),
+                       has_scales ? scales.typed_data() : nullptr, entries, table.typed_data(), starts.typed_data(),
+                       indices.typed_data(), window, biases, reach, scale, out->typed_data()},
+                      PoolWorkers(pool));
+  });
+}
+
+ffi::Error layer_norm(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<2> residual, F32<1> scale, F32<1> bias, float epsilon,
                       bool centres, ffi::Result<F32<2>> out) {
   const int64_t rows = x.dimensions()[0], width = x.dimensions()[1];
   Checks check;
-  const Norm n{rows, width, x.typed_data(), check.optional("residual", residual, {rows, width}),
+  const Norm n{rows_to_compute(check, live, rows), width, x.typed_data(), check.optional("residual", residual, {rows, width}),
                scale.typed_data(), bias.typed_data(), epsilon, centres, out->typed_data()};
   check.shape("scale", scale, {width});
   check.shape("bias", bias, {width});
   check.shape("the result", *out, {rows, width});
   return check.then(out->element_count(), [&](const Kernels& k) { k.layer_norm(n, PoolWorkers(pool)); });
+}
+
+ffi::Error sample(ffi::ThreadPool pool, F32<2> logits, F32<2> scores, F32<3> changes, F32<2> settings, ffi::Result<S32<3>> ids,
+                  ffi::Result<F32<3>> values) {
+  const int64_t rows = logits.dimensions()[0], vocab = logits.dimensions()[1], room = changes.dimensions()[2], count = ids->dimensions()[2];
+  Checks check;
+  const float* own_scores = check.optional("scores", scores, {rows, vocab});
+  check.shape("changes", changes, {rows, 4, room});
+  check.shape("settings", settings, {rows, sizeof(SamplingSettings) / sizeof(float)});
+  check.shape("the ids", *ids, {rows, 2, count});
+  check.shape("the values", *values, {rows, 3, count});
+  const Sampling p{rows, vocab, room, count, logits.typed_data(), own_scores ? own_scores : logits.typed_data(), changes.typed_data(),
+                   reinterpret_cast<const SamplingSettings*>(settings.typed_data()), ids->typed_data(), values->typed_data()};
+  return check.then(ids->element_count(), [&](const Kernels& k) { k.sample(p, PoolWorkers(pool)); });
 }
 
 auto on_pool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
@@ -211,22 +267,28 @@ extern "C" int jaxformers_ffi_major() { return XLA_FFI_API_MAJOR; }
 extern "C" int jaxformers_ffi_minor() { return XLA_FFI_API_MINOR; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_int8_product, int8_product,
-                              on_pool().Arg<F32<2>>().Arg<F32<1>>().Arg<Values>().Arg<F32<3>>()
+                              on_pool().Arg<F32<2>>().Arg<S32<1>>().Arg<F32<1>>().Arg<Values>().Arg<F32<3>>()
                                   .Arg<F32<1>>().Arg<F32<1>>().Arg<F32<1>>().Attr<int32_t>("activation").Ret<F32<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_int4_product, int4_product,
-                              on_pool().Arg<F32<2>>().Arg<F32<1>>().Arg<Values>().Arg<Int4Scales>()
+                              on_pool().Arg<F32<2>>().Arg<S32<1>>().Arg<F32<1>>().Arg<Values>().Arg<Int4Scales>()
                                   .Arg<F32<1>>().Arg<F32<1>>().Arg<F32<1>>().Attr<int32_t>("activation").Ret<F32<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_float_product, float_product,
-                              on_pool().Arg<F32<2>>().Arg<F32<1>>().Arg<ffi::AnyBuffer>()
+                              on_pool().Arg<F32<2>>().Arg<S32<1>>().Arg<F32<1>>().Arg<ffi::AnyBuffer>()
                                   .Attr<int32_t>("activation").Ret<F32<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_attention, attention,
                               on_pool().Arg<F32<4>>().Arg<F32<4>>().Arg<F32<4>>()
-                                  .Arg<S32<2>>().Arg<S32<2>>().Arg<S32<2>>().Arg<S32<2>>().Arg<S32<3>>().Arg<F32<2>>()
+                                  .Arg<S32<2>>().Arg<S32<2>>().Arg<S32<2>>().Arg<S32<2>>().Arg<F32<2>>()
                                   .Attr<bool>("causal").Attr<int32_t>("window").Attr<float>("scale")
                                   .Attr<bool>("coarse").Ret<F32<4>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_paged_attention, paged_attention,
+                              on_pool().Arg<ffi::AnyBuffer>().Arg<F32<5>>().Arg<S32<1>>().Arg<F32<3>>().Arg<F32<3>>().Arg<F32<3>>()
+                                  .Arg<S32<1>>().Arg<S32<1>>().Arg<S32<1>>().Arg<F32<2>>().Attr<int32_t>("window")
+                                  .Attr<float>("scale").Ret<F32<3>>().Ret<ffi::AnyBuffer>().Ret<F32<5>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_layer_norm, layer_norm,
-                              on_pool().Arg<F32<2>>().Arg<F32<2>>().Arg<F32<1>>().Arg<F32<1>>()
+                              on_pool().Arg<F32<2>>().Arg<S32<1>>().Arg<F32<2>>().Arg<F32<1>>().Arg<F32<1>>()
                                   .Attr<float>("epsilon").Attr<bool>("centres").Ret<F32<2>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_sample, sample,
+                              on_pool().Arg<F32<2>>().Arg<F32<2>>().Arg<F32<3>>().Arg<F32<2>>().Ret<S32<3>>().Ret<F32<3>>());
 
 #pragma GCC visibility pop
 

@@ -12,6 +12,7 @@ from jaxtyping import Array
 from jaxformers.kernels.activations import ACTIVATIONS
 from jaxformers.kernels.mask import Mask
 from jaxformers.kernels.matrices import Weight, as_matrix
+from jaxformers.kernels.pages import PageMap, Pages
 
 _FUSED_ACTIVATIONS = ("identity", "relu", "gelu", "gelu_tanh")  # In the order of kernels.h.
 
@@ -23,6 +24,10 @@ def _call(target: str, shape: tuple[int, ...], *operands: Any, **attributes: Any
 
 def _rows(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1])
+
+
+def _count(live: Array | None) -> Any:
+    return np.zeros(0, np.int32) if live is None else live[None]
 
 
 def _by_rows(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -39,17 +44,17 @@ def _by_rows(function: Callable[..., Array]) -> Callable[..., Array]:
     return batched
 
 
-def linear(x: Array, weight: Weight, bias: Array | None, *, activation: str) -> Array:
+def linear(x: Array, weight: Weight, bias: Array | None, live: Array | None, *, activation: str) -> Array:
     fused = activation if activation in _FUSED_ACTIVATIONS else "identity"
 
     def product(x: Array, weight: Weight, bias: Array | None) -> Array:
         rows = _rows(x).astype(jnp.float32)
-        operands = (rows, np.zeros(0, np.float32) if bias is None else bias, *jax.tree.leaves(weight))
+        operands = (rows, _count(live), np.zeros(0, np.float32) if bias is None else bias, *jax.tree.leaves(weight))
         code = np.int32(_FUSED_ACTIVATIONS.index(fused))
         y = _call(as_matrix(weight).native_product, (len(rows), weight.shape[0]), *operands, activation=code)
         return y.reshape(*x.shape[:-1], weight.shape[0])
 
-    y = _by_rows(product)(x, weight, bias)
+    y = (_by_rows(product) if live is None else product)(x, weight, bias)
     return y if fused == activation else ACTIVATIONS[activation](y)
 
 
@@ -63,20 +68,56 @@ def attention(
     # A cache goes in as it is: given a reshaped one, XLA copies it at every step.
     operands = (by_key_head, jax.lax.collapse(key, 3), jax.lax.collapse(value, 3))
     places = (mask.query_rows, mask.query_indices, mask.key_rows, mask.key_indices)
-    ancestry = np.zeros((0, 0, 0), np.int32) if mask.ancestry is None else mask.ancestry
     table = np.zeros((0, 0), np.float32) if bias is None else bias
     attributes = {"causal": np.bool_(mask.causal), "window": np.int32(mask.window or 0), "scale": np.float32(scale)}
     attributes["coarse"] = np.bool_(coarse)
-    return _call("attention", (batch, queries, heads, depth), *operands, *places, ancestry, table, **attributes)
+    return _call("attention", (batch, queries, heads, depth), *operands, *places, table, **attributes)
 
 
-def layer_norm(x: Array, scale: Array, bias: Array, residual: Array | None, *, epsilon: float, centres: bool) -> Array:
+def paged_attention(
+    pages: Pages,
+    layer: Array,
+    query: Array | None,
+    key: Array | None,
+    value: Array | None,
+    where: PageMap,
+    bias: Array | None,
+    *,
+    scale: float,
+    window: int | None,
+) -> tuple[Array | None, Pages]:
+    kv_heads, _, depth = pages.stored.shape[3:]
+    heads = 0 if query is None else kv_heads * (query.shape[3] - 2) if query.ndim == 5 else query.shape[2]
+    tokens, nothing = where.starts.size, np.zeros((0,) * 5, np.float32)
+    scales = nothing if pages.scales is None else pages.scales
+    parts = [nothing.reshape(0, 0, 0) if x is None else x.reshape(tokens, kv_heads, -1) for x in (query, key, value)]
+    table = nothing.reshape(0, 0) if bias is None else bias
+    results = [jax.ShapeDtypeStruct((tokens, heads, depth), jnp.float32), pages.stored, scales]
+    in_place = {0: 1} if pages.scales is None else {0: 1, 1: 2}
+    call = jax.ffi.ffi_call("jaxformers_paged_attention", results, input_output_aliases=in_place)
+    operands = (pages.stored, scales, layer[None], *parts, where.table, where.starts.ravel(), where.indices.ravel())
+    out, stored, scales = call(*operands, table, window=np.int32(window or 0), scale=np.float32(scale))
+    pages = Pages(stored, None if pages.scales is None else scales)
+    return None if query is None else out.reshape(*where.starts.shape, heads, depth), pages
+
+
+def layer_norm(
+    x: Array, scale: Array, bias: Array, residual: Array | None, live: Array | None, *, epsilon: float, centres: bool
+) -> Array:
     attributes = {"epsilon": np.float32(epsilon), "centres": np.bool_(centres)}
 
     def norm(summands: tuple[Array, Array | None], scale: Array, bias: Array) -> Array:
         x, residual = summands
         added = np.zeros((0, 0), np.float32) if residual is None else _rows(residual)
-        y = _call("layer_norm", _rows(x).shape, _rows(x), added, scale, bias, **attributes)
+        y = _call("layer_norm", _rows(x).shape, _rows(x), _count(live), added, scale, bias, **attributes)
         return y.reshape(x.shape)
 
-    return _by_rows(norm)((x, residual), scale, bias)
+    return (_by_rows(norm) if live is None else norm)((x, residual), scale, bias)
+
+
+def sample(logits: Array, scores: Array | None, changes: Array, settings: Array, *, count: int) -> tuple[Array, Array]:
+    rows = len(logits)
+    results = jax.ShapeDtypeStruct((rows, 2, count), jnp.int32), jax.ShapeDtypeStruct((rows, 3, count), jnp.float32)
+    own_scores = np.zeros((0, 0), np.float32) if scores is None else scores
+    ids, values = jax.ffi.ffi_call("jaxformers_sample", results)(logits, own_scores, changes, settings)
+    return ids, values

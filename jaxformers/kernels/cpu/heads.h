@@ -26,6 +26,12 @@ INLINE const float* token_at(const Attention& a, const Heads& x, int64_t token) 
 // sum, so that no sum of products can pass 32 bits.
 using Pair = int32_t;
 constexpr float kPairLength = 32000;
+template <typename Element>
+constexpr bool kIsPair = Element(0.5) == 0;
+
+// Only their types are used: those of the sums of each kind of element.
+Floats zero_sum(float);
+Ints zero_sum(Pair);
 
 INLINE Bits rounded_bits(Floats x, Floats factor) { return (Bits)(x * factor + kMagic); }
 INLINE Ints paired(Bits low, Bits high) { return (Ints)((low & 0xffff) | high << 16); }

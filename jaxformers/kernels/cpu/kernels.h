@@ -51,7 +51,6 @@ struct Heads {
 struct Mask {
   const int32_t *query_rows, *query_indices;  // [batch, queries]
   const int32_t *key_rows, *key_indices;      // [batch, keys]
-  const int32_t* ancestry;                    // [batch, queries, keys / queries], or null.
   bool causal;
   int32_t window;  // 0 for none.
 };
@@ -67,12 +66,44 @@ struct Attention {
   float* out;
 };
 
+// See paged_attention.py.
+constexpr int64_t kPageTokens = 16;
+
+struct PagedAttention {
+  int64_t tokens, heads, kv_heads, depth;
+  Heads query, key, value;  // With no query, keys and values are only written. With none of those, they are only read.
+  int64_t pages, layers, layer;
+  void* pool;
+  float* scales;  // Null for a pool of float32.
+  int64_t entries;
+  const int32_t *table, *starts, *indices;
+  int32_t window;     // 0 for none.
+  const float* bias;  // As in Attention.
+  int64_t reach;
+  float scale;
+  float* out;
+};
+
 struct Norm {
   int64_t rows, width;
   const float *x, *residual, *scale, *bias;  // The residual may be null.
   float epsilon;
   bool centres;  // False for an RMS norm.
   float* out;
+};
+
+// See sampling.py.
+struct SamplingSettings {
+  float candidates, alternatives, normalizes, renormalizes, is_forced, repetition_penalty, presence_penalty, frequency_penalty,
+      draws, uniform, temperature, top_k, top_p, min_p;
+};
+
+struct Sampling {
+  int64_t rows, vocab, room, count;
+  const float *logits, *scores, *changes;
+  const SamplingSettings* settings;
+  int32_t* ids;
+  float* values;
 };
 
 // The threads and the memory that a kernel may use.
@@ -96,7 +127,9 @@ struct Kernels {
   void (*int4_product)(const Product&, const Int4Matrix&, const Workers&);
   void (*float_product)(const Product&, const void* weight, FloatType, const Workers&);
   void (*attention)(const Attention&, const Workers&);
+  void (*paged_attention)(const PagedAttention&, const Workers&);
   void (*layer_norm)(const Norm&, const Workers&);
+  void (*sample)(const Sampling&, const Workers&);
 };
 
 // tiles.cc is compiled once for each instruction set. Only call one that this CPU has.

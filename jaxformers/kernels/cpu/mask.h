@@ -39,13 +39,10 @@ INLINE bool sees_all(const Mask& mask, View view, int64_t key) { return !any(~wh
 // Writes the keys that one query sees to `places`, in order, and returns how many.
 INLINE int64_t list_keys(const Attention& a, int64_t query, int64_t* places) {
   const View view = view_of(a.mask, query);
-  const int64_t first = query / a.queries * a.keys, beams = a.mask.ancestry ? a.queries : 1, length = a.keys / beams;
+  const int64_t first = query / a.queries * a.keys;
   int64_t count = 0;
-  for (int64_t index = 0; index < length; ++index) {
-    const int64_t beam = a.mask.ancestry ? a.mask.ancestry[query * length + index] : 0;
-    const int64_t key = first + index * beams + beam;
-    if (0 <= beam && beam < beams && sees(a.mask, view, key)) places[count++] = key;
-  }
+  for (int64_t key = first; key < first + a.keys; ++key)
+    if (sees(a.mask, view, key)) places[count++] = key;
   return count;
 }
 

@@ -35,7 +35,8 @@ typedef float Four __attribute__((vector_size(16)));
 
 // dot4 adds to each lane the products of four stored weights with four activations. A weight is stored
 // plus 128; where kSeesOffset, dot4 multiplies it as it is and the caller takes the excess off.
-// Where kSaturates, a sum of two of those products must fit 16 bits. dot2 is the same for two 16-bit integers.
+// Where kSaturates, a sum of two of those products must fit 16 bits. dot2 is the same for two 16-bit integers,
+// and is one instruction where kHasDot2.
 // to_bytes narrows four vectors to one. look_up takes each byte from a table of 16, which in_each_part makes.
 // sum4 gives the sums of four vectors.
 #if defined(__AVX512VNNI__)
@@ -131,7 +132,10 @@ INLINE float total(Floats x) { return sum4(x, x, x, x)[0]; }
 
 constexpr int kTileRows = 4, kTileVectors = 4;
 constexpr bool kSeesOffset = false, kSaturates = false, kHasDot2 = false;
-Ints dot2(Ints sum, Ints a, Ints b);
+INLINE Ints dot2(Ints sum, Ints a, Ints b) {
+  const int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
+  return sum + vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
+}
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
 INLINE bool any(Ints x) { return vmaxvq_u32((Bits)x); }

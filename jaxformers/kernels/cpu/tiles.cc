@@ -2,12 +2,14 @@
 #include "attention.h"
 #include "float_product.h"
 #include "layer_norm.h"
+#include "paged_attention.h"
 #include "quantized_product.h"
+#include "sampling.h"
 
 #define QUOTED(name) #name
 #define NAME_OF(name) QUOTED(name)
 
 namespace jaxformers {
 const Kernels INSTRUCTION_SET = {NAME_OF(INSTRUCTION_SET), quantized_product<Int8Matrix>, quantized_product<Int4Matrix>,
-                                 float_product, attention, layer_norm};
+                                 float_product, attention, paged_attention, layer_norm, sample};
 }

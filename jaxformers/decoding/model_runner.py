@@ -1,0 +1,184 @@
+"""Running a plan: it becomes arrays, for the programs in `step.py`. The runner owns the pages."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from jaxtyping import Array, Float
+
+from jaxformers.batching.packing import Packed, pack, usual_batches
+from jaxformers.batching.rows import make_rows
+from jaxformers.batching.running import FlatModel
+from jaxformers.decoding import multi_step, sampler
+from jaxformers.decoding.edits import Editor, Edits
+from jaxformers.decoding.pool import Pool, copy_pages
+from jaxformers.decoding.requests import Request
+from jaxformers.decoding.scheduler import Chunk, Plan, Slot
+from jaxformers.decoding.step import StepInputs, encode_sources, padded, rows_spec, step
+from jaxformers.kernels.pages import PageMap, Pages
+from jaxformers.models.model import Model
+
+
+class ModelRunner:
+    def __init__(self, model: Model, flat: FlatModel, pool: Pool) -> None:
+        self._model, self._flat, self._pool = model, flat, pool
+        self._pages: Pages | None = None
+
+    def drop_pages(self) -> None:
+        self._pages = None
+
+    def run(self, plans: list[Plan], editor: Editor | None) -> tuple[Float[Array, "rows vocab"], list[Slot | None]]:
+        """One plan for each shard. Returns the logits, and whose each row is."""
+        pages, inputs, slots, edits = self._prepare(plans, editor, shortest=8)
+        self._pages, logits = step(self._flat, pages, inputs, edits, editor is not None and editor.sees_scores)
+        return logits, slots
+
+    def decode(self, plan: Plan, editor: Editor | None, loop: multi_step.Loop) -> Any:
+        """Several steps of a plan. Returns their record."""
+        pages, inputs, _, edits = self._prepare([plan], editor, shortest=1)
+        spelled_out = editor is not None and editor.sees_scores
+        self._pages, record = multi_step.decode(self._flat, pages, inputs, loop, edits, spelled_out)
+        return multi_step.Record._make(map(np.asarray, record))
+
+    def lowered(self, longest_source: int) -> Iterator[Any]:
+        """Every program that a call without edits may need."""
+        model, pool, pages = self._model, self._pool, self._pool.layout()
+        pool.new_pages()
+        for rows, has_beams in () if model.mesh else ((1, False), (8, False), (8, True)):
+            inputs, loop = self._flat_inputs([[]], rows)[0], multi_step.empty_loop(rows, has_beams)
+            yield multi_step.decode.lower(self._flat, pages, inputs, loop, {}, False)
+        for length in sorted(set(map(padded, range(8, pool.limits.tokens + 1)))):
+            inputs, slots = self._flat_inputs([[]] * pool.shards, length)
+            yield step.lower(self._flat, pages, inputs, {}, False)
+            if length <= pool.limits.sequences:
+                sharding = NamedSharding(model.mesh, rows_spec(model.mesh)) if model.mesh else None
+                yield sampler.lowered(
+                    model, jax.ShapeDtypeStruct((len(slots), model.config.vocab_size), np.float32, sharding=sharding)
+                )
+        yield sampler.uniforms.lower(np.zeros(5, np.uint32))
+        yield copy_pages.lower(pages, self._copies([[]] * pool.shards), model.mesh)
+        batches = usual_batches(model.config.max_length, longest_source, shards=pool.shards) if model.decoder else ()
+        for packed in {one.ids.shape: one for one in map(self._widened, batches)}.values():
+            yield encode_sources.lower(self._flat, pages, packed, self._source_map(packed, []), {}, False)
+
+    def _prepare(
+        self, plans: list[Plan], editor: Editor | None, shortest: int
+    ) -> tuple[Pages, StepInputs, list[Slot | None], Edits]:
+        """The pages, with the plans' sources and copies in them, and what else the step takes."""
+        pages, self._pages = self._pages or self._pool.new_pages(), None
+        for packed, where in self._source_batches([plan.sources for plan in plans], editor):
+            edits = {} if editor is None else editor.source_edits(*packed.ids.shape)
+            pages = encode_sources(self._flat, pages, packed, where, edits, editor is not None and editor.sees_scores)
+        if any(plan.copies for plan in plans):
+            pages = copy_pages(pages, self._copies([plan.copies for plan in plans]), self._model.mesh)
+        chunks = [plan.chunks for plan in plans]
+        if editor is not None:
+            inputs, slots = self._inputs_by_line(chunks)
+            return pages, inputs, slots, editor.step_edits(inputs.own, inputs.source)
+        length = max(shortest, *(sum(chunk.end - chunk.start for chunk in own) for own in chunks))
+        return pages, *self._flat_inputs(chunks, padded(length)), {}
+
+    def _flat_inputs(self, chunks: list[list[Chunk]], length: int) -> tuple[StepInputs, list[Slot | None]]:
+        limits = self._pool.limits
+        rows = min(length, limits.sequences)
+        return self._inputs(chunks, length, rows, min(rows * self._pool.longest, limits.entries), by_line=False)
+
+    def _inputs_by_line(self, chunks: list[list[Chunk]]) -> tuple[StepInputs, list[Slot | None]]:
+        """For edits: a line for each sequence, padded on the left, so that its newest token is the last."""
+        every = list(itertools.chain(*chunks))
+        length, count = padded(max(chunk.end - chunk.start for chunk in every)), padded(max(map(len, chunks)))
+        entries = padded(max(8, *(max(len(chunk.sequence.pages), len(chunk.request.source_pages)) for chunk in every)))
+        lines = [own[place : place + 1] for own in chunks for place in range(count)]
+        return self._inputs(lines, length, 1, entries, by_line=True)
+
+    def _inputs(
+        self, lines: list[list[Chunk]], length: int, rows: int, entries: int, by_line: bool
+    ) -> tuple[StepInputs, list[Slot | None]]:
+        """Each line has room for `length` tokens, `rows` of logits, and so many `entries` of each table."""
+        has_source, lines_a_shard = self._model.decoder is not None, len(lines) // self._pool.shards
+        ids, indices, source_lasts = np.zeros((3, len(lines), length), np.int32)
+        starts, source_starts = np.full((2, len(lines), length), -1, np.int32)
+        table, source_table = np.zeros((2, len(lines), entries), np.int32)
+        selected = np.zeros((len(lines), rows), np.int32)
+        slots: list[Slot | None] = []
+        for line, chunks in enumerate(lines):
+            pages: list[int] = []
+            source_pages: list[int] = []
+            tokens: list[tuple[int, ...]] = []
+            first, sampled, last_request = line % lines_a_shard * entries, [], None
+            for chunk in chunks:
+                request, sequence, start, end, count = chunk
+                if request is not last_request:  # A request's beams share one table of their source.
+                    source = (first + len(source_pages), len(request.source) - 1)
+                    source_pages += request.source_pages
+                    last_request = request
+                own = first + len(pages)
+                pages += sequence.pages
+                tokens += [(sequence.tokens[index], index, own, *source) for index in range(start, end)]
+                sampled += range(len(tokens) - count, len(tokens))
+                slots += [(chunk, index) for index in range(end - count, end)]
+            place = length - len(tokens) if by_line else 0
+            for array, column in zip(
+                (ids, indices, starts, source_starts, source_lasts), zip(*tokens, strict=True), strict=False
+            ):
+                array[line, place : place + len(tokens)] = column
+            table[line, : len(pages)], source_table[line, : len(source_pages)] = pages, source_pages
+            selected[line, : len(sampled)] = sampled
+            selected[line] += place
+            slots += [None] * (rows - len(sampled))
+        arrays: Any = (
+            ids,
+            PageMap._make((table.ravel(), starts, indices)),
+            PageMap._make((source_table.ravel(), source_starts, source_lasts)) if has_source else None,
+            selected,
+            np.array([ids.size, selected.size] if by_line else [len(tokens), len(sampled)], np.int32),
+        )
+        return StepInputs(*arrays), slots
+
+    def _copies(self, copies: list[list[tuple[int, int]]]) -> np.ndarray:
+        pairs = np.full((len(copies), self._pool.limits.sequences, 2), -1, np.int32)
+        for shard, own in enumerate(copies):
+            pairs[shard, : len(own)] = np.reshape(own, (-1, 2))
+        return pairs.reshape(-1, 2)
+
+    def _source_batches(self, sources: list[list[Request]], editor: Editor | None) -> Iterator[tuple[Packed, PageMap]]:
+        """Packed, or for edits one at a time and padded on the left."""
+        config, placed = self._model.config, [(shard, one) for shard, own in enumerate(sources) for one in own]
+        if not placed:
+            return
+        if editor is not None:
+            for shard, request in placed:
+                rows = make_rows(config, [request.source])
+                room = functools.partial(np.pad, pad_width=((0, 0), (padded(len(rows.ids)) - len(rows.ids), 0)))
+                indices = room(np.arange(len(rows.ids), dtype=np.int32)[None])
+                members = room(np.zeros_like(rows.ids)[None], constant_values=-1)
+                packed = Packed(room(rows.ids[None]), indices + config.first_position, members, indices, None)
+                yield packed, self._source_map(packed, [(shard, request)])
+            return
+        rows = make_rows(config, [request.source for _, request in placed])
+        for packed, members, _ in pack(rows, config.max_length, shards=self._pool.shards):
+            packed = self._widened(packed)
+            yield packed, self._source_map(packed, [placed[member] for member in members])
+
+    def _widened(self, packed: Packed) -> Packed:
+        """To one of the step's few sizes. Longer lines have a ladder of their own."""
+        length = packed.ids.shape[1]
+        room = ((0, 0), (0, padded(length) - length if length < 512 else 0))
+        ids, positions, indices = (np.pad(x, room) for x in (packed.ids, packed.positions, packed.indices))
+        return Packed(ids, positions, np.pad(packed.rows, room, constant_values=-1), indices, None)
+
+    def _source_map(self, packed: Packed, placed: list[tuple[int, Request]]) -> PageMap:
+        """`placed` has each row's shard and request. Every shard is told of all tokens, and keeps its own."""
+        shards = self._pool.shards
+        table = np.zeros((shards, packed.ids.size), np.int32)
+        starts = np.full((shards, len(placed) + 1), -1, np.int32)  # The last is for padding, whose row is -1.
+        used = 0
+        for row, (shard, request) in enumerate(placed):
+            table[shard, used : used + len(request.source_pages)], starts[shard, row] = request.source_pages, used
+            used += len(request.source_pages)
+        by_token = starts[:, packed.rows].reshape(-1, packed.ids.shape[1])
+        return PageMap._make((table.ravel(), by_token, np.tile(packed.indices, (shards, 1))))

@@ -1,0 +1,140 @@
+"""Keeping sequences' page tables: what they need, what they can share, and what they give back."""
+
+import array
+import hashlib
+
+from jaxformers.decoding.page_allocator import PageAllocator
+from jaxformers.decoding.requests import Request, Sequence
+
+
+class PageTables:
+    def __init__(self, allocator: PageAllocator, size: int, window: int | None, longest_chunk: int) -> None:
+        """A page holds `size` tokens. With a `window`, no layer sees further back than that."""
+        self.allocator, self._size, self._window, self._longest_chunk = allocator, size, window, longest_chunk
+        self.slides = window is not None
+
+    def entries(self, request: Request, sequence: Sequence, length: int) -> int:
+        """In the tables of a sequence of that length and of its source."""
+        return max(self._pages_for(length), len(sequence.pages)) + len(request.source_pages)
+
+    def most_held(self, request: Request, length: int) -> int:
+        """The most pages that a request holds on its way to `length` tokens."""
+        beams, pages = request.job.options.num_beams, self._pages_for(length - 1)
+        source, common = self._pages_for(len(request.source)), len(request.prompt) // self._size
+        if beams > 1:
+            return source + common + beams * (pages - common) + 1
+        return source + min(pages, self._most_at_once(request))
+
+    def needed(self, request: Request) -> int:
+        """No fewer than the further pages that it takes to compute the tokens that the request has now."""
+        needed = self._pages_for(len(request.source)) - len(request.source_pages)
+        for sequence in request.sequences:
+            if sequence.computed < len(sequence.tokens):
+                behind = self._pages_behind(sequence.computed)
+                wanted = min(self._pages_for(len(sequence.tokens)), behind + self._most_at_once(request))
+                needed += max(wanted - len(sequence.pages), 0) + self._must_copy(sequence)
+        return needed
+
+    def extend(self, request: Request, sequence: Sequence, end: int) -> list[tuple[int, int]]:
+        """Give room to a sequence's tokens up to `end`. Returns the page, if any, to copy first, and where to."""
+        copies, pages = [], sequence.pages
+        if self._must_copy(sequence):
+            copies.append((pages[-1], self.allocator.allocate()))
+            self.allocator.release(pages[-1:])
+            pages[-1] = copies[0][1]
+        self.grow(sequence, end)
+        # A step writes before it attends, so even a later chunk of this step can share what this one fills.
+        # The page before may have been filled by several steps in one call.
+        for number in range(max(sequence.computed // self._size - 1, 0), end // self._size):
+            if pages[number] >= 0 and (content := self._hash(request, sequence, number)):
+                self.allocator.register(pages[number], content)
+        sequence.computed = end
+        return copies
+
+    def grow(self, sequence: Sequence, length: int) -> None:
+        while len(sequence.pages) * self._size < length:
+            sequence.pages.append(self.allocator.allocate())
+
+    def reuse_prefix(self, request: Request, sequence: Sequence) -> None:
+        """Skip the pages that another sequence has computed, short of the first token whose logits are wanted."""
+        for number in range(sequence.computed // self._size, request.first_sampled(sequence) // self._size):
+            page = self.allocator.find(self._hash(request, sequence, number))
+            if page is None:
+                break
+            self.allocator.share([page])
+            self.allocator.release(sequence.pages[number:])
+            sequence.pages[number:], sequence.computed = [page], (number + 1) * self._size
+            self.slide(sequence)
+
+    def slide(self, sequence: Sequence) -> None:
+        """Give back the pages that the window has left. Only between steps, when no planned token needs them."""
+        number = self._pages_behind(sequence.computed) - 1
+        while number >= 0 and sequence.pages[number] >= 0:
+            self.allocator.release([sequence.pages[number]])
+            sequence.pages[number], number = -1, number - 1
+
+    def place_source(self, request: Request) -> bool:
+        """Give a source its pages, or those of a running request with the same. Returns whether it must be encoded."""
+        whole = _digest(_salt(request) + array.array("i", request.source).tobytes())
+        contents = [whole + str(number).encode() for number in range(self._pages_for(len(request.source)))]
+        found = [page for page in map(self.allocator.find, contents) if page is not None]
+        if found and request.job.editor is None:
+            self.allocator.share(found)
+            request.source_pages = found
+            return False
+        request.source_pages = [self.allocator.allocate() for _ in contents]
+        for page, content in zip(request.source_pages, contents, strict=True):
+            if request.job.editor is None:
+                self.allocator.register(page, content)
+        return True
+
+    def take_over(self, beams: list[Sequence], table: list[int]) -> None:
+        """Beams have forked within one call, and these are now their tables, end to end."""
+        size, before = len(beams[0].pages), [beam.pages for beam in beams]
+        for number, beam in enumerate(beams):
+            beam.pages = table[number * size : (number + 1) * size]
+            self.allocator.share(beam.pages)
+        for pages in before:
+            self.allocator.release(pages)
+
+    def free(self, request: Request) -> None:
+        self.allocator.release(request.source_pages, keep=False)
+        request.source_pages = []
+        for sequence in request.sequences:
+            self.allocator.release(sequence.pages)
+            sequence.pages, sequence.computed = [], 0
+
+    def _hash(self, request: Request, sequence: Sequence, number: int) -> bytes:
+        """Of a full page, or nothing if it is no other request's business."""
+        job, size, hashes = request.job, self._size, sequence.hashes
+        is_of_one_beam = job.options.num_beams > 1 and (number + 1) * size > len(request.prompt)
+        if request.source or job.editor is not None or is_of_one_beam:
+            return b""
+        for start in range(len(hashes) * size, (number + 1) * size, size):
+            before = hashes[-1] if hashes else _salt(request)
+            hashes.append(_digest(before + sequence.tokens[start : start + size].tobytes()))
+        return hashes[number]
+
+    def _must_copy(self, sequence: Sequence) -> bool:
+        return sequence.computed % self._size > 0 and self.allocator.is_shared(sequence.pages[-1])
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self._size)
+
+    def _pages_behind(self, index: int) -> int:
+        return 0 if self._window is None else max(index - self._window + 1, 0) // self._size
+
+    def _most_at_once(self, request: Request) -> int:
+        if self._window is None:
+            return self._pages_for(request.limit)
+        chunk = self._longest_chunk if request.job.editor is None else len(request.prompt)
+        return self._pages_for(self._window + chunk) + 1
+
+
+def _salt(request: Request) -> bytes:
+    """It ends in a way that no page's hash does, so that no salt can pose as another's prefix."""
+    return _digest(request.job.cache_salt.encode(errors="surrogatepass")) + b"salt"
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()

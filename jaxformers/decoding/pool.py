@@ -1,0 +1,116 @@
+"""The cache's pool of pages: how large it is, making it, and copying pages within it."""
+
+import functools
+import math
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.buffer_callback import buffer_callback
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Int
+
+from jaxformers.batching.packing import tokens_per_batch
+from jaxformers.decoding.page_allocator import PageAllocator
+from jaxformers.decoding.page_tables import PageTables
+from jaxformers.decoding.scheduler import Limits, Scheduler
+from jaxformers.kernels.device import accelerator_bytes, on_accelerator
+from jaxformers.kernels.pages import PAGE_TOKENS, Pages
+from jaxformers.layers.sharding import axis_size, on_shards, pages_spec
+from jaxformers.models.forward import activation_type, last_stack
+from jaxformers.models.model import Model
+from jaxformers.models.weights import is_quantized
+
+_BUDGET_BYTES = 2 * 10**9
+# One request cannot take turns with itself, so on a CPU it may pass the default budget: up to this, or one window.
+_LONE_BYTES = 4 * 10**9
+_KEPT_BYTES = 512 * 10**6
+_MOST_BEAMS = 256
+# A step's page tables have room for this many pages for each sequence, or for the longest text.
+_USUAL_PAGES = 512
+
+
+class Pool:
+    """The sizes are for one shard of a mesh's "data" axis. Each has its own pages, and its own scheduler."""
+
+    def __init__(self, model: Model, budget: int | None) -> None:
+        """`budget` is in bytes."""
+        self._mesh, self.shards = model.mesh, axis_size(model.mesh, "data")
+        blocks = last_stack(model)[1].spec.steps
+        attention, windows = blocks[0].attention, [block.attention.window for block in blocks]
+        self._window = None if None in windows else max(filter(None, windows))
+        self._shape = (len(blocks), PAGE_TOKENS, attention.kv_heads, 2, attention.depth)
+        self._dtype = jnp.dtype("int16" if is_quantized(model) else activation_type(model))
+        scale_bytes = 4 * (self._dtype == jnp.int16)
+        self.page_bytes = math.prod(self._shape[:-1]) * (attention.depth * self._dtype.itemsize + scale_bytes)
+
+        has_source, tokens = model.decoder is not None, tokens_per_batch()
+        self.longest = -(-model.config.max_length // PAGE_TOKENS)
+        """The entries of one page table."""
+        sequences = max(128 if has_source else 64, tokens // 32)
+        shared = lone = budget or max(_BUDGET_BYTES, accelerator_bytes() // 4 * self.shards)
+        if budget is None and not on_accelerator():
+            lone = max(shared, min(max(_LONE_BYTES, self.longest * self.page_bytes), _memory_bytes() // 2))
+        shared, lone = (max(size // self.shards // self.page_bytes, 1) for size in (shared, lone))
+        self.count = min(lone, (_MOST_BEAMS + sequences) * (self.longest + 1))
+        kept = max(_KEPT_BYTES // self.shards // self.page_bytes, shared // 4)
+        self._enough = self.count if on_accelerator() else kept
+
+        width, inner = model.config.hidden_size, blocks[0].inner * (2 + blocks[0].gated)
+        # A product with a key or a value runs at about half the rate of one with a weight.
+        keys_a_token = width * (4 * width + inner) / (4 * attention.heads * attention.depth)
+        entries = max(2 * self.longest, sequences * min(2 * self.longest, _USUAL_PAGES))
+        self.limits = Limits(tokens, sequences, entries, min(shared, self.count), keys_a_token)
+
+    def new_scheduler(self) -> Scheduler:
+        allocator = PageAllocator(self.count, self._enough)
+        return Scheduler(PageTables(allocator, PAGE_TOKENS, self._window, self.limits.tokens), self.limits)
+
+    def layout(self) -> Any:
+        """The shapes, types and shardings of the pages."""
+        shape = (self.shards * self.count, *self._shape)
+        sharding = NamedSharding(self._mesh, pages_spec(self._mesh)) if self._mesh else None
+        stored: Any = jax.ShapeDtypeStruct(shape, self._dtype, sharding=sharding)
+        scales: Any = jax.ShapeDtypeStruct(shape[:-1], jnp.float32, sharding=sharding)
+        return Pages(stored, scales if self._dtype == jnp.int16 else None)
+
+    def new_pages(self) -> Pages:
+        return _unwritten(self.layout(), self._mesh)
+
+
+def _memory_bytes() -> int:
+    """The system refuses to set aside more than it has, even if none of it is touched."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 0
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _unwritten(layout: Pages, mesh: Mesh | None) -> Pages:
+    def shard(whole: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(whole.sharding.shard_shape(whole.shape) if mesh else whole.shape, whole.dtype)
+
+    def make() -> Pages:
+        shards = jax.tree.map(shard, layout)
+        # On a CPU, memory that nothing has written to is not resident. `jnp.empty` would write zeros.
+        untouched = buffer_callback(lambda context, out: None, shards)
+        return jax.lax.platform_dependent(cpu=untouched, default=lambda: jax.tree.map(jnp.zeros_like, shards))
+
+    return on_shards(make, mesh, (), pages_spec(mesh))()
+
+
+@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="pages")
+def copy_pages(pages: Pages, copies: Int[Array, "shards_times_room 2"], mesh: Mesh | None) -> Pages:
+    """Each shard's `copies` are pairs of a page and where it goes, and then -1."""
+
+    def copy_all(pages: Pages, copies: Array) -> Pages:
+        def copy(number: Array, pool: Array) -> Array:
+            # Without the barrier, XLA may read the page as it writes, which takes a copy of the whole pool.
+            page, pool = jax.lax.optimization_barrier((pool[copies[number, 0]], pool))
+            return jax.lax.dynamic_update_index_in_dim(pool, page, copies[number, 1], 0)
+
+        count = (copies[:, 0] >= 0).sum(dtype=jnp.int32)
+        return jax.tree.map(lambda pool: jax.lax.fori_loop(0, count, copy, pool), pages)
+
+    spec = pages_spec(mesh)
+    return on_shards(copy_all, mesh, (spec, P(spec[0])), spec)(pages, copies)

@@ -1,0 +1,130 @@
+"""What an engine is given. A job is one call. It has a request for each sample, with a sequence for each beam."""
+
+import array
+import dataclasses
+import weakref
+from collections import abc
+from typing import Any, Literal, NamedTuple, cast
+
+from jaxformers.decoding.logprobs import TokenLogprob
+from jaxformers.decoding.options import Options
+from jaxformers.errors import InputError
+from jaxformers.models.config import Config
+
+# T5's window has no natural end, and an answer that has begun to repeat itself would take many minutes to fill it.
+_LONGEST_ANSWER = 1024
+
+
+class Continuation(NamedTuple):
+    token_ids: list[int]
+    score: float
+    finish_reason: Literal["stop", "length"]
+    logprobs: list[TokenLogprob] | None
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Sequence:
+    tokens: array.array
+    """The prompt, and what has been generated."""
+    score: float = 0.0
+    logprobs: list[TokenLogprob] = dataclasses.field(default_factory=list)
+    tail: bytes = b""
+    """The end of the generated text, in which a stop string may have begun."""
+    candidates: Any = None
+    """A beam's best next tokens, while it waits for the other beams'."""
+    pages: list[int] = dataclasses.field(default_factory=list)
+    """Its page table. Those that a sliding window has given back are -1."""
+    computed: int = 0
+    """How many of its tokens have their keys and values in those pages, counting the step that is planned."""
+    hashes: list[bytes] = dataclasses.field(default_factory=list)
+    """Of each full page with all that comes before it."""
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Request:
+    """What is admitted, preempted and finished as a whole."""
+
+    owner: "weakref.ref[Job]"
+    """Weak, so that a finished job is freed at once, and not by the collector."""
+    number: int
+    sample: int
+    prompt: list[int]
+    source: list[int]
+    """For an encoder-decoder, whose prompt is its start token."""
+    limit: int
+    """The length, with the prompt, at which it ends."""
+    is_open_ended: bool
+    """Whether that limit may give way to the cache's budget."""
+    sequences: list[Sequence] = dataclasses.field(default_factory=list)
+    source_pages: list[int] = dataclasses.field(default_factory=list)
+    hypotheses: list[Continuation] = dataclasses.field(default_factory=list)
+    """The best beams that have ended so far."""
+    results: list[Continuation] | None = None
+
+    @property
+    def job(self) -> "Job":
+        return cast(Job, self.owner())
+
+    def start(self) -> None:
+        """With no pages. A single sequence keeps its tokens. Beams begin again, since only so do they share pages."""
+        job = self.job
+        if job.options.num_beams > 1 or not self.sequences:
+            tokens = self.prompt[:-1] if job.scores_prompts else self.prompt
+            self.sequences, self.hypotheses = [Sequence(array.array("i", tokens))], []
+        self.sequences[0].pages, self.sequences[0].computed, self.source_pages = [], 0, []
+
+    def first_sampled(self, sequence: Sequence) -> int:
+        """The index of the first token whose logits are still wanted."""
+        return len(sequence.logprobs) if self.job.scores_prompts else len(sequence.tokens) - 1
+
+
+@dataclasses.dataclass(eq=False)
+class Job:
+    options: Options
+    spelling: abc.Callable[[int], bytes] | None = None
+    """Of each token, for stop strings."""
+    editor: Any = None
+    """The `Editor` of a call with `replace=`."""
+    cache_salt: str = ""
+    scores_prompts: bool = False
+    """Whether its results are its prompts' own tokens after the first, with their logprobs."""
+    streams: bool = False
+    """Whether its texts are wanted as they grow."""
+    on_progress: abc.Callable[[Request], object] | None = None
+    """Told of each request that has grown or ended, on whichever thread takes the step."""
+    is_cancelled: abc.Callable[[], bool] = lambda: False
+    requests: list[Request] = dataclasses.field(default_factory=list)
+    runs_alone: bool = False
+    """Whether it needs steps of its own: for its edits, or to tell whose error it was."""
+    error: Exception | None = None
+    is_over: bool = False
+    """Set once no engine will change it again."""
+
+    def add(self, config: Config, ids: list[int], *, is_reply: bool = False, may_be_cut: bool = False) -> None:
+        """One more prompt. With `may_be_cut`, even a stated length gives way to the cache's budget."""
+        options, start = self.options, config.decoder_start_token_id
+        prompt, source = (ids, []) if start is None else ([start], ids)
+        if len(prompt) >= options.max_length:
+            raise InputError(
+                f"A prompt has {len(prompt)} tokens, but the checkpoint's generation_config ends a text at "
+                f"max_length={options.max_length}. Give max_new_tokens."
+            )
+        stated = len(prompt) if self.scores_prompts else options.limit(len(prompt), is_reply or start is not None)
+        limit = min(stated or config.max_length, config.max_length)
+        if stated is None and source:
+            limit = min(limit, max(_LONGEST_ANSWER, 2 * len(source), options.min_new_tokens + 1, options.min_length))
+        number = self.requests[-1].number + 1 if self.requests else 0
+        for sample in range(options.num_return_sequences // options.results_a_request):
+            request = Request(weakref.ref(self), number, sample, prompt, source, limit, stated is None or may_be_cut)
+            if len(prompt) == (1 if self.scores_prompts else limit):
+                nothing = Continuation([], 0.0, "length", None if options.logprobs is None else [])
+                request.results = [nothing] * options.results_a_request
+            self.requests.append(request)
+
+    def results(self) -> list[list[Continuation]]:
+        """For each prompt, the sequences that were asked for."""
+        found, size = (
+            [one for request in self.requests for one in request.results or ()],
+            self.options.num_return_sequences,
+        )
+        return [found[start : start + size] for start in range(0, len(found), size)]

@@ -1,0 +1,180 @@
+"""Planning each step: who is admitted, who is preempted, and which tokens run. Plain Python, with no clock."""
+
+import collections
+import itertools
+from collections import abc
+from typing import NamedTuple
+
+from jaxformers.decoding.page_tables import PageTables
+from jaxformers.decoding.requests import Job, Request, Sequence
+
+
+class Limits(NamedTuple):
+    tokens: int
+    """In a step."""
+    sequences: int
+    """That run at once. A step gives logits for no more tokens than this."""
+    entries: int
+    """In the page tables of a step."""
+    pages: int
+    """That requests may hold together. One that runs alone may hold all that there are."""
+    keys_a_token: float
+    """Attending to so many keys costs as much as the rest of a token's work."""
+
+
+class Chunk(NamedTuple):
+    """A sequence's tokens from `start` to `end`. In decoding that is one."""
+
+    request: Request
+    sequence: Sequence
+    start: int
+    end: int
+    sampled: int
+    """How many of the last of them get logits."""
+
+
+Slot = tuple[Chunk, int]
+"""Whose a row of logits is: a chunk, and the index of the token that it follows."""
+
+
+class Plan(NamedTuple):
+    sources: list[Request]
+    """To be encoded first."""
+    copies: list[tuple[int, int]]
+    """Pages to be copied first, and where to."""
+    chunks: list[Chunk]
+
+
+class Scheduler:
+    def __init__(self, tables: PageTables, limits: Limits) -> None:
+        self.tables, self.limits = tables, limits
+        self.waiting: dict[Job, collections.deque[Request]] = {}
+        self.running: list[Request] = []
+        """Oldest first."""
+        self._steps = 0
+
+    def add(self, request: Request) -> None:
+        self.waiting.setdefault(request.job, collections.deque()).append(request)
+
+    def finish(self, request: Request) -> None:
+        self.running.remove(request)
+        self.tables.free(request)
+
+    def remove(self, job: Job) -> None:
+        self.waiting.pop(job, None)
+        for request in [request for request in self.running if request.job is job]:
+            self.finish(request)
+
+    def plan(self, jobs: abc.Container[Job]) -> Plan:
+        """The next step, for some of the jobs. From here on its tokens count as computed."""
+        plan, self._steps = Plan([], [], []), self._steps + 1
+        promised = self._preempt()
+        self._admit(jobs, promised, plan)
+        decodes: list[tuple[Request, Sequence]] = []
+        prefills: list[tuple[Request, Sequence]] = []
+        for request in self.running:
+            for sequence in request.sequences if request.job in jobs else ():
+                if left := len(sequence.tokens) - sequence.computed:
+                    is_decoding = left == 1 and sequence.computed >= len(request.prompt)
+                    (decodes if is_decoding else prefills).append((request, sequence))
+        # Every other step, so that a short prompt passes a long one and yet cannot starve it.
+        if self._steps % 2:
+            prefills.sort(key=lambda pair: len(pair[1].tokens) - pair[1].computed)
+        if (decodes or prefills) and (decodes or prefills)[0][0].job.editor is not None:
+            self._plan_edited(decodes, prefills, plan)
+        else:
+            self._plan_flat(decodes, prefills, plan)
+        return plan
+
+    def reserve(self, plan: Plan, tokens: int) -> bool:
+        """Give each of a plan's sequences room for up to a page of further `tokens`, if that takes nobody's."""
+        entries = sum(self.tables.entries(chunk.request, chunk.sequence, chunk.end + tokens) for chunk in plan.chunks)
+        if self.tables.allocator.held + len(plan.chunks) > self.limits.pages or entries > self.limits.entries:
+            return False
+        for chunk in plan.chunks:
+            self.tables.grow(chunk.sequence, chunk.end + tokens)
+        return True
+
+    def _preempt(self) -> int:
+        """The youngest give up their pages until the others have enough. Returns how many those will yet take."""
+        if self.tables.slides:
+            for request in self.running:
+                for sequence in request.sequences:
+                    self.tables.slide(sequence)
+        needs = list(map(self.tables.needed, self.running))
+        while len(self.running) > 1 and self.tables.allocator.held + sum(needs) > self.limits.pages:
+            request = self.running[-1]
+            self.finish(request)
+            self.waiting[request.job].appendleft(request)
+            needs.pop()
+        return sum(needs)
+
+    def _admit(self, jobs: abc.Container[Job], promised: int, plan: Plan) -> None:
+        """The job with the fewest running goes first, and nobody passes a request that waits for room."""
+        if not any(self.waiting.values()):
+            return
+        tables, running = self.tables, collections.Counter(request.job for request in self.running)
+        sequences = sum(job.options.num_beams * count for job, count in running.items())
+        while candidates := [job for job, queue in self.waiting.items() if queue]:
+            job = min(candidates, key=running.__getitem__)
+            request, beams = self.waiting[job][0], job.options.num_beams
+            if job not in jobs or (self.running and sequences + beams > self.limits.sequences):
+                return
+            if request.source and not self._may_encode(running[job] * beams, plan):
+                return
+            request.start()
+            tables.reuse_prefix(request, request.sequences[0])
+            if self.running and tables.allocator.held + promised + tables.needed(request) > self.limits.pages:
+                tables.free(request)
+                return
+            if request.source and tables.place_source(request):
+                plan.sources.append(request)
+            self.running.append(self.waiting[job].popleft())
+            running[job], sequences, promised = running[job] + 1, sequences + beams, promised + tables.needed(request)
+
+    def _may_encode(self, own_sequences: int, plan: Plan) -> bool:
+        """Sources are encoded faster several at a time, but other callers should not wait long for them."""
+        if not plan.sources:
+            return own_sequences <= self.limits.sequences * 3 // 4
+        return len(self.waiting) == 1 or sum(len(request.source) for request in plan.sources) < self.limits.tokens
+
+    def _plan_flat(
+        self, decodes: list[tuple[Request, Sequence]], prefills: list[tuple[Request, Sequence]], plan: Plan
+    ) -> None:
+        """Decoding first, then as much prefill as the step holds."""
+        tokens, rows, entries = self.limits.tokens, self.limits.sequences, self.limits.entries
+        # While others wait for their next token, prefill may cost only a few times what their step does.
+        allowance = tokens / 8 + 4 * len(decodes) if decodes and len(self.waiting) > 1 else float("inf")
+        for place, (request, sequence) in enumerate(itertools.chain(decodes, prefills)):
+            if not (tokens and rows) or allowance < 1:
+                return
+            count = 1
+            if place >= len(decodes):
+                self.tables.reuse_prefix(request, sequence)
+                cost = 1 + sequence.computed / self.limits.keys_a_token
+                unsampled = max(request.first_sampled(sequence) - sequence.computed, 0)
+                most = min(len(sequence.tokens) - sequence.computed, tokens, unsampled + rows, allowance / cost)
+                count = max(int(most), 1)
+                allowance -= count * cost
+            entries -= self.tables.entries(request, sequence, sequence.computed + count)
+            if entries < 0:
+                return
+            self._add_chunk(request, sequence, count, plan)
+            tokens, rows = tokens - count, rows - plan.chunks[-1].sampled
+
+    def _plan_edited(
+        self, decodes: list[tuple[Request, Sequence]], prefills: list[tuple[Request, Sequence]], plan: Plan
+    ) -> None:
+        """An edit sees a whole prompt, or else one token of each sequence. So it does after a preemption, too."""
+        for request, sequence in prefills:
+            if not sequence.computed:
+                return self._add_chunk(request, sequence, len(request.prompt), plan)
+        for request, sequence in [*decodes, *prefills][: self.limits.sequences]:
+            self._add_chunk(request, sequence, 1, plan)
+
+    def _add_chunk(self, request: Request, sequence: Sequence, count: int, plan: Plan) -> None:
+        start, end = sequence.computed, sequence.computed + count
+        plan.copies.extend(self.tables.extend(request, sequence, end))
+        plan.chunks.append(
+            Chunk(request, sequence, start, end, max(end - max(start, request.first_sampled(sequence)), 0))
+        )

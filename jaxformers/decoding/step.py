@@ -1,0 +1,96 @@
+"""The programs: one step for prefill and decoding, sampling, and an encoder-decoder's pass over its sources."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float, Int
+
+from jaxformers.batching.packing import Packed
+from jaxformers.batching.running import FlatModel
+from jaxformers.decoding.edits import Edits
+from jaxformers.kernels.backends import Implementation
+from jaxformers.kernels.pages import PageMap, Pages
+from jaxformers.kernels.sampling import sample
+from jaxformers.layers.cross_attention import Source
+from jaxformers.layers.paged_cache import PagedCache
+from jaxformers.layers.sharding import on_shards, pages_spec
+from jaxformers.layers.tokens import Tokens
+from jaxformers.models.forward import encode, run_step
+from jaxformers.models.model import Model
+
+
+def padded(count: int) -> int:
+    """The next of 1, 8, 32, 64, 128... Native kernels skip the padding, so a few sizes are enough."""
+    return count if count == 1 else 8 if count <= 8 else max(32, 1 << (count - 1).bit_length())
+
+
+class StepInputs(NamedTuple):
+    """The tokens lie flat, in one line for each shard of a mesh. Only for a user's edits has each sequence a line."""
+
+    ids: Int[Array, "lines length"]
+    own: PageMap
+    source: PageMap | None
+    """Each token sees all of its source, so its index here is the source's last."""
+    selected: Int[Array, "lines rows"]
+    """The tokens that get logits."""
+    live: Int[Array, "2"]
+    """How many of the tokens, and of the selected, are not padding."""
+
+
+@functools.partial(jax.jit, static_argnames="spelled_out", donate_argnames="pages")
+def step(
+    flat: FlatModel, pages: Pages, inputs: StepInputs, edits: Edits, spelled_out: bool
+) -> tuple[Pages, Float[Array, "lines_times_rows vocab"]]:
+    """Write the tokens' keys and values to their pages, and give the logits after the selected ones."""
+    model, own = flat.model, inputs.own
+    cache = _cache(model, pages, spelled_out)
+    tokens = Tokens(inputs.ids, own.indices + model.config.first_position, own.starts, own.indices, 1)
+    source = None if inputs.source is None else Source(own.starts, cache.layers(inputs.source))
+    logits = run_step(model, tokens, cache.layers(own), source, inputs.selected, inputs.live, edits)
+    return _placed(model, cache.pages, pages_spec(model.mesh)), _placed(
+        model, jax.lax.collapse(logits, 0, 2), rows_spec(model.mesh)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+def sample_step(
+    logits: Array,
+    scores: Array,
+    changes: Array,
+    settings: Array,
+    count: int,
+    implementation: Implementation | None,
+    mesh: Mesh | None,
+) -> tuple[Array, Array]:
+    """`sample`, with each shard of "data" on its own rows."""
+    run, rows = functools.partial(sample, count=count, implementation=implementation), rows_spec(mesh)
+    return on_shards(run, mesh, (rows,) * 4, rows)(logits, scores, changes, settings)
+
+
+@functools.partial(jax.jit, static_argnames="spelled_out", donate_argnames="pages")
+def encode_sources(
+    flat: FlatModel, pages: Pages, packed: Packed, where: PageMap, edits: Edits, spelled_out: bool
+) -> Pages:
+    model = flat.model
+    cache = _cache(model, pages, spelled_out)
+    places = jnp.arange(packed.rows.size, dtype=jnp.int32)
+    live = jnp.where(packed.rows.ravel() >= 0, places, 0).max() + 1
+    encode(model, packed.tokens(), cache.layers(where), live, edits)
+    return _placed(model, cache.pages, pages_spec(model.mesh))
+
+
+def _cache(model: Model, pages: Pages, spelled_out: bool) -> PagedCache:
+    """An edit of attention's scores or weights reads the pages through XLA, which must then have written them."""
+    return PagedCache(pages, "xla" if spelled_out else model.implementation)
+
+
+def rows_spec(mesh: Mesh | None) -> P:
+    return P(pages_spec(mesh)[0])
+
+
+def _placed(model: Model, arrays: Any, spec: P) -> Any:
+    return arrays if model.mesh is None else jax.lax.with_sharding_constraint(arrays, NamedSharding(model.mesh, spec))
