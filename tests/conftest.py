@@ -99,6 +99,25 @@ def _free_real_models(request):
 
 
 @pytest.fixture
+def steps(monkeypatch):
+    """For each step of any engine, its chunks. Each call of a program then takes one step."""
+    from jaxformers.decoding import multi_step
+    from jaxformers.decoding.scheduler import Scheduler
+
+    seen, plan = [], Scheduler.plan
+
+    def watched(self, jobs):
+        made = plan(self, jobs)
+        seen.append(made.chunks)
+        return made
+
+    loop_for = multi_step.loop_for
+    monkeypatch.setattr(Scheduler, "plan", watched)
+    monkeypatch.setattr(multi_step, "loop_for", lambda chunks, most_steps: loop_for(chunks, 1))
+    return seen
+
+
+@pytest.fixture
 def pytorch():
     return resources.reference("torch")
 

@@ -157,7 +157,9 @@ def test_encoder_decoders(checkpoint, load, printed, text):
 def test_kernels(load, printed):
     module = load("measures.kernels", LAYERS=1, ROUNDS=2)
     first = list(itertools.islice(module.cases(), 1))
-    assert "| feed-forward, float32, 1 rows |" in printed(load("measures.kernels", cases=lambda: first))
+    paged = list(itertools.islice(module.paged_cases(), 1))
+    table = printed(load("measures.kernels", cases=lambda: first, paged_cases=lambda: paged))
+    assert "| feed-forward, float32, 1 rows |" in table and "| paged attention" in table
 
 
 @needs_pytorch
@@ -231,6 +233,21 @@ def test_serving_chats(load, llama, text):
         load("serving.servers", ours=lambda models, dtype: contextlib.nullcontext(server))
         chatting.measure(Corpus(text), "float32", 1, with_peers=False)
     assert "| 1 clients |" in table.getvalue()
+
+
+def test_serving_long_prompts(load, llama, text):
+    sizes = {"LONG_TOKENS": 20, "CHAT_TOKENS": 2, "STREAM_TOKENS": 8, "_HEAD_START_SECONDS": 0.2}
+    module, generator = load("serving.long_prompts", MODEL=llama, **sizes), jf.Generator(llama)
+    generator.warm_up()
+    with served(generator) as server, contextlib.redirect_stdout(io.StringIO()) as lines:
+        load("serving.servers", ours=lambda models, dtype: contextlib.nullcontext(server))
+        module.measure(Corpus(text), "float32", 1, with_peers=False)
+    assert "Its next turn starts in" in lines.getvalue()
+
+
+def test_programs(load, printed, llama, text):
+    module = load("measures.programs", SMOLLM2=llama, REQUESTS=4, LONGEST=20, _OPTIONS=[{"echo": True, "logprobs": 1}])
+    assert "4 requests compiled" in printed(module, text)
 
 
 def test_the_servers_soak():

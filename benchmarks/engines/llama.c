@@ -30,6 +30,8 @@ struct llama_context *open_context(struct llama_model *model, int rows, int toke
 
 void forget(struct llama_context *context) { llama_memory_clear(llama_get_memory(context), false); }
 
+void forget_from(struct llama_context *context, int position) { llama_memory_seq_rm(llama_get_memory(context), -1, position, -1); }
+
 // The hidden states or logits of the tokens marked in `wanted`, valid until the next call; NULL on failure.
 float *forward(struct llama_context *context, bool encoder, int count, llama_token *ids, llama_pos *positions,
                llama_seq_id *rows, int8_t *wanted) {

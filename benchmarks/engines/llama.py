@@ -114,10 +114,23 @@ class Generator:
     def __init__(self, source: Path, folder: Path, dtype: str) -> None:
         self.config = json.loads((folder / "config.json").read_text())
         self.model = _handle(_lib.open_model(bytes(source)))
-        self.contexts: dict[int, Context] = {}
+        self.contexts: dict[tuple[int, int], Context] = {}
+        self.holding_prompt: Context | None = None
 
     def generate(self, prompts: Rows, new: int) -> Rows:
-        context, rows, start, steps = self._context(len(prompts)), prompts, 0, []
+        return self._steps(self._context(len(prompts), len(prompts[0]) + new), prompts, 0, new)
+
+    def decode(self, prompts: Rows, new: int) -> Rows:
+        """After the first call the prompt is cached, but for its last token."""
+        last = len(prompts[0]) - 1
+        if self.holding_prompt is None:
+            self.holding_prompt = Context(self.model, 1, last + new, self.config["vocab_size"], encoder=False)
+            self.holding_prompt.forward(prompts, last_only=True)
+        _lib.forget_from(self.holding_prompt.handle, last)
+        return self._steps(self.holding_prompt, [prompts[0][last:]], last, new)
+
+    def _steps(self, context: Context, rows: Rows, start: int, new: int) -> Rows:
+        steps = []
         for _ in range(new):
             logits = context.forward(rows, start, last_only=True)
             logits[:, self.config["eos_token_id"]] = -np.inf
@@ -136,8 +149,8 @@ class Generator:
     def logits(self, row: list[int]) -> np.ndarray:
         return self._context(1).forward([row]).copy()
 
-    def _context(self, rows: int) -> Context:
-        if rows not in self.contexts:
-            tokens = rows * WINDOW
-            self.contexts[rows] = Context(self.model, rows, tokens, self.config["vocab_size"], encoder=False)
-        return self.contexts[rows]
+    def _context(self, rows: int, length: int = WINDOW) -> Context:
+        size = (rows, rows * max(length, WINDOW))
+        if size not in self.contexts:
+            self.contexts[size] = Context(self.model, *size, self.config["vocab_size"], encoder=False)
+        return self.contexts[size]

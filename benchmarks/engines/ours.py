@@ -1,6 +1,9 @@
 """jaxformers, through its public runners with their defaults."""
 
+import functools
 import hashlib
+import inspect
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,8 @@ Rows = list[list[int]]
 # The package loads its names lazily. Touching them here keeps imports out of the load time, as for peers.
 _RUNNERS = jf.Encoder, jf.Embedder, jf.Generator, jf.Classifier, jf.Reranker
 _INSTRUCTION_SET = library.select("avx2" if is_capped() else "")
+# measures/regression.py also runs this file on the last release.
+_HAS_SALT = "cache_salt" in inspect.signature(jf.Generator.generate).parameters
 _PACKAGE = Path(jf.__file__).parent
 
 
@@ -56,19 +61,29 @@ class Generator:
         self.runner = jf.Generator(str(source), dtype=dtype)
 
     def generate(self, prompts: Rows, new: int, beams: int = 1, **options: Any) -> Rows:
-        results = self._fresh().generate(prompts, max_new_tokens=new, min_new_tokens=new, num_beams=beams, **options)
-        return [np.asarray(result.token_ids).tolist() for result in results]
+        options |= self._afresh() | {"max_new_tokens": new, "min_new_tokens": new, "num_beams": beams}
+        return [np.asarray(result.token_ids).tolist() for result in self.runner.generate(prompts, **options)]
 
-    def _fresh(self) -> Any:
+    def decode(self, prompts: Rows, new: int) -> Rows:
+        """After the first call the prompt is cached, in a `Generator` where no other workload displaces it."""
+        return [result.token_ids for result in self._apart.generate(prompts, max_new_tokens=new, min_new_tokens=new)]
+
+    @functools.cached_property
+    def _apart(self) -> Any:
+        return jf.Generator(self.runner.model)
+
+    def _afresh(self) -> dict[str, str]:
         """Each turn repeats its prompts, which a `Generator` would then not read again, as its peers do."""
+        if _HAS_SALT:
+            return {"cache_salt": secrets.token_hex()}
         self.runner._prefixes._kept = []
-        return self.runner
+        return {}
 
     def sample(self, prompts: Rows, new: int, top_p: float, top_k: int) -> Rows:
         return self.generate(prompts, new, do_sample=True, top_p=top_p, top_k=top_k, seed=0)
 
     def stream(self, prompts: Rows, new: int) -> str:
-        return "".join(self._fresh().stream(prompts[0], max_new_tokens=new, min_new_tokens=new))
+        return "".join(self.runner.stream(prompts[0], max_new_tokens=new, min_new_tokens=new, **self._afresh()))
 
     def score(self, rows: Rows) -> list[np.ndarray]:
         return [np.asarray(scores) for scores in self.runner.score(rows)]

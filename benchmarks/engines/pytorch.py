@@ -68,8 +68,8 @@ class Generator:
         )
         return output[:, ids.shape[1] :].tolist()
 
-    # These two are never timed. They give what jaxformers' streamed and sampled output is checked against.
-    stream = generate
+    # These are never timed. They give what other engines' output is checked against.
+    stream = decode = generate
 
     def sample(self, prompts: Rows, new: int, **_: Any) -> Rows:
         return self.generate(prompts, new)

@@ -4,6 +4,7 @@ This is what justifies a kernel, and what sets the row counts in jaxformers/kern
 """
 
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +19,9 @@ from jaxformers.kernels.linear import linear
 from jaxformers.kernels.mask import Mask
 from jaxformers.kernels.matrices.int8 import to_int8
 from jaxformers.kernels.norm import layer_norm
+from jaxformers.kernels.paged_attention import paged_attention
+from jaxformers.kernels.pages import PAGE_TOKENS, PageMap, Pages
+from jaxformers.kernels.sampling import Settings, sample
 
 LAYERS = 12  # Enough that weights come from memory, as they do in a model, rather than from a cache.
 ROUNDS = 9
@@ -34,6 +38,31 @@ def matrix(outputs: int, inputs: int, dtype: str) -> Any:
 
 def feed_forward(x: jax.Array, up: Any, down: Any, **back_end: Any) -> jax.Array:
     return linear(linear(x, up, activation="gelu", **back_end), down, **back_end)
+
+
+def attend_in_pages(x: jax.Array, pages: Pages, where: PageMap, **back_end: Any) -> tuple[jax.Array, Pages]:
+    for layer in range(LAYERS):
+        x, pages = paged_attention(pages, jnp.int32(layer), x, x, x, where, scale=0.125, **back_end)
+    return x, pages
+
+
+def choose(x: jax.Array, logits: jax.Array, settings: jax.Array, **back_end: Any) -> jax.Array:
+    return x + sample(logits, None, jnp.full((len(logits), 4, 512), -1.0), settings, **back_end)[1].sum()
+
+
+def paged_cases() -> Iterator[tuple[str, Callable[[str], object]]]:
+    """(name, a call on some back end). The pages are donated, as in generation."""
+    run = jax.jit(attend_in_pages, donate_argnames="pages", static_argnames="implementation")
+    for name, count in (("a step at token 1,024", 1), ("the last 512 tokens of 1,024", 512)):
+        shape, indices = (1024 // PAGE_TOKENS, LAYERS, PAGE_TOKENS, 12, 2, 64), jnp.arange(1024 - count, 1024)[None]
+        where, x = PageMap(jnp.arange(shape[0]), 0 * indices, indices), normal(1, count, 12, 64)
+        held = {"pages": Pages(jnp.ones(shape, jnp.int16), jnp.ones(shape[:-1]))}
+
+        def call(implementation: str, x: jax.Array = x, where: PageMap = where, held: dict = held) -> object:
+            heads, held["pages"] = run(x, held["pages"], where, implementation=implementation)
+            return heads
+
+        yield f"paged attention in 16 bits, {name}", call
 
 
 def cases() -> Iterator[tuple[str, Callable[..., jax.Array], jax.Array, list[tuple]]]:
@@ -63,6 +92,10 @@ def cases() -> Iterator[tuple[str, Callable[..., jax.Array], jax.Array, list[tup
             operands,
         )
 
+    for name, own in (("greedy", Settings(1)), ("top-p", Settings(1, draws=1, uniform=0.5, top_p=0.9))):
+        operands = [(normal(8, 50257) * (layer + 1), jnp.asarray(np.float32([own] * 8))) for layer in range(LAYERS)]
+        yield f"sampling, {name}, 8 rows", choose, normal(1), operands
+
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def stack(layer: Callable[..., jax.Array], implementation: str, x: jax.Array, operands: list[tuple]) -> jax.Array:
@@ -73,12 +106,13 @@ def stack(layer: Callable[..., jax.Array], implementation: str, x: jax.Array, op
 
 def main() -> None:
     print("| Twelve layers of | XLA, ms | Native, ms | Ratio |\n|---|---|---|---|")
-    for name, layer, x, operands in cases():
+    stacks = ((name, functools.partial(stack, layer, x=x, operands=operands)) for name, layer, x, operands in cases())
+    for name, call in itertools.chain(stacks, paged_cases()):
         times: dict[str, list[float]] = {"xla": [], "native": []}
         for _ in range(ROUNDS):
             for implementation, taken in times.items():
                 start = time.perf_counter()
-                stack(layer, implementation, x, operands).block_until_ready()
+                jax.block_until_ready(call(implementation))
                 taken.append(time.perf_counter() - start)
         xla, native = (1000 * statistics.median(taken[1:]) for taken in times.values())
         print(f"| {name} | {xla:.3g} | {native:.3g} | {xla / native:.1f} |", flush=True)

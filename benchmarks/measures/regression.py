@@ -5,6 +5,7 @@ answer differs by over 1e-5.
 """
 
 import argparse
+import math
 import statistics
 import sys
 from collections.abc import Iterator
@@ -24,6 +25,9 @@ SLOWEST, TOLERANCE = 1.05, 1e-5
 
 
 def largest_difference(ours: Any, theirs: Any) -> float:
+    """Infinite for texts that differ, or rows of different lengths."""
+    if isinstance(ours, str) or list(map(np.shape, ours)) != list(map(np.shape, theirs)):
+        return 0 if ours == theirs else math.inf
     return max(float(np.abs(np.subtract(a, b)).max()) for a, b in zip(ours, theirs, strict=True))
 
 

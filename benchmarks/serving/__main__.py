@@ -5,10 +5,10 @@ import warnings
 from pathlib import Path
 
 from benchmarks.corpus import Corpus
-from benchmarks.serving import chatting, embedding
+from benchmarks.serving import chatting, embedding, long_prompts
 from jaxformers.errors import TextsCut
 
-MEASURES = {"embed": embedding.measure, "chat": chatting.measure}
+MEASURES = {"embed": embedding.measure, "chat": chatting.measure, "long": long_prompts.measure}
 
 
 def main() -> None:

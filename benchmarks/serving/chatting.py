@@ -32,7 +32,7 @@ class Turn(NamedTuple):
 
 
 def _chats(corpus: Corpus, turn: int) -> list[Chat]:
-    """No prompt comes twice, so no engine gains by keeping them."""
+    """No prompt comes twice, so an engine can keep only the template's start."""
     rng, sentences = random.Random(turn), corpus.sentences(CHATS * (turn + 1))[-CHATS:]
     prompts = (f"Write a long story that begins: {' '.join(sentence.split()[:12])}" for sentence in sentences)
     lengths = (rng.randint(MEAN_TOKENS // 2, MEAN_TOKENS * 3 // 2) for _ in sentences)
@@ -58,7 +58,7 @@ async def _through(port: int, chats: list[Chat]) -> Turn:
 
 
 def _in_fixed_batches(generator: jf.Generator, chats: list[Chat]) -> Turn:
-    """Every row has the mean length, so that no line is ever idle."""
+    """Every row has the mean length, so that the batch is always full."""
     start = time.perf_counter()
     for first in range(0, len(chats), CLIENTS):
         prompts = [chat.messages for chat in chats[first : first + CLIENTS]]
@@ -68,6 +68,7 @@ def _in_fixed_batches(generator: jf.Generator, chats: list[Chat]) -> Turn:
 
 def measure(corpus: Corpus, dtype: str, rounds: int, *, with_peers: bool) -> None:
     generator = jf.Generator(MODEL, dtype=dtype)
+    generator.warm_up()
     with contextlib.ExitStack() as stack:
         running = {f"{CLIENTS} clients": stack.enter_context(servers.ours([MODEL], dtype))}
         if with_peers and servers.LLAMA_SERVER.exists():
@@ -75,9 +76,6 @@ def measure(corpus: Corpus, dtype: str, rounds: int, *, with_peers: bool) -> Non
         turns: dict[str, list[Turn]] = {name: [] for name in ("A fixed batch", *running)}
         for turn in range(rounds):
             chats = _chats(corpus, turn)
-            for first in range(0, CHATS, CLIENTS):  # Compiles the shapes of these prompts.
-                batch = [chat.messages for chat in chats[first : first + CLIENTS]]
-                generator.generate(batch, max_new_tokens=MEAN_TOKENS if turn == first == 0 else 1, min_new_tokens=1)
             turns["A fixed batch"].append(_in_fixed_batches(generator, chats))
             for name, server in running.items():
                 turns[name].append(uvloop.run(_through(server.port, chats)))

@@ -48,9 +48,9 @@ def _is_healthy(port: int) -> bool:
             return False
 
 
-def ours(models: list[str], dtype: str) -> contextlib.AbstractContextManager[Server]:
+def ours(models: list[str], dtype: str, *more: object) -> contextlib.AbstractContextManager[Server]:
     flags = ["--dtype", dtype, "--truncate", *(f"--model={model}" for model in models)]  # The peers cut long texts too.
-    return _started(sys.executable, "-m", "jaxformers", "serve", *flags)
+    return _started(sys.executable, "-m", "jaxformers", "serve", *flags, *more)
 
 
 def sentence_transformers(model: str, workers: int) -> contextlib.AbstractContextManager[Server]:

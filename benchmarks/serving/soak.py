@@ -1,6 +1,7 @@
 """Mixed, malformed, oversized and abandoned requests, at twice the rate that the server can answer. Linux only.
 
-Exits with 1 on a 5xx, a wrong answer, a request that stays behind, or growth in memory.
+Exits with 1 on a 5xx, a wrong answer, a request that stays behind, or more memory than the idle server's and the
+cache's budget account for.
 """
 
 import argparse
@@ -26,7 +27,7 @@ from benchmarks.serving.client import connected
 PARTS = 10
 _CAPACITY_CLIENTS, _CAPACITY_SECONDS = 32, 40
 _STUCK_SECONDS = 900
-_MOST_GROWTH = 0.05
+_CACHE_MB, _SPARE_MB = 500, 200
 
 
 class Load:
@@ -63,10 +64,13 @@ class Load:
             await asyncio.sleep(due - time.perf_counter())
             self._sending.add(task := asyncio.create_task(self.send(self._rng.choice(self._cases))))
             task.add_done_callback(self._sending.discard)
-            pages = int(Path(f"/proc/{self._server.process.pid}/statm").read_text().split()[1])
-            samples.append(pages * os.sysconf("SC_PAGE_SIZE") / 1e6)
+            samples.append(self.resident_mb())
             due += self._rng.expovariate(rate)
         return samples
+
+    def resident_mb(self) -> float:
+        pages = int(Path(f"/proc/{self._server.process.pid}/statm").read_text().split()[1])
+        return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
 
     async def drain(self) -> None:
         await asyncio.gather(*self._sending)
@@ -75,16 +79,16 @@ class Load:
 
 async def soak(server: servers.Server, cases: list[Case], minutes: float) -> list[str]:
     load = Load(server, cases)
+    idle = peak = load.resident_mb()
     for case in cases:
         await load.send(case)
     capacity = await load.capacity()
     print(f"It answers {capacity:.1f} requests a second, and is sent twice that.\n")
     print("| Tenth | Requests | Resident MB, median | Peak |\n|---|---|---|---|")
-    resident = []
     for part in range(1, PARTS + 1):
         samples = await load.flood(2 * capacity, minutes * 60 / PARTS)
-        resident.append(median(samples))
-        print(f"| {part} | {len(samples)} | {resident[-1]:.0f} | {max(samples):.0f} |", flush=True)
+        peak = max(peak, *samples)
+        print(f"| {part} | {len(samples)} | {median(samples):.0f} | {max(samples):.0f} |", flush=True)
     await load.drain()
 
     print(*(f"{kind}, {outcome}: {count}" for (kind, outcome), count in sorted(load.outcomes.items())), sep="\n")
@@ -92,9 +96,8 @@ async def soak(server: servers.Server, cases: list[Case], minutes: float) -> lis
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     metrics = direct.open(f"http://127.0.0.1:{server.port}/metrics").read().decode()
     failures += re.findall(r'^.*status="5\d\d".*$|^\w*running\w* [1-9].*$', metrics, re.M)
-    early, late = median(resident[1:4]), median(resident[-3:])  # The queue fills in the first tenth.
-    print(f"Resident memory went from {early:.0f} to {late:.0f} MB.")
-    return failures + ["memory grew"] * (late > early * (1 + _MOST_GROWTH))
+    print(f"Resident memory was {idle:.0f} MB when idle and {peak:.0f} at its peak, with a cache of up to {_CACHE_MB}.")
+    return failures + ["too much memory"] * (peak > idle + _CACHE_MB + _SPARE_MB)
 
 
 def main() -> int:
@@ -103,9 +106,9 @@ def main() -> int:
     minutes = parser.parse_args().minutes
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:  # PyTorch's memory goes with it.
         cases = apart.submit(good_cases).result() + bad_cases()
-    with servers.ours(MODELS, "float32") as server:
+    with servers.ours(MODELS, "float32", "--cache-mb", _CACHE_MB) as server:
         failures = uvloop.run(soak(server, cases, minutes))
-    print("\n".join(f"FAILED: {failure}" for failure in failures) or "No 5xx, no wrong answer and no growth in memory.")
+    print("\n".join(f"FAILED: {failure}" for failure in failures) or "No 5xx, no wrong answer and no excess of memory.")
     return int(bool(failures))
 
 

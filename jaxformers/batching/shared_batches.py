@@ -31,6 +31,10 @@ class SharedBatches:
         self._turns = Turns()
         self._queue: list[_Order] = []
 
+    def __reduce__(self) -> tuple[type, tuple]:
+        """A copy of a runner has callers of its own."""
+        return SharedBatches, ()
+
     @staticmethod
     def would_gain(rows: Rows) -> bool:
         """A larger call fills its own batches, and runs beside the steps rather than holding them up."""

@@ -18,10 +18,6 @@ class Turns:
         self._waiters: dict[threading.Event, Callable[[], bool]] = {}
         """In order of arrival, each with what it waits for."""
 
-    def __reduce__(self) -> tuple[type, tuple]:
-        """A copy of a runner has callers of its own."""
-        return Turns, ()
-
     def take(self, step: Callable[[], None], until: Callable[[], bool]) -> None:
         """Return once `until()` holds. Meanwhile this thread, or another that waits, calls `step` again and again."""
         woken = threading.Event()

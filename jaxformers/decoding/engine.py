@@ -20,7 +20,7 @@ from jaxformers.decoding.model_runner import ModelRunner
 from jaxformers.decoding.pool import Pool
 from jaxformers.decoding.requests import Job, Request, Sequence
 from jaxformers.decoding.sampler import Choice
-from jaxformers.decoding.scheduler import Chunk, Plan, Scheduler
+from jaxformers.decoding.scheduler import Chunk, Plan
 from jaxformers.errors import InputError
 from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh
@@ -127,11 +127,13 @@ class Engine:
         for request in dict.fromkeys(chunk.request for chunk in chunks if chunk.sampled):
             job = request.job
             if request.results is not None:
-                self._scheduler_of(request).finish(request)
+                self._schedulers[request.shard].finish(request)
                 request.sequences = []
                 self._jobs[job] -= 1
-            if job.on_progress is not None:
+            try:
                 job.on_progress(request)
+            except Exception as error:
+                job.error = error
 
     def _most_steps(self) -> int:
         """In one call. Between calls, streams get their tokens, others may join, and Ctrl-C is noticed."""
@@ -144,7 +146,7 @@ class Engine:
             return append(request, sequence, choice)
         sequence.candidates = choice
         if all(beam.candidates is not None for beam in request.sequences):
-            extend_beams(request, self._scheduler_of(request).tables.allocator)
+            extend_beams(request, self._schedulers[request.shard].tables.allocator)
 
     def _replay(self, chunks: list[Chunk], record: Any) -> None:
         """Add the tokens of several steps. What follows the end of a text, as after a stop string, is dropped."""
@@ -199,14 +201,10 @@ class Engine:
         for scheduler in self._schedulers:
             scheduler.remove(job)
         for request in sorted(unfinished, key=lambda request: -len(request.source or request.prompt)):
-            self._scheduler_of(request).add(request)
-
-    def _scheduler_of(self, request: Request) -> Scheduler:
-        """Under a mesh, the shards of "data" take a job's requests in turn."""
-        if len(self._schedulers) == 1 or request.job.editor is not None:
-            return self._schedulers[0]
-        first = hash(tuple(request.job.requests[0].prompt[:64]))  # So that a chat's next turn finds its pages.
-        return self._schedulers[(first + request.number + request.sample) % len(self._schedulers)]
+            # Under a mesh, each shard of "data" has a scheduler. A step's edits see the rows of one.
+            loads = [scheduler.load for scheduler in self._schedulers]
+            request.shard = loads.index(min(loads)) if job.editor is None else 0
+            self._schedulers[request.shard].add(request)
 
 
 def _refusal(request: Request, needed: int, budget: int) -> InputError:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -21,6 +21,29 @@ from jaxformers.decoding.scheduler import Chunk, Plan, Slot
 from jaxformers.decoding.step import StepInputs, encode_sources, padded, rows_spec, step
 from jaxformers.kernels.pages import PageMap, Pages
 from jaxformers.models.model import Model
+
+
+class _Line(NamedTuple):
+    tokens: list[tuple[int, ...]]
+    table: list[int]
+    source_table: list[int]
+    slots: dict[int, Slot]
+    """By the places of the tokens that get logits."""
+
+
+def _line_of(chunks: list[Chunk], first_entry: int) -> _Line:
+    line, last_request = _Line([], [], [], {}), None
+    for chunk in chunks:
+        request, sequence, start, end, sampled = chunk
+        if request is not last_request:  # A request's beams share one table of their source.
+            source, last_request = (first_entry + len(line.source_table), len(request.source) - 1), request
+            line.source_table.extend(request.source_pages)
+        for index in range(start, end):
+            if index >= end - sampled:
+                line.slots[len(line.tokens)] = (chunk, index)
+            line.tokens.append((sequence.tokens[index], index, first_entry + len(line.table), *source))
+        line.table.extend(sequence.pages)
+    return line
 
 
 class ModelRunner:
@@ -99,45 +122,27 @@ class ModelRunner:
         self, lines: list[list[Chunk]], length: int, rows: int, entries: int, by_line: bool
     ) -> tuple[StepInputs, list[Slot | None]]:
         """Each line has room for `length` tokens, `rows` of logits, and so many `entries` of each table."""
-        has_source, lines_a_shard = self._model.decoder is not None, len(lines) // self._pool.shards
-        ids, indices, source_lasts = np.zeros((3, len(lines), length), np.int32)
-        starts, source_starts = np.full((2, len(lines), length), -1, np.int32)
-        table, source_table = np.zeros((2, len(lines), entries), np.int32)
-        selected = np.zeros((len(lines), rows), np.int32)
+        # Of each token: its id and index, where its two tables start, and its source's last index.
+        tokens = np.zeros((5, len(lines), length), np.int32)
+        tokens[2:4] = -1
+        tables, selected = np.zeros((2, len(lines), entries), np.int32), np.zeros((len(lines), rows), np.int32)
         slots: list[Slot | None] = []
-        for line, chunks in enumerate(lines):
-            pages: list[int] = []
-            source_pages: list[int] = []
-            tokens: list[tuple[int, ...]] = []
-            first, sampled, last_request = line % lines_a_shard * entries, [], None
-            for chunk in chunks:
-                request, sequence, start, end, count = chunk
-                if request is not last_request:  # A request's beams share one table of their source.
-                    source = (first + len(source_pages), len(request.source) - 1)
-                    source_pages += request.source_pages
-                    last_request = request
-                own = first + len(pages)
-                pages += sequence.pages
-                tokens += [(sequence.tokens[index], index, own, *source) for index in range(start, end)]
-                sampled += range(len(tokens) - count, len(tokens))
-                slots += [(chunk, index) for index in range(end - count, end)]
-            place = length - len(tokens) if by_line else 0
-            for array, column in zip(
-                (ids, indices, starts, source_starts, source_lasts), zip(*tokens, strict=True), strict=False
-            ):
-                array[line, place : place + len(tokens)] = column
-            table[line, : len(pages)], source_table[line, : len(source_pages)] = pages, source_pages
-            selected[line, : len(sampled)] = sampled
-            selected[line] += place
-            slots += [None] * (rows - len(sampled))
-        arrays: Any = (
-            ids,
-            PageMap._make((table.ravel(), starts, indices)),
-            PageMap._make((source_table.ravel(), source_starts, source_lasts)) if has_source else None,
-            selected,
-            np.array([ids.size, selected.size] if by_line else [len(tokens), len(sampled)], np.int32),
+        for number, chunks in enumerate(lines):
+            line = _line_of(chunks, first_entry=number % (len(lines) // self._pool.shards) * entries)
+            start = length - len(line.tokens) if by_line else 0
+            tokens[:, number, start : start + len(line.tokens)] = np.reshape(line.tokens, (-1, 5)).T
+            tables[0, number, : len(line.table)] = line.table
+            tables[1, number, : len(line.source_table)] = line.source_table
+            selected[number, : len(line.slots)] = [start + place for place in line.slots]
+            slots += [*line.slots.values(), *[None] * (rows - len(line.slots))]
+        ids, indices, starts, source_starts, source_lasts = tokens
+        own = PageMap._make((tables[0].ravel(), starts, indices))
+        source = PageMap._make((tables[1].ravel(), source_starts, source_lasts)) if self._model.decoder else None
+        live = np.array(
+            [len(line.tokens), len(line.slots)] if len(lines) == 1 and not by_line else [ids.size, selected.size],
+            np.int32,
         )
-        return StepInputs(*arrays), slots
+        return StepInputs._make((ids, own, source, selected, live)), slots
 
     def _copies(self, copies: list[list[tuple[int, int]]]) -> np.ndarray:
         pairs = np.full((len(copies), self._pool.limits.sequences, 2), -1, np.int32)

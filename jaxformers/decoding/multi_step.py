@@ -47,30 +47,17 @@ class Record(NamedTuple):
 
 def loop_for(chunks: list[Chunk], most_steps: int) -> Loop | None:
     """For a step that only decodes, unless its rules or its beams need the host after each token."""
-    if len(chunks) > MOST_ROWS or any(chunk.start < len(chunk.request.prompt) or not chunk.sampled for chunk in chunks):
+    if len(chunks) > MOST_ROWS or not all(map(_decodes, chunks)):
         return None
-    steps, first = min(most_steps, MOST_STEPS), chunks[0].request
-    for request, sequence, start, end, _ in chunks:
-        options = request.job.options
-        steps = min(steps, steps_unchanged(options, len(sequence.tokens), len(request.prompt), request.limit))
-        if end - start > 1 or len(options.eos_token_id) > _MOST_ENDS:
-            return None
-        if options.num_beams > 1:
-            is_plain = not (options.do_sample or options.stop_strings or request.job.editor)
-            if (
-                not is_plain
-                or len(chunks) != options.num_beams
-                or request is not first
-                or candidates_for(options) > SHORTLIST
-            ):
-                return None
-            # Beams stay within the page that each has to itself. Once they have all their results, they may soon settle.
-            steps = min(steps, PAGE_TOKENS - start % PAGE_TOKENS, steps if len(request.hypotheses) < len(chunks) else 2)
-    has_beams = any(chunk.request.job.options.num_beams > 1 for chunk in chunks)
+    steps = min(most_steps, MOST_STEPS)
+    for request, sequence, *_ in chunks:
+        steps = min(
+            steps, steps_unchanged(request.job.options, len(sequence.tokens), len(request.prompt), request.limit)
+        )
+    if has_beams := any(chunk.request.job.options.num_beams > 1 for chunk in chunks):
+        steps = min(steps, _steps_for_beams(chunks))
     rules = {row: rules_for((chunk, chunk.start)) for row, chunk in enumerate(chunks)}
-    if any(len(changes.ids) + steps > _ROOM for changes, _ in rules.values()) or (
-        has_beams and chunks[-1].request is not first
-    ):
+    if not steps or any(len(changes.ids) + steps > _ROOM for changes, _ in rules.values()):
         return None
 
     loop: Any = empty_loop(1 if len(chunks) == 1 else MOST_ROWS, has_beams, rules)
@@ -82,6 +69,28 @@ def loop_for(chunks: list[Chunk], most_steps: int) -> Loop | None:
         if has_beams:
             loop.beam_scores[row] = sequence.score
     return loop._replace(steps=np.int32(steps))
+
+
+def _decodes(chunk: Chunk) -> bool:
+    is_newest = len(chunk.request.prompt) <= chunk.start == len(chunk.sequence.tokens) - 1
+    return is_newest and len(chunk.request.job.options.eos_token_id) <= _MOST_ENDS
+
+
+def _steps_for_beams(chunks: list[Chunk]) -> int:
+    """None unless the step is one plain search. Its beams stay within the page that each has to itself."""
+    request = chunks[0].request
+    options = request.job.options
+    is_whole = len(chunks) == options.num_beams and chunks[-1].request is request
+    if (
+        not is_whole
+        or options.do_sample
+        or options.stop_strings
+        or request.job.editor
+        or candidates_for(options) > SHORTLIST
+    ):
+        return 0
+    may_soon_settle = len(request.hypotheses) == options.num_beams
+    return min(PAGE_TOKENS - chunks[0].start % PAGE_TOKENS, 2 if may_soon_settle else MOST_STEPS)
 
 
 def empty_loop(rows: int, has_beams: bool, rules: Any = None) -> Loop:
@@ -108,7 +117,7 @@ def decode(
 
     def take_step(state: _State) -> _State:
         pages, inputs, loop, record, _ = state
-        pages, logits = step.__wrapped__(flat, pages, inputs, edits, spelled_out)
+        pages, logits = step(flat, pages, inputs, edits, spelled_out)
         settings = loop.settings.at[:, Settings._fields.index("uniform")].set(loop.uniforms[record.steps])
         ids, values = sample(logits, None, loop.changes, settings, implementation=implementation)
         at, table = record.steps, inputs.own.table
@@ -142,7 +151,7 @@ def _with_token(changes: Float[Array, "rows 4 room"], tokens: Int[Array, " rows"
 
 
 def _best_beams(loop: Any, ids: Array, scores: Array, is_real: Array) -> tuple[Array, Array, Array, Array]:
-    """What `extend_beams` will choose, and whether that is certain: no beam is banned, and no end token is among them."""
+    """What `extend_beams` will choose, and whether that is certain: none of them is banned, or an end token."""
     is_asked = jnp.arange(SHORTLIST, dtype=jnp.float32)[None] < loop.settings[:, :1]
     totals = jnp.where(is_asked, loop.beam_scores[:, None] + scores, -jnp.inf)
     best, picks = jax.lax.top_k(totals.ravel(), len(ids))
@@ -163,5 +172,5 @@ def _forked(pages: Pages, inputs: StepInputs, parents: Array, is_real: Array) ->
     entries = jnp.arange(len(table), dtype=jnp.int32)
     table = table[parents[entries // size] * size + entries % size]
     copies = jnp.where(is_later[:, None], jnp.stack([table[lasts], spare], 1), -1)
-    pages = copy_pages.__wrapped__(pages, copies[jnp.argsort(~is_later)], None)
+    pages = copy_pages(pages, copies[jnp.argsort(~is_later)], None)
     return pages, table.at[lasts].set(jnp.where(is_later, spare, table[lasts]), mode="drop")

@@ -11,7 +11,6 @@ class PageTables:
     def __init__(self, allocator: PageAllocator, size: int, window: int | None, longest_chunk: int) -> None:
         """A page holds `size` tokens. With a `window`, no layer sees further back than that."""
         self.allocator, self._size, self._window, self._longest_chunk = allocator, size, window, longest_chunk
-        self.slides = window is not None
 
     def entries(self, request: Request, sequence: Sequence, length: int) -> int:
         """In the tables of a sequence of that length and of its source."""
@@ -30,9 +29,8 @@ class PageTables:
         needed = self._pages_for(len(request.source)) - len(request.source_pages)
         for sequence in request.sequences:
             if sequence.computed < len(sequence.tokens):
-                behind = self._pages_behind(sequence.computed)
-                wanted = min(self._pages_for(len(sequence.tokens)), behind + self._most_at_once(request))
-                needed += max(wanted - len(sequence.pages), 0) + self._must_copy(sequence)
+                missing = max(self._pages_for(len(sequence.tokens)) - len(sequence.pages), 0)
+                needed += min(missing, self._most_at_once(request)) + self._must_copy(sequence)
         return needed
 
     def extend(self, request: Request, sequence: Sequence, end: int) -> list[tuple[int, int]]:

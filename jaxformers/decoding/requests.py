@@ -55,6 +55,7 @@ class Request:
     """The length, with the prompt, at which it ends."""
     is_open_ended: bool
     """Whether that limit may give way to the cache's budget."""
+    shard: int = 0
     sequences: list[Sequence] = dataclasses.field(default_factory=list)
     source_pages: list[int] = dataclasses.field(default_factory=list)
     hypotheses: list[Continuation] = dataclasses.field(default_factory=list)
@@ -90,7 +91,7 @@ class Job:
     """Whether its results are its prompts' own tokens after the first, with their logprobs."""
     streams: bool = False
     """Whether its texts are wanted as they grow."""
-    on_progress: abc.Callable[[Request], object] | None = None
+    on_progress: abc.Callable[[Request], object] = lambda request: None
     """Told of each request that has grown or ended, on whichever thread takes the step."""
     is_cancelled: abc.Callable[[], bool] = lambda: False
     requests: list[Request] = dataclasses.field(default_factory=list)

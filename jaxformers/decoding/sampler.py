@@ -110,7 +110,7 @@ def as_arrays(rules: dict[int, Rules], rows: int, room: int) -> tuple[np.ndarray
     """The changes and the settings, given those of some rows."""
     changes, settings = np.zeros((rows, 4, room), np.float32), [Settings()] * rows
     changes[:, 0] = -1
-    for row, (own, settings[row]) in rules.items():  # noqa: B020
+    for row, (own, settings[row]) in rules.items():
         for place, values in enumerate(own[:4] if own.ids else ()):
             changes[row, place, : len(values)] = values[:room]
     return changes, np.fromiter(itertools.chain(*settings), np.float32).reshape(rows, -1)
@@ -123,16 +123,18 @@ def _scores_from_host(logits: Any, rules: dict[int, Rules], slots: Sequence[Any]
         for row, (changes, _) in rules.items()
         if len(changes.ids) > _ROOM or slots[row][0].request.job.options.mode == "beam-sample"
     ]
-    scores = np.array(logits) if rows else None
-    for row in rows if scores is not None else ():
+    if not rows:
+        return None
+    scores = np.array(logits)
+    for row in rows:
         (changes, settings), own = rules[row], scores[row]
-        ids, columns = list(changes.ids), as_arrays({0: rules[row]}, 1, len(changes.ids))[0][0, 1:]
+        ids, (_, biases, are_seen, times) = list(changes.ids), as_arrays({0: rules[row]}, 1, len(changes.ids))[0][0]
         if settings.normalizes:
             own -= own.max() + np.log(np.exp(own - own.max()).sum())
-        new = 0 if changes.are_forced else changed(own[ids], *columns, settings, xp=np)
+        own[ids] = changed(own[ids], biases, are_seen, times, settings, xp=np)
         if changes.are_forced:
-            own[:] = -np.inf
-        own[ids], rules[row] = new, (Changes(), settings._replace(normalizes=0, is_forced=0))
+            own[:], own[ids] = -np.inf, 0
+        rules[row] = (Changes(), settings._replace(normalizes=0, is_forced=0))
     return scores
 
 

@@ -53,6 +53,10 @@ class Scheduler:
         """Oldest first."""
         self._steps = 0
 
+    @property
+    def load(self) -> int:
+        return len(self.running) + sum(map(len, self.waiting.values()))
+
     def add(self, request: Request) -> None:
         self.waiting.setdefault(request.job, collections.deque()).append(request)
 
@@ -68,8 +72,10 @@ class Scheduler:
     def plan(self, jobs: abc.Container[Job]) -> Plan:
         """The next step, for some of the jobs. From here on its tokens count as computed."""
         plan, self._steps = Plan([], [], []), self._steps + 1
-        promised = self._preempt()
-        self._admit(jobs, promised, plan)
+        for request in self.running:
+            for sequence in request.sequences:
+                self.tables.slide(sequence)
+        self._admit(jobs, self._preempt(), plan)
         decodes: list[tuple[Request, Sequence]] = []
         prefills: list[tuple[Request, Sequence]] = []
         for request in self.running:
@@ -97,10 +103,6 @@ class Scheduler:
 
     def _preempt(self) -> int:
         """The youngest give up their pages until the others have enough. Returns how many those will yet take."""
-        if self.tables.slides:
-            for request in self.running:
-                for sequence in request.sequences:
-                    self.tables.slide(sequence)
         needs = list(map(self.tables.needed, self.running))
         while len(self.running) > 1 and self.tables.allocator.held + sum(needs) > self.limits.pages:
             request = self.running[-1]

@@ -46,7 +46,7 @@ class PagedLayer(NamedTuple):
         self._run(context, heads, (None, *parts[1:]))
         return self._spelled_out(spec, parts[0], bias, context)
 
-    def _run(self, context: Context, heads: P, parts: tuple, bias: Array | None = None, **options: Any) -> Array:
+    def _run(self, context: Context, heads: P, parts: tuple, bias: Array | None = None, **options: Any) -> Any:
         kernel = functools.partial(paged_attention, **options, implementation=self.cache.implementation)
         pages = pages_spec(context.mesh)
         specs = (pages, P(), heads, heads, heads, P(pages[0]), P(heads[2]))

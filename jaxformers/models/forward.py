@@ -147,13 +147,14 @@ def word_logits(
     hidden: Float[Array, "*rows width"],
     *,
     finished: bool = True,
+    hooks: Mapping[str, Hook] | None = None,
 ) -> Float[Array, "*rows vocab"]:
     """A language head's logits for chosen hidden states, which spares the rest of them.
 
     With `finished=False`, `hidden` is a block's output, which still needs whatever follows the last block, unless it
     can be seen to have had that.
     """
-    context = Context(model.implementation, model.mesh)
+    context = Context(model.implementation, model.mesh, hooks=hooks)
     if not finished:
         stack = last_stack(model)[1]
         if stack.spec.norms_last and stack.norm is not None:

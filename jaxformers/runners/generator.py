@@ -246,15 +246,17 @@ def generate_for_protocol(
     continues, parsed = continue_final_message, generator._options(options)
     job = generator._job(prompts, parsed, continues, cache_salt=cache_salt, may_be_cut=may_be_cut)
     generator._client.on_read(sum(len(one.source or one.prompt) for one in job.requests if one.sample == 0))
-    if on_piece is not None:
-        detokenizer = Detokenizer(lambda number: generator._transcript(prompts[number], parsed, continues))
+    detokenizer = Detokenizer(lambda number: generator._transcript(prompts[number], parsed, continues))
 
-        def tell(request: Request) -> None:
+    def tell(request: Request) -> None:
+        if on_piece is not None:
             for piece in detokenizer.pieces(request):
                 on_piece(piece)
 
-        job.on_progress, job.streams = tell, True
+    job.on_progress, job.streams = tell, on_piece is not None
     generator._engine.run(job)
+    for request in job.requests:  # Another caller's Ctrl-C may have cut a step short of telling.
+        tell(request)
     return generator._generations(job, prompts, continues)
 
 

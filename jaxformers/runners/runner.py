@@ -55,11 +55,15 @@ WARM_TOKENS = 2048
 R = TypeVar("R", bound="Runner")
 
 
+def _nothing(*given: object) -> bool:
+    return False
+
+
 class Client(NamedTuple):
     """Whom a runner works for. The defaults are for the user's own program."""
 
-    is_gone: Callable[[], bool] = lambda: False
-    on_read: Callable[[int], object] = lambda tokens: None
+    is_gone: Callable[[], bool] = _nothing
+    on_read: Callable[[int], object] = _nothing
     """Told how many tokens of input are read."""
     cuts_texts: bool = True
     """Otherwise a text past the model's limit is an error."""

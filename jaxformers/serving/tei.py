@@ -97,7 +97,11 @@ def embed(body: EmbedBody, work: Work) -> Any:
     """Text Embeddings Inference: a vector for each input, of unit length unless `normalize` is false."""
     embedder, inputs = body.runner(Embedder, body.model, work), as_list(body.inputs)
     work.settings.check_inputs(len(inputs), "inputs")
-    options = {"prompt_name": body.prompt_name, "dimensions": body.dimensions, "normalize": body.normalize is not False}
+    options: dict[str, Any] = {
+        "prompt_name": body.prompt_name,
+        "dimensions": body.dimensions,
+        "normalize": body.normalize is not False,
+    }
     return embedder.embed(inputs, **options).tolist()
 
 

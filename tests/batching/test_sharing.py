@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import jaxformers as jf
-from jaxformers.batching.calls import Call, Cancelled
+from jaxformers.batching.sharing import Cancelled
 from jaxformers.runners import runner
 from tests.compiles import compiled_programs
 from tests.tiny import VOCAB, WINDOW, assert_close, random_rows, torch_outputs
@@ -70,13 +70,13 @@ def test_waiting_calls_of_one_kind_share_a_batch(bert, encoder, monkeypatch):
 
 @pytest.mark.slow
 def test_a_bad_or_cancelled_call_harms_no_other(bert, encoder, monkeypatch):
-    call = Call()
+    gone = threading.Event()
     calls = [
-        lambda: call.run(encoder.encode, ROWS[0]),
+        lambda: runner.for_client(encoder, runner.Client(gone.is_set)).encode(ROWS[0]),
         lambda: encoder.encode([VOCAB]),
         lambda: encoder.encode(ROWS[1:3]),
     ]
-    (cancelled, bad, good), sizes = behind_a_running_call(encoder, monkeypatch, calls, call.cancel)
+    (cancelled, bad, good), sizes = behind_a_running_call(encoder, monkeypatch, calls, gone.set)
     assert isinstance(cancelled.exception(), Cancelled) and isinstance(bad.exception(), jf.InputError)
     assert_close(good.result(), [expected(bert, row) for row in ROWS[1:3]])
     assert sizes == [2]

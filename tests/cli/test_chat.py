@@ -6,7 +6,7 @@ import pytest
 
 import jaxformers as jf
 from jaxformers.cli import main
-from jaxformers.decoding.batch import Batch
+from jaxformers.decoding.model_runner import ModelRunner
 
 
 @pytest.fixture
@@ -43,13 +43,10 @@ def test_a_full_window_says_what_it_dropped(chat):
 
 
 def test_ctrl_c_ends_the_reply_and_not_the_chat(chat, monkeypatch):
-    def interrupted_after_one_token(self, *given):
-        if any(request.found for request in self.requests.values()):
-            raise KeyboardInterrupt
-        return advance(self, *given)
+    def interrupted(*given):
+        raise KeyboardInterrupt
 
-    advance = Batch.advance
-    monkeypatch.setattr(Batch, "advance", interrupted_after_one_token)
+    monkeypatch.setattr(ModelRunner, "decode", interrupted)  # The first token comes with the prefill.
     seen, printed = chat("a\nb\n", *SAYS_THE)
     assert seen == [["a"], ["a", "the", "b"]] and printed.out == "the\nthe\n"
 

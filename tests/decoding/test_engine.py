@@ -1,25 +1,27 @@
 """Requests that share the engine: each gets what transformers gives it alone, whatever its neighbours do."""
 
+import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 import jaxformers as jf
-from jaxformers.batching.calls import Call, Cancelled
-from jaxformers.decoding import engine, prompts
-from jaxformers.decoding.batch import Batch
+from jaxformers.batching.sharing import Cancelled
+from jaxformers.decoding import model_runner, pool
 from jaxformers.models.weights import with_weights
-from jaxformers.runners.generator import _described
+from jaxformers.runners.generator import generate_for_protocol, prompt_logprobs
+from jaxformers.runners.runner import Client, for_client
 from tests.answers import recorded
 from tests.compiles import compiled_programs
 from tests.decoding.expected import assert_same_generations, transformers_generate
+from tests.kernels.cases import needs_native
 from tests.tiny import assert_close, random_rows, torch_outputs
 
 WINDOW = 512
-TOKEN_BYTES = 2 * 2 * 32 * 4
 ROWS = random_rows([9, 3, 20, 5, 14, 7])
 
 
@@ -34,53 +36,102 @@ def gpt2(checkpoint):
 
 @pytest.fixture(scope="module")
 def warm(gpt2):
-    """Four lines fit its cache."""
-    generator = jf.Generator(gpt2.folder, cache_mb=-(-4 * WINDOW * TOKEN_BYTES // 10**6))
+    """Its cache holds 1,952 tokens."""
+    generator = jf.Generator(gpt2.folder, cache_mb=1)
     generator.warm_up()
     return generator
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    """For each call of the loop: the batch's shape, and the prompts on its lines. Each call takes one step."""
-    seen, advance = [], Batch.advance
+def prompts_in(chunks):
+    return [chunk.request.prompt for chunk in chunks]
 
-    def watched(self, *given):
-        seen.append((self.shape, [request.prompt for request in self.requests.values()]))
-        return advance(self, *given)
 
-    monkeypatch.setattr(Batch, "advance", watched)
-    monkeypatch.setattr(engine, "_CALL_SECONDS", 1e-9)
-    return seen
+def pages_held(generator):
+    return generator._engine._schedulers[0].tables.allocator.held
 
 
 def following(generator, prompt, **options):
-    """A job that has joined the batch, and a function that gives its result."""
-    job = generator._job([prompt], [prompt], generator._options(options), None, streams=True)
-    changes = generator._shared.follow(job)
-    next(changes)
+    """Starts a job, until it has a token. Gives a function that returns its result."""
+    job, stack = generator._job([prompt], generator._options(options)), contextlib.ExitStack()
+    wait, (request,), job.streams = stack.enter_context(generator._engine.running(job)), job.requests, True
+    wait(lambda: any(len(sequence.tokens) > len(request.prompt) for sequence in request.sequences))
 
     def result():
-        list(changes)
-        return _described(job.results()[0][0], generator._transcript(prompt, job.options, None))
+        with stack:
+            wait(lambda: False)
+        return generator._generations(job, [prompt], None)[0][0]
 
     return result
 
 
-def test_requests_with_their_own_options_join_a_running_batch_and_compile_nothing(gpt2, warm, calls):
+def for_a_server(generator, prompts, on_piece=None, may_be_cut=False, **options):
+    others = {"continue_final_message": None, "cache_salt": None, "may_be_cut": may_be_cut, "on_piece": on_piece}
+    return generate_for_protocol(generator, prompts, options, **others)
+
+
+def test_requests_with_their_own_options_join_a_running_batch_and_compile_nothing(gpt2, warm, steps):
     options = [
         exactly(30),
         exactly(20) | {"repetition_penalty": 1.7, "no_repeat_ngram_size": 2},
         exactly(9) | {"sequence_bias": [[[7], 3.0]], "suppress_tokens": [11, 12]},
         exactly(25) | {"bad_words_ids": [[7, 7]]},
+        exactly(12) | {"num_beams": 3},
     ]
     with compiled_programs() as compiled:
         results = [following(warm, row, **own) for row, own in zip(ROWS, options, strict=False)]
         results = [result() for result in results]
     for ours, row, own in zip(results, ROWS, options, strict=False):
         assert_same_generations(ours, transformers_generate(gpt2.torch, row, **own))
-    assert not compiled and ROWS[:4] in [running for _, running in calls]
-    assert len(calls) == 30
+    assert not compiled and [*ROWS[:4], *[ROWS[4]] * 3] in map(prompts_in, steps)
+    assert len(steps) == 30
+
+
+def test_no_length_option_or_echo_compiles_after_warming_up(warm):
+    rng, modes = (
+        np.random.default_rng(0),
+        [{}, {"do_sample": True, "logprobs": 64}, {"num_beams": 4}, {"stop_strings": "e"}],
+    )
+    with compiled_programs() as compiled:
+        for turn, length in enumerate([1, 2, 8, 9, 33, 65, 129, 257, 500]):
+            rows = rng.integers(0, 256, (turn % 3 * 5 + 1, length)).tolist()
+            warm.generate(rows, max_new_tokens=9, **modes[turn % 4])
+            prompt_logprobs(warm, rows[:1], 2, None)
+    assert not compiled and not pages_held(warm)
+
+
+@pytest.mark.parametrize("length", [15, 16, 17, 32])
+def test_a_prompt_at_the_edge_of_a_page_gives_the_same_when_it_is_cached(gpt2, warm, steps, length):
+    (row,), salt = random_rows([length]), str(length)
+    for _ in range(2):
+        steps.clear()
+        result = warm.generate(row, cache_salt=salt, **exactly(4))
+        assert_same_generations(result, transformers_generate(gpt2.torch, row, **exactly(4)))
+    assert (steps[0][0].start, steps[0][0].end) == ((length - 1) // 16 * 16, length)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"repetition_penalty": 1.3, "min_new_tokens": 20},
+        {"num_beams": 4, "num_return_sequences": 4, "repetition_penalty": 1.2, "eos_token_id": [7, 93, 211]},
+        {"num_beams": 8, "num_return_sequences": 8, "min_new_tokens": 40},
+    ],
+    ids=["penalty", "4-beams", "8-beams"],
+)
+def test_several_steps_in_one_call_give_the_same_tokens(gpt2, warm, monkeypatch, options):
+    taken, decode = [], model_runner.ModelRunner.decode
+    monkeypatch.setattr(model_runner.ModelRunner, "decode", lambda *given: taken.append(decode(*given)) or taken[-1])
+    result = warm.generate(ROWS[2], max_new_tokens=40, **options)
+    assert_same_generations(result, transformers_generate(gpt2.torch, ROWS[2], max_new_tokens=40, **options))
+    assert max(record.steps for record in taken) > 4 and not pages_held(warm)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_more_changes_than_a_program_holds_are_made_by_the_host(checkpoint, beams):
+    original, folder = checkpoint("gpt2", vocab_size=900)
+    options = exactly(5) | {"suppress_tokens": list(range(200, 850)), "repetition_penalty": 1.4, "num_beams": beams}
+    for ours, row in zip(jf.Generator(folder).generate(ROWS * 2, **options), ROWS * 2, strict=True):
+        assert_same_generations(ours, transformers_generate(original, row, **options))
 
 
 def test_a_seeded_request_draws_the_same_alone_and_beside_any_other(gpt2, warm):
@@ -102,84 +153,116 @@ def test_a_seeded_request_draws_the_same_alone_and_beside_any_other(gpt2, warm):
         assert [list(entry.top) for entry in shared.logprobs or []] == [list(e.top) for e in alone.logprobs or []]
 
 
-def test_a_stream_moves_between_the_chunks_of_a_long_prompt(gpt2, warm, calls, monkeypatch):
-    (long,), run_chunk = random_rows([400]), prompts.run_chunk
-    monkeypatch.setattr(prompts, "run_chunk", lambda *given: calls.append("chunk") or run_chunk(*given))
-    with compiled_programs() as compiled:
-        stream = following(warm, ROWS[0], **exactly(30))
-        result = warm.generate(long, **exactly(4))
+def test_a_stream_moves_between_the_chunks_of_a_long_prompt(gpt2, warm, steps):
+    (long,) = random_rows([400])
+    stream = following(warm, ROWS[0], **exactly(30))
+    result = warm.generate(long, **exactly(4))
     assert_same_generations(result, transformers_generate(gpt2.torch, long, **exactly(4)))
     assert_same_generations(stream(), transformers_generate(gpt2.torch, ROWS[0], **exactly(30)))
-    assert [call == "chunk" for call in calls[1:9]] == [True, False] * 4 and not compiled
+    assert [prompts_in(chunks) for chunks in steps[1:9]] == [[ROWS[0], long]] * 8
 
 
-def test_a_request_waits_for_room_and_one_that_never_fits_is_refused(gpt2, warm, calls):
-    for ours, row in zip(warm.generate(ROWS * 2, **exactly(6)), ROWS * 2, strict=True):
-        assert_same_generations(ours, transformers_generate(gpt2.torch, row, **exactly(6)))
-    assert max(shape.lines for shape, _ in calls) == 4
-    wide = jf.init(gpt2.torch.config.to_dict() | {"n_layer": 40}, key=jax.random.key(0), head="causal-lm")
-    with pytest.raises(
-        jf.InputError, match=r"9 tokens and a text of up to 309 needs 3\.16 MB.*limit is 1 MB.*cache_mb"
-    ):
-        jf.Generator(wide, cache_mb=1).generate(ROWS[0], max_new_tokens=300)
+def test_a_text_that_could_never_fit_is_refused_unless_it_may_be_cut(gpt2):
+    deep = jf.init(
+        gpt2.torch.config.to_dict() | {"n_embd": 1024, "n_layer": 1}, key=jax.random.key(0), head="causal-lm"
+    )
+    generator, options = jf.Generator(deep, cache_mb=1), {"max_new_tokens": 300, "eos_token_id": None}
+    with pytest.raises(jf.InputError, match=r"9 tokens and a text of up to 309 needs 2\.62 MB.*is 0\.92 MB.*cache_mb"):
+        generator.generate(ROWS[0], **options)
+    ((result,),) = for_a_server(generator, ROWS[:1], may_be_cut=True, **options)
+    assert (len(result.token_ids), result.finish_reason) == (7 * 16 + 1 - 9, "length")  # The last token needs no room.
 
 
-@pytest.mark.slow
-def test_texts_that_outgrow_the_budget_take_turns(gpt2, calls):
-    rows, options = random_rows([120] * 8), exactly(20)
-    for ours, row in zip(jf.Generator(gpt2.folder, cache_mb=1).generate(rows, **options), rows, strict=True):
+def test_texts_that_outgrow_the_budget_take_turns(gpt2, warm, steps):
+    rows, options = random_rows([230] * 8), exactly(40)
+    for ours, row in zip(warm.generate(rows, **options), rows, strict=True):
         assert_same_generations(ours, transformers_generate(gpt2.torch, row, **options))
-    assert {shape[:2] for shape, _ in calls} == {(8, 128), (4, 256)}
+    assert any(chunk.end > 230 and chunk.end - chunk.start > 1 for chunks in steps for chunk in chunks)
+
+
+@needs_native
+@pytest.mark.slow
+def test_in_int8_a_sample_has_the_same_bits_alone_and_when_it_is_preempted(gpt2):
+    model, rows = jf.load(gpt2.folder, dtype="int8"), random_rows([200] * 12)
+    options = exactly(90) | {"do_sample": True, "seed": 0, "repetition_penalty": 1.2, "frequency_penalty": 0.5}
+    pieces, tight = [], jf.Generator(model, tokenizer=gpt2.folder, cache_mb=1)
+    crowded = for_a_server(tight, rows, pieces.append, **options)
+    assert tight._engine._pool.count * 16 < 12 * 289 and tight._engine._pool.layout().stored.dtype == np.int16
+    for number, (ours,) in enumerate(crowded):
+        assert "".join(piece.text for piece in pieces if piece.number == number) == ours.text
+    assert [ours for (ours,) in crowded] == jf.Generator(model, tokenizer=gpt2.folder).generate(rows, **options)
+
+
+def test_a_window_runs_past_the_budget(checkpoint):
+    original, folder = checkpoint("mistral", max_position_embeddings=2048, num_key_value_heads=4, head_dim=16)
+    (row,) = random_rows([1200])  # The cache holds 976 tokens.
+    result = jf.Generator(folder, cache_mb=1).generate(row, **exactly(20))
+    assert_same_generations(result, transformers_generate(original, row, **exactly(20)))
 
 
 @pytest.mark.slow
-def test_finished_rows_of_a_long_list_make_room(gpt2, calls):
-    rows, options = random_rows([6] * 48), {"max_new_tokens": 40, "eos_token_id": list(range(0, 300, 12))}
+def test_finished_rows_of_a_long_list_make_room(gpt2, steps):
+    rows, options = random_rows([6] * 80), {"max_new_tokens": 40, "eos_token_id": list(range(0, 300, 12))}
     for ours, row in zip(jf.Generator(gpt2.folder).generate(rows, **options), rows, strict=True):
         assert_same_generations(ours, transformers_generate(gpt2.torch, row, **options))
-    assert any(
-        set(map(tuple, rows[:32])) & (now := set(map(tuple, running))) and tuple(rows[32]) in now
-        for _, running in calls
-    )
+    first = next(prompts for prompts in map(prompts_in, steps) if rows[64] in prompts)
+    assert len(first) == 64 and any(row in first for row in rows[:64])
 
 
-def test_a_long_list_lets_another_caller_in(gpt2, warm, calls):
-    job = warm._job([ROWS[1]] * 40, [ROWS[1]] * 40, warm._options(exactly(3)), None, streams=False)
-    changes = warm._shared.follow(job)
-    next(changes)
-    warm.generate(ROWS[0], **exactly(3))
-    assert len(job.waiting) > 20
-    changes.close()
+def test_a_long_list_lets_another_caller_in(warm):
+    job = warm._job([ROWS[1]] * 400, warm._options(exactly(3)))
+    with warm._engine.running(job) as wait:
+        wait(lambda: job.requests[0].results is not None)
+        warm.generate(ROWS[0], **exactly(3))
+        assert sum(request.results is None for request in job.requests) > 200
+    assert not pages_held(warm)
 
 
-def test_a_cancelled_call_frees_its_line(gpt2, warm, calls):
-    other = following(warm, ROWS[0], **exactly(30))
-    call = Call(on_piece=lambda piece: call.cancel())
+@pytest.mark.parametrize("after", [0, 2, 12], ids=["waiting", "in-prefill", "decoding"])
+def test_a_cancelled_call_gives_its_pages_back(gpt2, warm, steps, after):
+    other, (long,) = following(warm, ROWS[0], **exactly(30)), np.random.default_rng(after).integers(0, 256, (1, 200))
     with pytest.raises(Cancelled):
-        call.run(warm.generate, ROWS[1], **exactly(200))
+        for_client(warm, Client(is_gone=lambda: len(steps) > after)).generate(long, **exactly(200))
+    assert pages_held(warm) == -(-(9 + after) // 16)
     assert_same_generations(other(), transformers_generate(gpt2.torch, ROWS[0], **exactly(30)))
-    assert sum(ROWS[1] in running for _, running in calls) == 1
-    assert not warm._shared.engine._batch._cache
+    assert not pages_held(warm)
 
 
 @pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
-def test_a_request_that_fails_harms_no_other(gpt2, warm, monkeypatch, error):
-    def fails_with_the_second(self, *given):
-        taken = advance(self, *given)
-        if any(request.prompt == ROWS[1] for request in self.requests.values()):
-            self._cache.clear()
+def test_a_step_that_fails_with_the_cache_in_hand_harms_no_other_call(gpt2, warm, monkeypatch, error):
+    def fails_with_the_second(flat, pages, inputs, *others):
+        result = step(flat, pages, inputs, *others)
+        assert pages.stored.is_deleted()
+        if ROWS[1][-1] in inputs.ids:
             raise error
-        return taken
+        return result
 
-    advance = Batch.advance
-    monkeypatch.setattr(Batch, "advance", fails_with_the_second)
+    step = model_runner.step
+    monkeypatch.setattr(model_runner, "step", fails_with_the_second)
     other = following(warm, ROWS[0], **exactly(30))
     with pytest.raises(error):
         warm.generate(ROWS[1], **exactly(30))
     assert_same_generations(other(), transformers_generate(gpt2.torch, ROWS[0], **exactly(30)))
+    assert not pages_held(warm)
 
 
-def test_nan_does_not_pass_to_the_next_request_on_its_line(gpt2):
+@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads memory from Linux's /proc")
+def test_memory_follows_the_tokens_in_use(checkpoint, monkeypatch):
+    def resident_mb():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e6
+
+    generator = jf.Generator(checkpoint("gpt2", n_positions=8192).folder)
+    before, pages = resident_mb(), generator._engine._pool.new_pages()
+    assert jax.block_until_ready(pages).stored.nbytes > 1e9 and resident_mb() - before < 100
+
+    monkeypatch.setattr(pool, "_KEPT_BYTES", 0)  # Then a quarter of the budget is kept: 30 pages.
+    generator = jf.Generator(checkpoint("gpt2", n_positions=WINDOW).folder, cache_mb=1)
+    for lengths, is_kept in (([400], True), ([300], True), ([400, 400], False)):
+        generator.generate(random_rows(lengths), max_new_tokens=1, cache_salt=str(lengths))
+        assert (generator._engine._runner._pages is not None) == is_kept
+
+
+def test_nan_does_not_pass_to_the_next_owner_of_its_page(gpt2):
     model = jf.load(gpt2.folder, implementation="xla")
     positions = model.backbone.positions.weight.get_value().at[40].set(np.nan)
     generator = jf.Generator(with_weights(model, {"backbone.positions.weight": positions}), tokenizer=gpt2.folder)
@@ -198,9 +281,11 @@ def test_the_pieces_of_threads_join_to_their_results(warm):
         pieces = []
         start.wait()
         options = {"do_sample": True, "seed": seed, "num_return_sequences": 2, "logprobs": 1, "stop_strings": "zq"}
-        call = Call(on_piece=pieces.append)
-        results = call.run(warm.generate, ROWS[:2], max_new_tokens=20, **options)
-        assert call.tokens_read == 12
+        read = []
+        results = for_a_server(
+            for_client(warm, Client(on_read=read.append)), ROWS[:2], pieces.append, max_new_tokens=20, **options
+        )
+        assert read == [12]
         for number, result in enumerate([*results[0], *results[1]]):
             own = [piece for piece in pieces if piece.number == number]
             assert "".join(piece.text for piece in own) == result.text
@@ -230,7 +315,7 @@ def test_warming_up_covers_an_encoder_decoder_and_a_mesh(checkpoint, family, way
         results = generator.generate(ROWS, **exactly(5))
     for ours, row in zip(results, ROWS, strict=True):
         assert_same_generations(ours, transformers_generate(torch_model, row, **exactly(5)))
-    assert not [program for program in compiled if "advance" in program["fun_name"] or not mesh], compiled
+    assert not compiled
 
 
 @recorded
@@ -248,3 +333,12 @@ def test_scored_tokens_come_with_their_rivals(gpt2, warm):
     assert_close([entry.logprob for entry in found], expected["own"])
     assert_close([list(entry.top.values()) for entry in found], expected["top"])
     assert warm.score(ROWS[0][:4], ROWS[0][4:], logprobs=3) == found[3:]
+
+
+def test_an_echo_scores_every_token_though_its_pages_are_cached(gpt2, warm):
+    (row,) = random_rows([150])
+    warm.generate(row, max_new_tokens=1)
+    (found, nothing), expected = prompt_logprobs(warm, [row, [5]], 3, None), likeliest(gpt2.torch, row, 3)
+    assert [entry.token_id for entry in found] == row[1:] and nothing == []
+    assert [list(entry.top) for entry in found] == expected["ids"].tolist()
+    assert_close([entry.logprob for entry in found], expected["own"])

@@ -1,14 +1,12 @@
-import jax
 import numpy as np
 import pytest
 import scipy.special
 import scipy.stats
 
 import jaxformers as jf
-from jaxformers.decoding.options import Options
-from jaxformers.decoding.rules import make_rules, stacked
-from jaxformers.decoding.sampling import sample
+from jaxformers.kernels.sampling import Settings, sample
 from tests.answers import recorded
+from tests.kernels.cases import each_back_end
 from tests.resources import reference
 from tests.tiny import VOCAB, assert_close, random_rows, torch_outputs
 
@@ -28,14 +26,19 @@ def next_token_distribution(model, ids, **options):
     return filtered_by_transformers(torch_outputs(model, [ids])["logits"][0, -1], **options)
 
 
-@pytest.mark.sweep(but="^(0.6|1.0-50)")
+@pytest.mark.sweep(but="(0.6-0|1.0-50)")
+@each_back_end
 @pytest.mark.parametrize(("temperature", "top_k", "top_p"), SETTINGS)
-def test_evenly_spread_numbers_give_the_filtered_distribution(temperature, top_k, top_p):
+def test_evenly_spread_numbers_give_the_filtered_distribution(temperature, top_k, top_p, implementation):
     logits = np.random.default_rng(0).normal(0, 2, 700).astype(np.float32)
     logits[[0, 699]] = -np.inf
     uniform = np.linspace(0, np.nextafter(np.float32(1), 0), 4000, dtype=np.float32)
-    rules = stacked([make_rules(Options(do_sample=True, temperature=temperature, top_k=top_k, top_p=top_p))] * 4000)
-    tokens = np.asarray(jax.jit(sample)(np.tile(logits, (4000, 1)), uniform, rules))
+    options = {"draws": 1, "temperature": temperature, "top_k": top_k or 2**30, "top_p": top_p}
+    settings = np.array([Settings(64, uniform=number, **options) for number in uniform], np.float32)
+    none = np.full((4000, 4, 1), -1, np.float32)
+    tokens = np.asarray(sample(np.tile(logits, (4000, 1)), None, none, settings, implementation=implementation)[0])[
+        :, 0, 0
+    ]
     expected = filtered_by_transformers(logits, temperature, top_k, top_p)
     assert (expected[tokens] > 0).all()
     assert_close(np.bincount(tokens, minlength=700) / 4000, expected, 2 / 4000)

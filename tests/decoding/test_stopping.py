@@ -1,18 +1,16 @@
 from types import SimpleNamespace
 
-import jax
-import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxformers.decoding.stopping import STOPPED, Spellings, next_stop_states, stop_transitions
+from jaxformers.decoding.endings import spelt_on
+from jaxformers.decoding.options import Options
+from jaxformers.decoding.requests import Job
 from jaxformers.decoding.transcript import Transcript
 
 PIECES = [b"a", b"b", b"ab", b"bab", b" ", b"", b"\xc3", b"\xa9", b"\xa9a"]
-SPELLINGS = Spellings.of(PIECES)
 STOPS = st.lists(st.text("ab \xe9", min_size=1, max_size=4), min_size=1, max_size=3)
 TOKENS = st.lists(st.integers(0, len(PIECES) - 1), max_size=12)
-advance = jax.jit(next_stop_states)
 
 
 class Speller:
@@ -22,11 +20,13 @@ class Speller:
 
 
 @given(STOPS, TOKENS)
-def test_the_automaton_stops_exactly_when_a_stop_string_has_appeared(strings, tokens):
-    stops, state, text = stop_transitions(strings), np.zeros(1, np.int32), b""
+def test_a_text_stops_exactly_when_a_stop_string_has_appeared(strings, tokens):
+    job, tail, text = Job(Options(stop_strings=tuple(strings)), PIECES.__getitem__), b"", b""
     for token in tokens:
-        state, text = advance(stops, SPELLINGS, state, np.array([token])), text + PIECES[token]
-        assert (state[0] == STOPPED) == any(string.encode() in text for string in strings)
+        (tail, stops), text = spelt_on(job, tail, token), text + PIECES[token]
+        assert stops == any(string.encode() in text for string in strings)
+        if stops:
+            break
 
 
 @given(STOPS, TOKENS)

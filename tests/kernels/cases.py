@@ -15,6 +15,9 @@ from jaxformers.kernels.mask import Mask
 from jaxformers.kernels.matrices.int4 import Int4Matrix
 from jaxformers.kernels.matrices.int8 import to_int8
 from jaxformers.kernels.norm import layer_norm
+from jaxformers.kernels.paged_attention import paged_attention
+from jaxformers.kernels.pages import PAGE_TOKENS, PageMap, Pages
+from jaxformers.kernels.sampling import Settings, sample
 
 ACTIVATIONS = ("identity", "relu", "gelu", "gelu_tanh")
 QUANTIZED = ("int8", "int4")
@@ -29,7 +32,8 @@ class Case(NamedTuple):
 
     @property
     def is_coarse(self):
-        return self.options.get("coarse", False)
+        has_int16_pages = self.kernel is attend_in_pages and self.operands[0].scales is not None
+        return self.options.get("coarse", has_int16_pages)
 
     def run(self, implementation):
         return np.asarray(self.kernel(*self.operands, **self.options, implementation=implementation))
@@ -82,9 +86,6 @@ def visible_by_loops(mask):
             seen &= indices <= index
         if mask.window:
             seen &= (index - mask.window < indices) & (indices < index + mask.window)
-        if mask.ancestry is not None:
-            beams, ancestors = visible.shape[1], mask.ancestry[line, query]
-            seen &= np.isin(np.arange(len(seen)), np.arange(len(ancestors)) * beams + ancestors)
         visible[line, query] = seen
     return visible
 
@@ -121,15 +122,52 @@ def attention_case(rng, queries, keys, heads, depth, kv_heads=None, reach=None, 
     )
 
 
-def beam_case(rng, beams, length, heads, kv_heads):
-    """One step on a cache. The second line has finished."""
-    newest = np.full((2, beams), length - 3, np.int32)
-    rows = np.array([[0] * beams, [-1] * beams], np.int32)
-    indices = np.tile(np.arange(length * beams, dtype=np.int32) // beams, (2, 1))
-    ancestry = rng.integers(0, beams, (2, beams, length), np.int32)
-    mask = Mask(rows, newest, 0 * indices, indices, ancestry, causal=True, cached=True)
-    operands = (normal(rng, 2, beams, heads, 12), *normal(rng, 2, 2, length * beams, kv_heads, 12), mask, None)
-    return Case(attention, operands, {"scale": 0.3})
+def stale_pages(count, kv_heads, depth, dtype):
+    """Two layers, as a sequence that held NaN would have left them."""
+    shape = (count, 2, PAGE_TOKENS, kv_heads, 2, depth)
+    if dtype == "float32":
+        return Pages(np.full(shape, np.nan, np.float32), None)
+    return Pages(np.full(shape, -32768, np.int16), np.full(shape[:-1], np.nan, np.float32))
+
+
+def attend_in_pages(pages, query, key, value, where, bias, **options):
+    return paged_attention(pages, np.int32(1), query, key, value, where, bias, **options)[0]
+
+
+def paged_case(rng, lengths, heads, kv_heads, depth, dtype, window=None, reach=None):
+    """Whole sequences in shuffled pages. Padding parts each one's last token from the others, as in decoding."""
+    sizes = [-(-length // PAGE_TOKENS) for length in lengths]
+    firsts = np.cumsum([0, *sizes]).tolist()
+    starts = [
+        one for first, length in zip(firsts, lengths, strict=False) for one in (*[first] * (length - 1), -1, first)
+    ]
+    indices = [index for length in lengths for index in (*range(length - 1), 0, length - 1)]
+    where = PageMap(*(np.array(x, np.int32) for x in (rng.permutation(firsts[-1]), [starts], [indices])))
+    query, (key, value) = normal(rng, 1, len(starts), heads, depth), normal(rng, 2, 1, len(starts), kv_heads, depth)
+    bias = None if reach is None else 3 * normal(rng, heads, 2 * reach + 1)
+    operands = (stale_pages(firsts[-1], kv_heads, depth, dtype), query, key, value, where, bias)
+    return Case(attend_in_pages, operands, {"scale": depth**-0.5, "window": window})
+
+
+def sampled(logits, changes, settings, implementation):
+    ids, values = sample(logits, None, changes, settings, implementation=implementation)
+    return np.concatenate([np.asarray(values), np.asarray(ids, np.float32)], 1)
+
+
+def sampling_case(rng, vocab):
+    """Every row asks for all that it can, so that the whole result means something."""
+    rows = [
+        {},
+        {"normalizes": 1, "renormalizes": 1, "repetition_penalty": 1.5},
+        {"presence_penalty": 2, "frequency_penalty": 1},
+    ]
+    filters = [{}, {"top_k": 9}, {"top_k": 100, "top_p": 0.8}, {"min_p": 0.1, "temperature": 0.7}]
+    rows += [{"draws": 1, "uniform": rng.random(), **own} for own in filters * 2]
+    settings = np.array([Settings(64, 64, **own) for own in rows], np.float32)
+    changes = np.abs(normal(rng, len(rows), 4, 40)).round()
+    changes[:, 0] = [[*rng.permutation(vocab)[:30], *[-1] * 10] for _ in rows]
+    changes[:, 1, 0] = -np.inf
+    return Case(sampled, (3 * normal(rng, len(rows), vocab), changes, settings), {})
 
 
 def joined_case(rng, lengths, depth, group, causal, cached):
@@ -185,8 +223,10 @@ def all_cases():
     queries, keys = case.operands[:2]
     queries[..., :2], keys[..., :2] = (2000, 0), (0, 2000)
     queries[:, ::3] = 0
-    cases["attention-2-beams"] = beam_case(rng, 2, 9, 2, 2)
-    cases["attention-11-beams"] = beam_case(rng, 11, 20, 4, 2)
+    for dtype in ("float32", "int16"):
+        cases[f"paged-{dtype}"] = paged_case(rng, (1, 15, 16, 17, 130, 700), 6, 2, 20, dtype)
+        cases[f"paged-window-{dtype}"] = paged_case(rng, (33, 300), 2, 2, 80, dtype, window=21, reach=9)
+    cases |= {f"sampling-{vocab}": sampling_case(rng, vocab) for vocab in (256, 1001)}
     for index, lengths in enumerate([(1,), (3,), (43, 5, 1, 7, 16, 17, 33, 2), (65, 32, 9, 9, 48)]):
         group = (2, 1, 3, 1)[index]
         cases[f"joined-{lengths}"] = joined_case(rng, lengths, 32 - index, group, causal=index > 2, cached=index % 2)
@@ -203,4 +243,5 @@ def assert_matches(actual, expected, name, case):
     # In coarse attention, each of a chunk's 128 weights is rounded to a 32,000th of their sum: 1e-4 together.
     # Five such deviations cover every element here.
     scale, share = np.abs(expected).max(), 5e-4 if case.is_coarse else 5e-6
+    scale = 20 if case.kernel is sampled else scale  # That of the scores, and not of the ids beside them.
     np.testing.assert_allclose(actual, expected, rtol=0, atol=share * max(scale, 1), err_msg=name, equal_nan=False)

@@ -40,6 +40,7 @@ int main(int count, char** arguments) {
     std::fclose(file);
   }
   auto floats = [&](int index) { return reinterpret_cast<const float*>(files[index].data()); };
+  auto ints = [&](int index) { return reinterpret_cast<const int32_t*>(files[index].data()); };
   auto size = [&](int index) { return static_cast<int64_t>(n[index]); };
 
   const OneThread workers;
@@ -50,10 +51,25 @@ int main(int count, char** arguments) {
     auto heads = [&](int index, int64_t start, int64_t parts) {
       return size(9 + index) ? Heads{floats(index) + start * depth, (group + 2) * depth} : Heads{floats(index), parts * depth};
     };
-    auto ints = [&](int index) { return reinterpret_cast<const int32_t*>(files[index].data()); };
-    const Mask mask{ints(3), ints(4), ints(5), ints(6), ints(7), n[7] != 0, int32_t(n[8])};
+    const Mask mask{ints(3), ints(4), ints(5), ints(6), n[7] != 0, int32_t(n[8])};
     kernels.attention({size(0), size(1), size(2), size(3), size(4), depth, heads(0, 0, group), heads(1, group, 1),
-                       heads(2, group + 1, 1), mask, floats(8), int64_t(files[8].size() / sizeof(float)) / size(3) / 2, float(n[6]), n[12] != 0, out.data()}, workers);
+                       heads(2, group + 1, 1), mask, floats(7), int64_t(files[7].size() / sizeof(float)) / size(3) / 2, float(n[6]), n[12] != 0, out.data()}, workers);
+  } else if (kernel == "paged_attention") {
+    // tokens, heads, depth, kv_heads, pages, layers, scale, window
+    const int64_t depth = size(2), reach = files[8].size() / sizeof(float) / size(1) / 2, entries = files[5].size() / sizeof(int32_t);
+    kernels.paged_attention({size(0), size(1), size(3), depth, {floats(2), size(1) / size(3) * depth}, {floats(3), depth}, {floats(4), depth},
+                             size(4), size(5), 1, files[0].data(), reinterpret_cast<float*>(files[1].data()), entries, ints(5), ints(6),
+                             ints(7), int32_t(n[7]), floats(8), reach, float(n[6]), out.data()}, workers);
+  } else if (kernel == "sample") {
+    // rows, vocab, room, count. Each row of the result has the values, and then the ids.
+    const int64_t rows = size(0), each = size(3);
+    std::vector<int32_t> ids(rows * 2 * each);
+    std::vector<float> values(rows * 3 * each);
+    kernels.sample({rows, size(1), size(2), each, floats(0), floats(0), floats(1), reinterpret_cast<const SamplingSettings*>(floats(2)),
+                    ids.data(), values.data()}, workers);
+    for (int64_t row = 0; row < rows; ++row)
+      for (int64_t at = 0; at < 5 * each; ++at)
+        out[row * 5 * each + at] = at < 3 * each ? values[row * 3 * each + at] : ids[row * 2 * each + at - 3 * each];
   } else if (kernel == "layer_norm") {
     kernels.layer_norm({size(0), size(1), floats(0), floats(3), floats(1), floats(2), float(n[2]), n[3] != 0, out.data()}, workers);
   } else {

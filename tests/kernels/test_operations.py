@@ -90,6 +90,15 @@ def test_int8_hides_no_nan_at_a_real_models_width(implementation, rng):
     assert np.isnan(to_int8(weight, zeros, zeros + 1).take_rows(np.array([6, 7]))).any(-1).tolist() == [False, True]
 
 
+@needs_native
+def test_the_live_rows_are_as_they_would_be_among_all(matrices, rng):
+    x, ones = normal(rng, 40, 200), np.ones(200, np.float32)
+    for weight in matrices:
+        assert_close(linear(x, weight, None, np.int32(3))[:3], linear(x, weight, implementation="xla")[:3], 1e-4)
+    expected = layer_norm(x, ones, ones, epsilon=1e-5, implementation="xla")
+    assert_close(layer_norm(x, ones, ones, None, np.int32(17), epsilon=1e-5)[:17], expected[:17], 1e-5)
+
+
 def test_int8_rows_are_the_tables(matrices):
     weight, matrix = matrices
     ids = np.array([[0, 63], [64, 69]])
@@ -130,15 +139,16 @@ def _valid_calls():
     int8 = [zeros(1, 1, 32, 64, 4, dtype=np.uint8), zeros(1, 1, 64), zeros(8), zeros(8), zeros(4)]
     int4 = [zeros(1, 1, 8, 64, 4, dtype=np.uint8), zeros(1, 1, 64, dtype=jax.numpy.bfloat16), *int8[2:]]
     product, heads = {"activation": np.int32(0)}, [zeros(1, 2, 2, 3 * 4), *[zeros(1, 4, 2, 4)] * 2]
-    mask = [zeros(*shape, dtype=np.int32) for shape in [(1, 2), (1, 2), (1, 4), (1, 4), (1, 2, 2)]]
+    mask = [zeros(*shape, dtype=np.int32) for shape in [(1, 2), (1, 2), (1, 4), (1, 4)]]
     masking = {"causal": np.bool_(True), "window": np.int32(0), "scale": np.float32(1), "coarse": np.bool_(False)}
+    live = np.array([2], np.int32)
     norming = {"epsilon": np.float32(1), "centres": np.bool_(True)}
     return [
-        ("int8_product", (2, 4), [zeros(2, 8), zeros(4), *int8], product),
-        ("int4_product", (2, 4), [zeros(2, 8), zeros(4), *int4], product),
-        ("float_product", (2, 4), [zeros(2, 8), zeros(4), zeros(4, 8)], product),
+        ("int8_product", (2, 4), [zeros(2, 8), live, zeros(4), *int8], product),
+        ("int4_product", (2, 4), [zeros(2, 8), live, zeros(4), *int4], product),
+        ("float_product", (2, 4), [zeros(2, 8), live, zeros(4), zeros(4, 8)], product),
         ("attention", (1, 2, 2, 4), [*heads, *mask, zeros(2, 5)], masking),
-        ("layer_norm", (2, 8), [zeros(2, 8), zeros(2, 8), zeros(8), zeros(8)], norming),
+        ("layer_norm", (2, 8), [zeros(2, 8), live, zeros(2, 8), zeros(8), zeros(8)], norming),
     ]
 
 
@@ -148,7 +158,8 @@ def test_every_wrong_shape_or_type_is_refused(target, shape, operands, attribute
     calls._call(target, shape, *operands, **attributes).block_until_ready()
     wrong = [((shape[0] + 1, *shape[1:]), operands)]
     for index, operand in enumerate(operands):
-        for changed in (operand[..., :-1], operand.astype(np.int16), operand[None]):
+        resized = np.tile(operand, 2) if operand.size == 1 else operand[..., :-1]  # An empty operand is one left out.
+        for changed in (resized, operand.astype(np.int16), operand[None]):
             wrong.append((shape, [*operands[:index], changed, *operands[index + 1 :]]))
     for result, given in wrong:
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="INVALID_ARGUMENT"):

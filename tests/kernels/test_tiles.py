@@ -13,7 +13,7 @@ import pytest
 from jaxformers.kernels.attention import attention
 from jaxformers.kernels.cpu import library
 from jaxformers.kernels.norm import layer_norm
-from tests.kernels.cases import ACTIVATIONS, all_cases, assert_matches
+from tests.kernels.cases import ACTIVATIONS, all_cases, assert_matches, attend_in_pages, sampled
 
 SOURCES = Path(library.__file__).parent
 SETS = json.loads((SOURCES / "instruction_sets.json").read_text())
@@ -41,6 +41,11 @@ def describe(case, expected):
             *joined,
             int(case.is_coarse),
         ]
+    if case.kernel is attend_in_pages:
+        sizes = [*second.shape[1:], first.stored.shape[3], *first.stored.shape[:2]]
+        return "paged_attention", [*sizes, case.options["scale"], case.options["window"] or 0]
+    if case.kernel is sampled:
+        return "sample", [*first.shape, second.shape[2], expected.shape[2]]
     if case.kernel is layer_norm:
         return "layer_norm", [*first.shape, case.options["epsilon"], int(case.options["centres"])]
     numbers = [*first.shape, second.shape[0], ACTIVATIONS.index(case.options["activation"])]

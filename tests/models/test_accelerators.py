@@ -1,15 +1,16 @@
 """What a model does differently on an accelerator, run on a CPU that stands in for one."""
 
+import copy
+
 import jax
 import numpy as np
 import pytest
 
 import jaxformers as jf
 from benchmarks.gpu.simulation import pretend_card
-from jaxformers.decoding import loop
 from jaxformers.kernels.matrices import quantized
 from tests import tiny
-from tests.decoding.expected import assert_same_generations, transformers_generate
+from tests.decoding.expected import torch_scores
 from tests.tiny import cosines, pad, random_rows, torch_outputs
 
 ROWS = random_rows([20, 3, 17, 9])
@@ -44,15 +45,16 @@ def test_the_widened_product_is_that_of_the_stored_weights(checkpoint, dtype):
 
 
 @pytest.mark.parametrize("beams", [1, 2])
-def test_a_batch_is_decoded_in_one_call_and_a_stream_in_many(checkpoint, monkeypatch, beams):
+def test_a_bfloat16_model_generates_from_pages_of_its_own_type(checkpoint, beams):
     torch_model, folder = checkpoint("gpt2", n_positions=256)
-    options = {"max_new_tokens": 140, "min_new_tokens": 20, "num_beams": beams}
-    expected = [transformers_generate(torch_model, row, **options)[0] for row in ROWS]
-    calls, advance = [], loop.advance
-    monkeypatch.setattr(loop, "advance", lambda *given: calls.append(1) or advance(*given))
     with pretend_card():
-        generator = jf.Generator(folder)
-        assert_same_generations(generator.generate(ROWS, **options), expected)
-        assert len(calls) == 1
-        list(generator.stream(ROWS[0], max_new_tokens=20, min_new_tokens=20))
-        assert len(calls) > 2
+        generator = jf.Generator(folder, dtype="bfloat16", cache_mb=1)
+        results = generator.generate(ROWS, max_new_tokens=140, min_new_tokens=140, num_beams=beams, logprobs=0)
+        assert generator._engine._pool.layout().stored.dtype == jax.numpy.bfloat16
+    for row, result in zip(ROWS, results, strict=True):
+        exact, near = (
+            torch_scores.__wrapped__(model, row + result.token_ids)[len(row) - 1 :]
+            for model in (torch_model, copy.deepcopy(torch_model).bfloat16().float())
+        )
+        error = np.abs([entry.logprob for entry in result.logprobs] - exact).mean()
+        assert error < 3 * np.abs(near - exact).mean()  # Activations are rounded too, and not only the weights.

@@ -10,7 +10,6 @@ from jax.sharding import Mesh
 
 import jaxformers as jf
 from jaxformers.checkpoints.names import Stored
-from jaxformers.decoding import loop
 from tests import tiny
 from tests.decoding.expected import assert_same_generations, transformers_generate
 from tests.resources import reference
@@ -112,12 +111,11 @@ def test_a_mesh_with_more_devices_than_key_heads_is_refused(checkpoint):
         jf.load(checkpoint("llama").folder, mesh=Mesh(jax.devices(), ("model",)))
 
 
-def test_the_cache_follows_the_text_and_not_the_window(checkpoint, monkeypatch):
-    slots, advance = set(), loop.advance
-    monkeypatch.setattr(loop, "advance", lambda *given: slots.add(given[1][0].keys.shape[1]) or advance(*given))
+def test_the_cache_follows_the_text_and_not_the_window(checkpoint):
     model = jf.load(checkpoint("llama").folder, config={"max_position_embeddings": 131072})
-    jf.Generator(model).generate(ROWS[1], max_new_tokens=100_000, forced_eos_token_id=2, eos_token_id=range(0, 300, 3))
-    assert slots == {128}
+    generator = jf.Generator(model)
+    result = generator.generate(ROWS[1], max_new_tokens=100_000, forced_eos_token_id=2, eos_token_id=range(0, 300, 3))
+    assert generator._engine._schedulers[0].tables.allocator.touched == -(-(len(ROWS[1] + result.token_ids) - 1) // 16)
 
 
 def test_int8_is_the_same_read_a_block_at_a_time(checkpoint, monkeypatch):

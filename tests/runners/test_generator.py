@@ -7,15 +7,14 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import scipy.special
 
 import jaxformers as jf
-from jaxformers.decoding import loop
-from jaxformers.decoding.batch import Batch
-from jaxformers.kernels.cpu import library
 from tests.decoding.expected import assert_same_generations, torch_scores, transformers_generate
+from tests.kernels.cases import each_back_end
 from tests.rounding import plainly_rounded
 from tests.tiny import END, VOCAB, WINDOW, assert_close, random_rows
 
@@ -42,33 +41,28 @@ def test_a_stream_joins_to_the_decoded_text(request, name, prompt):
         assert result.text == generator.tokenizer.decode(result.token_ids).removesuffix("@@")
 
 
-def test_a_stream_computes_only_what_is_read(ctrl, monkeypatch):
-    steps, advance = [], Batch.advance
-    monkeypatch.setattr(Batch, "advance", lambda self, *given: steps.append(given[0]) or advance(self, *given))
-    monkeypatch.setattr("jaxformers.decoding.engine._CALL_SECONDS", 1e-9)
+def test_a_stream_computes_only_what_is_read(ctrl, steps):
     stream = ctrl.stream("Ask me")
     next(stream), next(stream), next(stream)
-    assert steps == [1, 1, 1]
+    stream.close()
+    assert len(steps) == 3
 
 
 @pytest.mark.optimized
-@pytest.mark.parametrize(("prompts", "beams"), [(1, 1), (2, 1), (1, 3)])
-def test_the_compiled_loop_never_copies_the_cache(gpt2, monkeypatch, prompts, beams):
-    if library.why_unavailable():
-        pytest.skip("the native kernels are not built")
-    copies, advance = [], loop.advance
-
-    def watched(flat, cache, *others):
-        shape = ",".join(map(str, cache[0].keys.shape))
-        text = advance.lower(flat, cache, *others).compile().as_text()
-        made_by = re.findall(rf"= f32\[{shape}\]\S* ([a-z-]+)\(", text)
-        assert "parameter" in made_by
-        copies.append(made_by.count("copy"))
-        return advance(flat, cache, *others)
-
-    monkeypatch.setattr(loop, "advance", watched)
-    gpt2.generate(["the cat"] * prompts, num_beams=beams, min_new_tokens=3, max_new_tokens=3)
-    assert copies == [0]
+@pytest.mark.sweep(but="gpt2-int8-native|t5-float32-xla")
+@each_back_end
+@pytest.mark.parametrize(("family", "dtype"), [("gpt2", "int8"), ("t5", "float32")])
+def test_no_program_copies_the_cache(checkpoint, family, dtype, implementation):
+    model = jf.load(checkpoint(family).folder, dtype=dtype, implementation=implementation)
+    engine = jf.Generator(model, cache_mb=2)._engine
+    shape, checked = ",".join(map(str, engine._pool.layout().stored.shape)), set()
+    for program in engine._runner.lowered(32):
+        name = program.as_text().split()[1], len(jax.tree.leaves(program.in_avals))
+        if name not in checked and f"<{shape.replace(',', 'x')}x" in program.as_text():
+            made_by = re.findall(rf"= \w+\[{shape}\]\S* ([a-z-]+)\(", program.compile().as_text())
+            assert "parameter" in made_by and not {"copy", "transpose"} & set(made_by), name
+            checked.add(name)
+    assert len(checked) >= 4
 
 
 def test_a_stop_string_across_tokens_is_left_out(gpt2):
@@ -181,6 +175,7 @@ def test_an_empty_prompt_starts_from_the_start_token(gpt2, ctrl):
         ({"eos_token_id": -1}, "eos_token_id=-1"),
         ({"stop_strings": [""]}, "not empty"),
         ({"stop_strings": "x" * 1001}, "1001 bytes"),
+        ({"cache_salt": ""}, "cache_salt must be a text"),
         ({"control_code": "Tip"}, "is for CTRL"),
     ],
 )

@@ -115,9 +115,9 @@ def test_beams_that_would_not_fit_are_refused_before_any_cache_is_made(generator
     model = copy_model(generator.model)
     model.backbone.spec = dataclasses.replace(model.backbone.spec, schedule=(0,) * 288)
     model.config = dataclasses.replace(model.config, max_position_embeddings=1024)
-    monkeypatch.delattr("jaxformers.decoding.batch.empty_cache")
-    with pytest.raises(jf.InputError, match=r"600 tokens needs 9\.7 GB of cache, but the limit is 4 GB.*at most 52 "):
-        jf.Generator(model).generate([5] * 600, num_beams=128)
+    monkeypatch.delattr("jaxformers.decoding.pool.Pool.new_pages")
+    with pytest.raises(jf.InputError, match=r"600 tokens needs 4\.1 GB of cache, but the limit is 999.*at most 31 "):
+        jf.Generator(model, cache_mb=1000).generate([5] * 600, num_beams=128, max_new_tokens=424)
 
 
 def test_a_huge_text_is_refused_without_tokenizing_it(checkpoint, generator, monkeypatch):

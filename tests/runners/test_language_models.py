@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxformers as jf
-from jaxformers.decoding import engine, prefixes, prompts
+from jaxformers.decoding import pool
 from jaxformers.decoding.transcript import Transcript
 from tests import tiny
 from tests.answers import recorded
@@ -117,57 +117,60 @@ def test_a_setting_that_cannot_be_followed_is_named(llama, settings, message, tm
     assert jf.Generator(folder, generation_config=False).generate([]) == []
 
 
-@pytest.fixture
-def tokens_read(monkeypatch):
-    """How many tokens each prompt took from a kept prefix, or 0 for each batch that was read whole."""
-    reused = []
-
-    def read_on(*given):
-        reused.append(0 if given[-1] is None else [len(given[-1].ids)])
-        return prompts.ChunkReader(*given)
-
-    monkeypatch.setattr(engine, "ChunkReader", read_on)
-    monkeypatch.setattr(engine, "read_whole", lambda *given: reused.append(0) or prompts.read_whole(*given))
-    return reused
+def reused(steps):
+    """How many tokens each prompt took from the cache's pages."""
+    starts = {}
+    for chunks in steps:
+        for chunk in chunks:
+            starts.setdefault(chunk.request, chunk.start)
+    return list(starts.values())
 
 
-def test_a_prefix_is_reused_as_far_as_it_is_the_same(llama, generator, tokens_read):
+def test_a_prefix_is_reused_as_far_as_it_is_the_same(llama, generator, steps):
     (first, more), turns = tiny.random_rows([90, 70]), []
     changed = [*first[:70], 5, *first[71:]]
     for make in (lambda: first, lambda: first + turns[0] + more, lambda: changed, lambda: changed, lambda: more):
         result = generator.generate(prompt := make(), **EIGHT)
         assert_same_generations(result, transformers_generate(llama.torch, prompt, **EIGHT))
         turns.append(result.token_ids)
-    assert tokens_read == [0, [97], [70], [89], 0]
+    assert reused(steps) == [0, 96, 64, 80, 0]
 
 
 @pytest.mark.slow
-def test_a_system_prompt_serves_a_batch_and_beams(llama, generator, tokens_read):
+def test_a_system_prompt_serves_a_batch_and_beams(llama, generator, steps):
     system, *questions = tiny.random_rows([80, 3, 30, 9])
     batch, options = [system + question for question in questions], EIGHT | {"num_beams": 2}
     generator.generate(batch[0], **options)
     for ours, prompt in zip(generator.generate(batch, **options), batch, strict=True):
         assert_same_generations(ours, transformers_generate(llama.torch, prompt, **options))
-    assert tokens_read == [0, [80], [80], [82]]
+    assert reused(steps) == [0, 80, 80, 80]
 
 
-def test_kept_prefixes_stay_within_their_budget(generator, tokens_read, monkeypatch):
-    one_cache = 2 * 2 * 128 * 16 * 4
-    monkeypatch.setattr(prefixes, "BUDGET_BYTES", 2 * one_cache)
-    a, b, c = tiny.random_rows([90, 90, 90])
+def test_kept_prefixes_stay_within_their_budget(llama, steps, monkeypatch):
+    one_page = 2 * 2 * 16 * 16 * 4
+    monkeypatch.setattr(pool, "_KEPT_BYTES", 13 * one_page)
+    monkeypatch.setattr(pool, "_BUDGET_BYTES", 20 * one_page)
+    generator, (a, b, c) = jf.Generator(llama.folder), tiny.random_rows([90, 90, 90])
     for prompt in (a, b, c, b, a):
         generator.generate(prompt, **EIGHT)
-    assert tokens_read == [0, 0, 0, [89], 0]
+    assert reused(steps) == [0, 0, 0, 80, 0]
 
 
-def test_threads_and_abandoned_streams_share_prefixes(llama, generator, tokens_read):
+def test_only_prompts_with_the_same_salt_share_a_prefix(generator, steps):
+    (prompt,) = tiny.random_rows([90])
+    results = [generator.generate(prompt, cache_salt=salt, **EIGHT).token_ids for salt in ("a", None, "b", "a")]
+    "".join(generator.stream(prompt, cache_salt="b", **EIGHT))
+    assert reused(steps) == [0, 0, 0, 80, 80] and results == results[:1] * 4
+
+
+def test_threads_and_abandoned_streams_share_prefixes(llama, generator, steps):
     (prompt,) = tiny.random_rows([90])
     stream = generator.stream(prompt, **EIGHT)
     next(stream), stream.close()
     with ThreadPoolExecutor(4) as pool:
         for result in pool.map(lambda _: generator.generate(prompt, **EIGHT), range(8)):
             assert_same_generations(result, transformers_generate(llama.torch, prompt, **EIGHT))
-    assert tokens_read == [0] + [[89]] * 8
+    assert reused(steps) == [0] + [80] * 8
 
 
 @recorded
@@ -189,7 +192,7 @@ def test_steering_gives_the_tokens_of_a_pytorch_hook(llama, generator, last_only
         assert_same_generations(ours, expected)
 
 
-def test_a_function_sees_its_variables_as_they_are_and_arrays_compile_nothing(llama, generator, tokens_read):
+def test_a_function_sees_its_variables_as_they_are_and_arrays_compile_nothing(llama, generator, steps):
     (prompt,) = tiny.random_rows([90])
     replace = {"blocks.0.output": lambda x: x + vector}
     generator.generate(prompt, **EIGHT)
@@ -201,7 +204,7 @@ def test_a_function_sees_its_variables_as_they_are_and_arrays_compile_nothing(ll
     assert "".join(generator.stream(prompt, replace=replace, **EIGHT)) == result.text
     # The steered calls neither took the kept prefix nor left theirs.
     assert_same_generations(generator.generate(prompt, **EIGHT), transformers_generate(llama.torch, prompt, **EIGHT))
-    assert tokens_read == [0, 0, 0, 0, [89]]
+    assert reused(steps) == [0, 0, 0, 0, 80]
 
 
 @pytest.mark.slow

@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jaxformers.batching.calls import Piece, current_call
+import jaxformers as jf
+from jaxformers.decoding.streaming import Piece
+from jaxformers.serving import completions
 from tests.serving.servers import KEY, PATIENCE, metric, serving, wait_until
 
 MESSAGE_OF = {
@@ -112,17 +114,16 @@ def test_a_body_that_never_comes_gives_up_its_place(runners):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_cancels_its_call(runners, monkeypatch, stream):
-    generator, calls = runners["generator"], []
-    generate = generator.generate
+    calls, generate = [], completions.generate_for_protocol
 
-    def generate_once_cancelled(*given, **named):
-        calls.append(call := current_call())
+    def generate_once_cancelled(generator, *given, **named):
+        calls.append(generator)
         if stream:
-            call.on_piece(Piece(0, "a", None))
-        wait_until(lambda: call.is_cancelled)
-        return generate(*given, **named)
+            named["on_piece"](Piece(0, "a", None))
+        wait_until(generator._client.is_gone)
+        return generate(generator, *given, **named)
 
-    monkeypatch.setattr(generator, "generate", generate_once_cancelled)
+    monkeypatch.setattr(completions, "generate_for_protocol", generate_once_cancelled)
     with serving(runners) as http:
         with begin(http, "/v1/completions", {"prompt": "a", "stream": stream}):
             wait_until(lambda: calls)
@@ -132,17 +133,16 @@ def test_a_client_that_leaves_cancels_its_call(runners, monkeypatch, stream):
 
 @pytest.mark.slow
 def test_a_reader_that_stalls_holds_nobody_up_and_loses_its_place(runners, monkeypatch):
-    generator, written = runners["generator"], threading.Event()
-    generate = generator.generate
+    written, generate = threading.Event(), completions.generate_for_protocol
 
-    def generate_more_than_a_socket_holds(prompts, **named):
+    def generate_more_than_a_socket_holds(generator, prompts, options, **named):
         if prompts == ["flood"]:
             for _ in range(32):
-                current_call().on_piece(Piece(0, "a" * 2**20, None))
+                named["on_piece"](Piece(0, "a" * 2**20, None))
             written.set()
-        return generate(prompts, **named)
+        return generate(generator, prompts, options, **named)
 
-    monkeypatch.setattr(generator, "generate", generate_more_than_a_socket_holds)
+    monkeypatch.setattr(completions, "generate_for_protocol", generate_more_than_a_socket_holds)
     with (
         serving(runners, patience_seconds=2) as http,
         begin(http, "/v1/completions", {"prompt": "flood", "stream": True}),
@@ -154,17 +154,34 @@ def test_a_reader_that_stalls_holds_nobody_up_and_loses_its_place(runners, monke
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_fault_is_reported_and_logged_without_the_users_text(http, runners, monkeypatch, caplog, stream):
-    def fail(prompts, **options):
+def test_a_fault_is_reported_and_logged_without_the_users_text(http, monkeypatch, caplog, stream):
+    def fail(generator, prompts, options, on_piece, **others):
         if stream:
-            current_call().on_piece(Piece(0, "a", None))
+            on_piece(Piece(0, "a", None))
         raise RuntimeError(prompts)
 
-    monkeypatch.setattr(runners["generator"], "generate", fail)
+    monkeypatch.setattr(completions, "generate_for_protocol", fail)
     answer = http.post("/v1/completions", json={"prompt": "a secret", "stream": stream})
     last = answer.text.strip().rpartition("data: ")[2]
     assert answer.status_code == (200 if stream else 500) and json.loads(last)["error"]["type"] == "server_error"
     assert "RuntimeError" in caplog.text and "secret" not in caplog.text
+
+
+def test_a_chat_with_no_length_runs_until_the_caches_budget_is_met(checkpoint):
+    generator = jf.Generator(checkpoint("llama", max_position_embeddings=4096, head_dim=256).folder, cache_mb=1)
+    body = {"messages": [{"role": "user", "content": "a"}], "logit_bias": {"291": 100}}
+    with serving({"generator": generator}) as http:
+        answer = http.post("/v1/chat/completions", json=body).json()
+        assert (answer["usage"]["total_tokens"], answer["choices"][0]["finish_reason"]) == (7 * 16 + 1, "length")
+        assert "cache" in http.post("/v1/chat/completions", json=body | {"max_tokens": 200}).json()["error"]["message"]
+
+
+def test_a_salt_keeps_one_clients_prefix_from_another(http, steps):
+    for salt, start in (("mine", 0), ("yours", 0), (None, 0), ("mine", 32)):
+        steps.clear()
+        assert http.post("/v1/completions", json={"prompt": [77] * 40, "max_tokens": 1, "cache_salt": salt}).is_success
+        assert steps[0][0].start == start
+    assert http.post("/v1/completions", json={"prompt": "a", "cache_salt": ""}).status_code == 400
 
 
 def test_metrics_count_requests_and_tokens(runners):

@@ -86,34 +86,65 @@ INLINE Ints lane_numbers() {
   return lanes;
 }
 
-// Turns a query's products with the keys from `from` to `to` into weights, where they lie. In pairs, each weight
-// takes in its value's scale.
-template <typename Element>
-__attribute__((noinline)) void weigh(const PagedAttention& a, const Query& query, const Segment<Element>& segment,
-                                     int64_t from, int64_t to, float* __restrict row, Partial& partial) {
-  for (int64_t k = from; kIsPair<Element> && k < to; k += kLanes) store(row + k, load(row + k) * load(segment.key_scales + k));
-  for (int64_t k = from; query.bias && k < to; ++k)
-    row[k] += query.bias[min(max(query.last - segment.start - k, -a.reach), a.reach)] * (1 / query.scale);
+constexpr int64_t kRow = kSegment + kTileWidth;  // A tile's products may run past the segment's end.
 
-  const int64_t first = max(query.first - segment.start, from), last = min(query.last - segment.start, to - 1);
-  for (int64_t k = from; k < to && (first > from || last < to - 1); k += kLanes) {
-    const Ints keys = lane_numbers() + int32_t(k);
-    store(row + k, (keys >= int32_t(first)) & (keys <= int32_t(last)) ? load(row + k) : splat(-__builtin_inff()));
+// Turns queries' products with the keys from `from` to `to` into weights, where they lie. In pairs, each weight takes in
+// its value's scale. Each pass ends in a slow sum across lanes, so it is made for all the rows before the next begins.
+template <typename Element>
+__attribute__((noinline)) void weigh(const PagedAttention& a, const Query* queries, int64_t count, const Segment<Element>& segment,
+                                     int64_t from, int64_t to, float* __restrict rows, Partial* __restrict partials, BlockPrefetcher& shared) {
+  constexpr bool kPairs = kIsPair<Element>;
+  const int64_t size = partial_size(a.depth);
+  auto each_key = [&](auto body) INLINED {
+    if (to - from == kSegment) {
+      UNROLL for (int64_t k = 0; k < kSegment; k += kLanes) body(k);
+    } else {
+      for (int64_t k = from; k < to; k += kLanes) body(k);
+    }
+  };
+  for (int64_t r = 0; r < count; ++r) {
+    float* row = rows + r * kRow;
+    const Query& query = queries[r];
+    const int32_t first = max(query.first - segment.start, from), last = min(query.last - segment.start, to - 1);
+    const bool is_plain = !query.bias && first == from && last == to - 1;
+    Floats best = splat(kHidden);
+    each_key([&](int64_t k) INLINED {
+      Floats product = load(row + k);
+      if constexpr (kPairs) store(row + k, product *= load(segment.key_scales + k));
+      best = max(product, best);
+    });
+    if (!is_plain) {
+      for (int64_t k = first; query.bias && k <= last; ++k)
+        row[k] += query.bias[min(query.last - segment.start - k, a.reach)] * (1 / query.scale);
+      best = splat(kHidden);
+      for (int64_t k = from; k < to; k += kLanes) {
+        const Ints keys = lane_numbers() + int32_t(k);
+        store(row + k, (keys >= first) & (keys <= last) ? load(row + k) : splat(-__builtin_inff()));
+        best = max(load(row + k), best);
+      }
+    }
+    partials[r * size].best = largest(best);
   }
-  Floats best = splat(kHidden), weights = {}, scaled = {};
-  for (int64_t k = from; k < to; k += kLanes) best = max(load(row + k), best);
-  const float most = largest(best), to_base_2 = query.scale * kLog2E;
-  for (int64_t k = from; k < to; k += kLanes) {
-    Floats weight = exp2((load(row + k) - most) * to_base_2);
-    weights += weight;
-    if constexpr (kIsPair<Element>) scaled += weight *= load(segment.value_scales + k);
-    store(row + k, weight);
+  BlockPrefetcher prefetcher = shared;
+  for (int64_t r = 0; r < count; ++r) {
+    float* row = rows + r * kRow;
+    const float best = partials[r * size].best, to_base_2 = queries[r].scale * kLog2E;
+    Floats weights = {}, scaled = {};
+    each_key([&](int64_t k) INLINED {
+      prefetcher.some();
+      const Floats weight = exp2((load(row + k) - best) * to_base_2);
+      weights = multiply_add(weight, splat(1), weights);  // Spelled out, so that both loops round alike.
+      if constexpr (kPairs) scaled = multiply_add(weight, load(segment.value_scales + k), scaled);
+      store(row + k, kPairs ? weight * load(segment.value_scales + k) : weight);
+    });
+    const Four sums = sum4(weights, scaled, weights, scaled);
+    partials[r * size].total = sums[0], partials[r * size].unit = kPairs ? (sums[1] + 1e-30f) * (1 / kPairLength) : 1;
   }
-  partial = {most, total(weights), 1};
-  if constexpr (kIsPair<Element>) {
-    partial.unit = (total(scaled) + 1e-30f) * (1 / kPairLength);
-    const float factor = 1 / partial.unit;
-    for (int64_t k = from; k < to; k += kLanes) store(reinterpret_cast<char*>(row) + 2 * k, to_int16(load(row + k) * factor));
+  shared = prefetcher;
+  for (int64_t r = 0; kPairs && r < count; ++r) {
+    float* row = rows + r * kRow;
+    const float factor = 1 / partials[r * size].unit;
+    each_key([&](int64_t k) INLINED { store(reinterpret_cast<char*>(row) + 2 * k, to_int16(load(row + k) * factor)); });
   }
 }
 
@@ -121,7 +152,7 @@ __attribute__((noinline)) void weigh(const PagedAttention& a, const Query& query
 template <typename Element>
 void attend_segment(const PagedAttention& a, const Query* queries, int64_t count, const Element* vectors, int64_t stride,
                     const Segment<Element>& segment, Partial* partials, BlockPrefetcher& prefetcher) {
-  constexpr int64_t kRow = kSegment + kTileWidth, kPacked = kPack<Element>, kStepsAPage = kPageTokens / kPacked;
+  constexpr int64_t kPacked = kPack<Element>, kStepsAPage = kPageTokens / kPacked;
   int64_t from = kSegment, end = 0;
   for (int64_t r = 0; r < count; ++r) from = min(from, queries[r].first - segment.start), end = max(end, queries[r].last + 1 - segment.start);
   from = max(from, 0) / kPageTokens * kPageTokens, end = min(end, kSegment);
@@ -143,7 +174,7 @@ void attend_segment(const PagedAttention& a, const Query* queries, int64_t count
       multiply<n.value>(vectors, stride, 0, depth / kPacked, channel, rows + k, kRow, prefetcher);
     });
   }
-  for (int64_t r = 0; r < count; ++r) weigh(a, queries[r], segment, from, to, rows + r * kRow, partials[r * size]);
+  weigh(a, queries, count, segment, from, to, rows, partials, prefetcher);
   for (int64_t d = 0; d < depth; d += kTileWidth) {
     // A last vector may run on into the next token's channels, or the keys. Those sums are never used.
     int64_t channels[kTileVectors];
@@ -165,7 +196,8 @@ __attribute__((noinline)) void merge(Partial& into, const Partial& next, const Q
     return;
   }
   const float best = next.best > into.best ? next.best : into.best, to_base_2 = query.scale * kLog2E;
-  const Floats kept = exp2(splat((into.best - best) * to_base_2)), added = exp2(splat((next.best - best) * to_base_2));
+  const Floats lower = exp2(splat(-__builtin_fabsf(into.best - next.best) * to_base_2));
+  const Floats kept = into.best < best ? lower : splat(1), added = into.best < best ? splat(1) : lower;
   into = {best, into.total * kept[0] + next.total * added[0], 1};
   for (int64_t d = 0; d < depth; d += kLanes)
     store(into.sums() + d, multiply_add(load(into.sums() + d), kept, load(next.sums() + d) * (added * next.unit)));

@@ -92,7 +92,7 @@ def paged_attention(
     scales = nothing if pages.scales is None else pages.scales
     parts = [nothing.reshape(0, 0, 0) if x is None else x.reshape(tokens, kv_heads, -1) for x in (query, key, value)]
     table = nothing.reshape(0, 0) if bias is None else bias
-    results = [jax.ShapeDtypeStruct((tokens, heads, depth), jnp.float32), pages.stored, scales]
+    results: list[Any] = [jax.ShapeDtypeStruct((tokens, heads, depth), jnp.float32), pages.stored, scales]
     in_place = {0: 1} if pages.scales is None else {0: 1, 1: 2}
     call = jax.ffi.ffi_call("jaxformers_paged_attention", results, input_output_aliases=in_place)
     operands = (pages.stored, scales, layer[None], *parts, where.table, where.starts.ravel(), where.indices.ravel())

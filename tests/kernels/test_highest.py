@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxformers.decoding.highest import highest
+from jaxformers.kernels.highest import highest
 
 
 @pytest.mark.parametrize(("vocab", "count"), [(1000, 1), (1024, 4), (1153, 8), (300, 8)])
