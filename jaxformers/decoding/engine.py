@@ -25,7 +25,7 @@ from jaxformers.errors import InputError
 from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh
 
-# A stream gets the tokens of as many steps at once as last this long, for each of up to three callers.
+# A stream gets the tokens of as many steps at once as last this long, for each caller.
 _CALL_SECONDS = 0.02
 
 
@@ -40,7 +40,7 @@ class Engine:
         self._arrivals: collections.deque[Job] = collections.deque()
         self._jobs: dict[Job, int] = {}
         """Each with how many of its requests are unfinished."""
-        self._steps, self._step_seconds = 0, _CALL_SECONDS
+        self._steps, self._step_seconds, self._jobs_ended = 0, _CALL_SECONDS, False
         self._reset()
 
     def run(self, job: Job) -> None:
@@ -101,7 +101,9 @@ class Engine:
             # An error is a job's own only if no other was running. Otherwise they run apart, to tell whose it is.
             for job in suspects:
                 job.runs_alone, job.error = True, error if len(suspects) == 1 else job.error
+        before = len(self._jobs) + len(self._arrivals)
         self._tidy()
+        self._jobs_ended = len(self._jobs) < before
 
     def _next_jobs(self) -> set[Job]:
         """Those that need steps of their own take turns with all the others."""
@@ -139,7 +141,9 @@ class Engine:
         """In one call. Between calls, streams get their tokens, others may join, and Ctrl-C is noticed."""
         if len(self._jobs) == 1 and not next(iter(self._jobs)).streams:
             return multi_step.MOST_STEPS
-        return min(math.ceil(_CALL_SECONDS * min(len(self._jobs), 3) / self._step_seconds), multi_step.MOST_STEPS // 2)
+        if self._jobs_ended:  # Their callers often have a next request, which should not wait.
+            return 1
+        return min(math.ceil(_CALL_SECONDS * len(self._jobs) / self._step_seconds), multi_step.MOST_STEPS // 2)
 
     def _add(self, request: Request, sequence: Sequence, choice: Choice) -> None:
         if request.job.options.num_beams == 1:

@@ -23,7 +23,7 @@ from jaxformers.kernels.pages import PAGE_TOKENS, Pages
 from jaxformers.kernels.sampling import SHORTLIST, Settings, sample
 
 MOST_STEPS, MOST_ROWS = 16, 8
-_ROOM, _MOST_ENDS = 4096, 8
+_ROOM, _MOST_ENDS = 1024, 8
 
 
 class Loop(NamedTuple):

@@ -29,8 +29,8 @@ class Detokenizer:
         sequences = request.sequences if request.job.options.num_beams == 1 else []
         return bool(sequences) and len(sequences[0].tokens) - len(request.prompt) > self._told.get(0, 0)
 
-    def pieces(self, request: Request) -> Iterator[Piece]:
-        """What has not been told of each of its results: token by token, or for beams in one piece."""
+    def pieces(self, request: Request, *, by_token: bool) -> Iterator[Piece]:
+        """What has not been told of each of its results: in one piece, or else token by token but for beams."""
         # In this order, since the engine may be ending the request on another thread.
         options, sequences, results = request.job.options, request.sequences, request.results
         first = request.number * options.num_return_sequences + request.sample
@@ -45,7 +45,7 @@ class Detokenizer:
                 self._transcripts[number] = self._transcript_for(request.number)
             told, count = self._told.get(number, 0), len(tokens) - start
             self._told[number] = count
-            size = 1 if options.num_beams == 1 else max(count, 1)
+            size = 1 if by_token and options.num_beams == 1 else max(count, 1)
             for place in range(told, count, size):
                 is_final = results is not None and place + size >= count
                 text = self._transcripts[number].add(tokens[start + place : start + place + size], final=is_final)

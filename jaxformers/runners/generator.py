@@ -158,7 +158,7 @@ class Generator(Scorer):
                 while not is_last:
                     wait(lambda: detokenizer.has_news(request))
                     is_last = job.is_over and job.error is None
-                    yield from (piece.text for piece in detokenizer.pieces(request) if piece.text)
+                    yield from (piece.text for piece in detokenizer.pieces(request, by_token=True) if piece.text)
             return self._generations(job, [prompt], continue_final_message)[0][0]
 
         return pieces()
@@ -250,7 +250,7 @@ def generate_for_protocol(
 
     def tell(request: Request) -> None:
         if on_piece is not None:
-            for piece in detokenizer.pieces(request):
+            for piece in detokenizer.pieces(request, by_token=False):
                 on_piece(piece)
 
     job.on_progress, job.streams = tell, on_piece is not None
