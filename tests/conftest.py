@@ -113,7 +113,7 @@ def steps(monkeypatch):
 
     loop_for = multi_step.loop_for
     monkeypatch.setattr(Scheduler, "plan", watched)
-    monkeypatch.setattr(multi_step, "loop_for", lambda chunks, most_steps: loop_for(chunks, 1))
+    monkeypatch.setattr(multi_step, "loop_for", lambda chunks, most_steps, vocab: loop_for(chunks, 1, vocab))
     return seen
 
 

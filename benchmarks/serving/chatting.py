@@ -29,6 +29,8 @@ class Turn(NamedTuple):
     tokens: int
     seconds: float
     delays: list[float]
+    steady: float
+    """Tokens a second from the last client's start to the last chat's."""
 
 
 def _chats(corpus: Corpus, turn: int) -> list[Chat]:
@@ -40,7 +42,7 @@ def _chats(corpus: Corpus, turn: int) -> list[Chat]:
 
 
 async def _through(port: int, chats: list[Chat]) -> Turn:
-    waiting, counts, delays = iter(chats), [], []
+    waiting, counts, delays, spans = iter(chats), [], [], []
     fields = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
 
     async def client(number: int) -> None:
@@ -51,10 +53,14 @@ async def _through(port: int, chats: list[Chat]) -> Turn:
                 reply = await connection.send(request("/v1/chat/completions", chat._asdict() | fields))
             delays.append(reply.chat_pieces()[0][0] - sent)
             counts.append(reply.events()[-1][1]["usage"]["completion_tokens"])
+            spans.append((sent, time.perf_counter()))
 
     start = time.perf_counter()
     await asyncio.gather(*map(client, range(CLIENTS)))
-    return Turn(sum(counts), time.perf_counter() - start, delays)
+    seconds, (begins, ends) = time.perf_counter() - start, np.transpose(spans)
+    first, last = start + (CLIENTS - 1) * _STAGGER_SECONDS, begins.max()
+    within = (ends.clip(first, last) - begins.clip(first, last)) / (ends - begins)
+    return Turn(sum(counts), seconds, delays, within @ counts / (last - first))
 
 
 def _in_fixed_batches(generator: jf.Generator, chats: list[Chat]) -> Turn:
@@ -63,7 +69,8 @@ def _in_fixed_batches(generator: jf.Generator, chats: list[Chat]) -> Turn:
     for first in range(0, len(chats), CLIENTS):
         prompts = [chat.messages for chat in chats[first : first + CLIENTS]]
         generator.generate(prompts, max_new_tokens=MEAN_TOKENS, min_new_tokens=MEAN_TOKENS)
-    return Turn(len(chats) * MEAN_TOKENS, time.perf_counter() - start, [])
+    tokens, seconds = len(chats) * MEAN_TOKENS, time.perf_counter() - start
+    return Turn(tokens, seconds, [], tokens / seconds)
 
 
 def measure(corpus: Corpus, dtype: str, rounds: int, *, with_peers: bool) -> None:
@@ -81,11 +88,12 @@ def measure(corpus: Corpus, dtype: str, rounds: int, *, with_peers: bool) -> Non
                 turns[name].append(uvloop.run(_through(server.port, chats)))
 
     rates = {name: [turn.tokens / turn.seconds for turn in own] for name, own in turns.items()}
-    print(f"\n| SmolLM2 in {dtype} | Tokens a second | Range | Of a fixed batch | First token, p50 and p99 | Start |")
-    print("|---|---|---|---|---|---|")
+    headings = "Tokens a second | Range | Of a fixed batch | With all clients there | First token, p50 and p99 | Start"
+    print(f"\n| SmolLM2 in {dtype} | {headings} |\n{'|---' * 7}|")
     for name, own in rates.items():
         cells = [name, f"{median(own):.0f}", f"{min(own):.0f} to {max(own):.0f}"]
         cells.append(f"{median(own) / median(rates['A fixed batch']):.0%}")
+        cells.append(f"{median(turn.steady for turn in turns[name]) / median(rates['A fixed batch']):.0%}")
         if name in running:
             usual, slow = 1000 * np.percentile([delay for turn in turns[name] for delay in turn.delays], (50, 99))
             cells += [f"{usual:.0f} and {slow:.0f} ms", f"{running[name].start_seconds:.0f} s"]

@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from jaxformers.decoding.endings import ended, spelt_on
-from jaxformers.decoding.page_allocator import PageAllocator
+from jaxformers.decoding.page_tables import PageTables
 from jaxformers.decoding.requests import Request, Sequence
 
 # What a banned continuation scores, if it is all that is left.
@@ -21,8 +21,8 @@ class _Candidate(NamedTuple):
     stops: bool
 
 
-def extend_beams(request: Request, allocator: PageAllocator) -> None:
-    """Once every beam has its candidates. A beam with several children shares its pages with them."""
+def extend_beams(request: Request, tables: PageTables) -> None:
+    """Once every beam has its candidates."""
     options, beams = request.job.options, request.sequences
     candidates, length = _best(request), len(beams[0].tokens) + 1
     is_last = length >= request.limit or all(candidate.stops for candidate in candidates)
@@ -41,14 +41,7 @@ def extend_beams(request: Request, allocator: PageAllocator) -> None:
         return
     going = [candidate for candidate in going if candidate.score > -math.inf] or going[:1]
     request.sequences = [_child(candidate, options.logprobs is not None) for candidate in going]
-    heirs = set()
-    for candidate in going:  # The first child takes its parent's hold on the pages.
-        if candidate.beam in heirs:
-            allocator.share(candidate.beam.pages)
-        heirs.add(candidate.beam)
-    for beam in beams:
-        if beam not in heirs:
-            allocator.release(beam.pages)
+    tables.fork(beams, [candidate.beam for candidate in going])
 
 
 def _best(request: Request) -> list[_Candidate]:

@@ -52,11 +52,11 @@ class Engine:
         """Gives `wait(has_news)`, which takes steps until that holds or the job is over. To leave is to cancel."""
 
         def wait(has_news: Callable[[], bool]) -> None:
-            self._turns.take(self._step, until=lambda: job.is_over or has_news())
+            self._turns.take(self._take_turn, until=lambda: job.is_over or has_news())
             if job.error is not None:
                 raise job.error
 
-        self.fit_to_budget(job)
+        self._fit_to_budget(job)
         try:
             self._arrivals.append(job)
             yield wait
@@ -65,17 +65,17 @@ class Engine:
                 job.error = Cancelled()
                 self._turns.take_if_idle(self._tidy)
 
-    def fit_to_budget(self, job: Job) -> None:
+    def _fit_to_budget(self, job: Job) -> None:
         """An open-ended text ends where the budget does. Any other request that could never fit is refused."""
         tables, pool = self._schedulers[0].tables, self._pool
         for request in job.requests:
-            if request.results is not None or tables.most_held(request, request.limit) <= pool.count:
+            if request.results is not None or tables.peak_pages(request, request.limit) <= pool.count:
                 continue
             if request.is_open_ended:
                 lengths = range(len(request.prompt) + 1, request.limit + 1)
-                fitting = bisect.bisect(lengths, pool.count, key=lambda length: tables.most_held(request, length))
+                fitting = bisect.bisect(lengths, pool.count, key=lambda length: tables.peak_pages(request, length))
                 request.limit = lengths[max(fitting - 1, 0)]
-            if (needed := tables.most_held(request, request.limit)) > pool.count:
+            if (needed := tables.peak_pages(request, request.limit)) > pool.count:
                 raise _refusal(request, needed * pool.page_bytes, pool.count * pool.page_bytes)
 
     def warm_up(self, longest_source: int) -> None:
@@ -85,22 +85,24 @@ class Engine:
             for compiling in [threads.submit(program.compile) for program in self._runner.lowered(longest_source)]:
                 compiling.result()
 
-    def _step(self) -> None:
+    def _take_turn(self) -> None:
         self._tidy()
         if not self._jobs:
             return
         suspects = jobs = self._next_jobs()
-        self._is_whole = False  # Until the step ends, which an error or Ctrl-C may prevent.
+        self._is_consistent = False  # Until the step ends, which an error or Ctrl-C may prevent.
         try:
             plans = [scheduler.plan(jobs) for scheduler in self._schedulers]
             if planned := {chunk.request.job for plan in plans for chunk in plan.chunks}:
                 suspects = planned
                 self._run(plans, next(iter(planned)).editor)
-            self._is_whole = True
+            self._is_consistent = True
         except Exception as error:
             # An error is a job's own only if no other was running. Otherwise they run apart, to tell whose it is.
             for job in suspects:
-                job.runs_alone, job.error = True, error if len(suspects) == 1 else job.error
+                job.runs_alone = True
+                if len(suspects) == 1:
+                    job.error = error
         before = len(self._jobs) + len(self._arrivals)
         self._tidy()
         self._jobs_ended = len(self._jobs) < before
@@ -115,16 +117,18 @@ class Engine:
 
     def _run(self, plans: list[Plan], editor: Editor | None) -> None:
         chunks = [chunk for plan in plans for chunk in plan.chunks]
-        loop = None if self._model.mesh else multi_step.loop_for(chunks, self._most_steps())
+        loop = (
+            None if self._model.mesh else multi_step.loop_for(chunks, self._most_steps(), self._model.config.vocab_size)
+        )
         with own_mesh(self._model):
             if loop is not None and self._schedulers[0].reserve(plans[0], int(loop.steps) - 1):
                 start = time.perf_counter()
-                record = self._runner.decode(plans[0], editor, loop)
+                record = self._runner.run_steps(plans[0], editor, loop)
                 self._step_seconds = (time.perf_counter() - start) / record.steps
                 self._replay(chunks, record)
             else:
-                logits, slots = self._runner.run(plans, editor)
-                for (chunk, _), choice in sampler.choose(self._model, logits, slots):
+                logits, owners = self._runner.run_step(plans, editor)
+                for (chunk, _), choice in sampler.choose(self._model, logits, owners):
                     self._add(chunk.request, chunk.sequence, choice)
         for request in dict.fromkeys(chunk.request for chunk in chunks if chunk.sampled):
             job = request.job
@@ -150,19 +154,19 @@ class Engine:
             return append(request, sequence, choice)
         sequence.candidates = choice
         if all(beam.candidates is not None for beam in request.sequences):
-            extend_beams(request, self._schedulers[request.shard].tables.allocator)
+            extend_beams(request, self._schedulers[request.shard].tables)
 
     def _replay(self, chunks: list[Chunk], record: Any) -> None:
         """Add the tokens of several steps. What follows the end of a text, as after a stop string, is dropped."""
         requests, vocab = dict.fromkeys(chunk.request for chunk in chunks), self._model.config.vocab_size
-        tables, has_beams = self._schedulers[0].tables, len(chunks) > len(requests)
+        tables, has_beams = self._schedulers[0].tables, chunks[0].request.job.options.num_beams > 1
         # The loop gave the last page of a beam that ended to another beam, so that page must not be freed here.
         last_pages = [chunk.sequence.pages[-1] for chunk in chunks if has_beams]
         tables.allocator.share(last_pages)
         for turn in range(record.steps):
             rows = [(request, sequence) for request in requests for sequence in request.sequences]
             if has_beams and turn == record.steps - 1:
-                tables.take_over([beam for _, beam in rows], record.table.tolist())
+                tables.adopt([beam for _, beam in rows], record.table.tolist())
             for (request, sequence), ids, values in zip(rows, record.ids[turn], record.values[turn], strict=False):
                 if request.results is None:
                     sequence.computed = len(sequence.tokens)
@@ -171,11 +175,12 @@ class Engine:
 
     def _tidy(self) -> None:
         """Take in new jobs, let go of those that have ended, and start afresh after a step that did not."""
-        if not self._is_whole:
+        if not self._is_consistent:
             self._reset()
-        self._is_whole = False
+        self._is_consistent = False
         while self._arrivals:
-            self._enqueue(self._arrivals[0])
+            if self._arrivals[0] not in self._jobs:  # Ctrl-C may have come before it left the queue.
+                self._enqueue(self._arrivals[0])
             self._arrivals.popleft()
         for job, unfinished in list(self._jobs.items()):
             if unfinished and job.is_cancelled():
@@ -188,7 +193,7 @@ class Engine:
         allocators = [scheduler.tables.allocator for scheduler in self._schedulers]
         if not self._jobs and any(allocator.touched > allocator.enough for allocator in allocators):
             self._reset()  # Only so does the memory of a burst go back to the system.
-        self._is_whole = True
+        self._is_consistent = True
 
     def _reset(self) -> None:
         """The pages are gone, as in a preemption of all."""
@@ -196,14 +201,12 @@ class Engine:
         self._schedulers = [self._pool.new_scheduler() for _ in range(self._pool.shards)]
         for job in list(self._jobs):
             self._enqueue(job)
-        self._is_whole = True
+        self._is_consistent = True
 
     def _enqueue(self, job: Job) -> None:
         """Longest first, so that the end of a long list is not one long text."""
         unfinished = [request for request in job.requests if request.results is None]
         self._jobs[job] = len(unfinished)
-        for scheduler in self._schedulers:
-            scheduler.remove(job)
         for request in sorted(unfinished, key=lambda request: -len(request.source or request.prompt)):
             # Under a mesh, each shard of "data" has a scheduler. A step's edits see the rows of one.
             loads = [scheduler.load for scheduler in self._schedulers]

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 MOST_ALTERNATIVES = 64
-USUAL_ALTERNATIVES = 20  # As many as OpenAI's protocol allows.
 
 
 @dataclass(frozen=True)
@@ -16,10 +15,3 @@ class TokenLogprob:
     token_id: int
     logprob: float
     top: dict[int, float]
-
-
-def alternatives_for(wanted: int | None, vocab_size: int) -> int:
-    """How many of the likeliest tokens are computed: one of two sizes, so two programs, or none."""
-    if wanted is None:
-        return 0
-    return min(USUAL_ALTERNATIVES if wanted <= USUAL_ALTERNATIVES else MOST_ALTERNATIVES, vocab_size)

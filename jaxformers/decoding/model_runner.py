@@ -1,6 +1,5 @@
 """Running a plan: it becomes arrays, for the programs in `step.py`. The runner owns the pages."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,17 +16,18 @@ from jaxformers.decoding import multi_step, sampler
 from jaxformers.decoding.edits import Editor, Edits
 from jaxformers.decoding.pool import Pool, copy_pages
 from jaxformers.decoding.requests import Request
-from jaxformers.decoding.scheduler import Chunk, Plan, Slot
-from jaxformers.decoding.step import StepInputs, encode_sources, padded, rows_spec, step
+from jaxformers.decoding.scheduler import Chunk, LogitRow, Plan
+from jaxformers.decoding.step import StepInputs, edited_lines, encode_sources, padded, rows_spec, step
 from jaxformers.kernels.pages import PageMap, Pages
 from jaxformers.models.model import Model
 
 
 class _Line(NamedTuple):
     tokens: list[tuple[int, ...]]
+    """Of each: its id and index, where its own table and its source's start, and its source's last index."""
     table: list[int]
     source_table: list[int]
-    slots: dict[int, Slot]
+    owners: dict[int, LogitRow]
     """By the places of the tokens that get logits."""
 
 
@@ -40,7 +40,7 @@ def _line_of(chunks: list[Chunk], first_entry: int) -> _Line:
             line.source_table.extend(request.source_pages)
         for index in range(start, end):
             if index >= end - sampled:
-                line.slots[len(line.tokens)] = (chunk, index)
+                line.owners[len(line.tokens)] = (chunk, index)
             line.tokens.append((sequence.tokens[index], index, first_entry + len(line.table), *source))
         line.table.extend(sequence.pages)
     return line
@@ -54,13 +54,15 @@ class ModelRunner:
     def drop_pages(self) -> None:
         self._pages = None
 
-    def run(self, plans: list[Plan], editor: Editor | None) -> tuple[Float[Array, "rows vocab"], list[Slot | None]]:
+    def run_step(
+        self, plans: list[Plan], editor: Editor | None
+    ) -> tuple[Float[Array, "rows vocab"], list[LogitRow | None]]:
         """One plan for each shard. Returns the logits, and whose each row is."""
-        pages, inputs, slots, edits = self._prepare(plans, editor, shortest=8)
+        pages, inputs, owners, edits = self._prepare(plans, editor, shortest=8)
         self._pages, logits = step(self._flat, pages, inputs, edits, editor is not None and editor.sees_scores)
-        return logits, slots
+        return logits, owners
 
-    def decode(self, plan: Plan, editor: Editor | None, loop: multi_step.Loop) -> Any:
+    def run_steps(self, plan: Plan, editor: Editor | None, loop: multi_step.Loop) -> Any:
         """Several steps of a plan. Returns their record."""
         pages, inputs, _, edits = self._prepare([plan], editor, shortest=1)
         spelled_out = editor is not None and editor.sees_scores
@@ -75,12 +77,12 @@ class ModelRunner:
             inputs, loop = self._flat_inputs([[]], rows)[0], multi_step.empty_loop(rows, has_beams)
             yield multi_step.decode.lower(self._flat, pages, inputs, loop, {}, False)
         for length in sorted(set(map(padded, range(8, pool.limits.tokens + 1)))):
-            inputs, slots = self._flat_inputs([[]] * pool.shards, length)
+            inputs, owners = self._flat_inputs([[]] * pool.shards, length)
             yield step.lower(self._flat, pages, inputs, {}, False)
             if length <= pool.limits.sequences:
                 sharding = NamedSharding(model.mesh, rows_spec(model.mesh)) if model.mesh else None
                 yield sampler.lowered(
-                    model, jax.ShapeDtypeStruct((len(slots), model.config.vocab_size), np.float32, sharding=sharding)
+                    model, jax.ShapeDtypeStruct((len(owners), model.config.vocab_size), np.float32, sharding=sharding)
                 )
         yield sampler.uniforms.lower(np.zeros(5, np.uint32))
         yield copy_pages.lower(pages, self._copies([[]] * pool.shards), model.mesh)
@@ -90,7 +92,7 @@ class ModelRunner:
 
     def _prepare(
         self, plans: list[Plan], editor: Editor | None, shortest: int
-    ) -> tuple[Pages, StepInputs, list[Slot | None], Edits]:
+    ) -> tuple[Pages, StepInputs, list[LogitRow | None], Edits]:
         """The pages, with the plans' sources and copies in them, and what else the step takes."""
         pages, self._pages = self._pages or self._pool.new_pages(), None
         for packed, where in self._source_batches([plan.sources for plan in plans], editor):
@@ -100,49 +102,48 @@ class ModelRunner:
             pages = copy_pages(pages, self._copies([plan.copies for plan in plans]), self._model.mesh)
         chunks = [plan.chunks for plan in plans]
         if editor is not None:
-            inputs, slots = self._inputs_by_line(chunks)
-            return pages, inputs, slots, editor.step_edits(inputs.own, inputs.source)
+            inputs, owners = self._inputs_by_line(chunks)
+            return pages, inputs, owners, editor.step_edits(inputs.own, inputs.source)
         length = max(shortest, *(sum(chunk.end - chunk.start for chunk in own) for own in chunks))
         return pages, *self._flat_inputs(chunks, padded(length)), {}
 
-    def _flat_inputs(self, chunks: list[list[Chunk]], length: int) -> tuple[StepInputs, list[Slot | None]]:
+    def _flat_inputs(self, chunks: list[list[Chunk]], length: int) -> tuple[StepInputs, list[LogitRow | None]]:
         limits = self._pool.limits
         rows = min(length, limits.sequences)
         return self._inputs(chunks, length, rows, min(rows * self._pool.longest, limits.entries), by_line=False)
 
-    def _inputs_by_line(self, chunks: list[list[Chunk]]) -> tuple[StepInputs, list[Slot | None]]:
+    def _inputs_by_line(self, chunks: list[list[Chunk]]) -> tuple[StepInputs, list[LogitRow | None]]:
         """For edits: a line for each sequence, padded on the left, so that its newest token is the last."""
         every = list(itertools.chain(*chunks))
-        length, count = padded(max(chunk.end - chunk.start for chunk in every)), padded(max(map(len, chunks)))
+        length, count = padded(max(chunk.end - chunk.start for chunk in every)), edited_lines(max(map(len, chunks)))
         entries = padded(max(8, *(max(len(chunk.sequence.pages), len(chunk.request.source_pages)) for chunk in every)))
         lines = [own[place : place + 1] for own in chunks for place in range(count)]
         return self._inputs(lines, length, 1, entries, by_line=True)
 
     def _inputs(
         self, lines: list[list[Chunk]], length: int, rows: int, entries: int, by_line: bool
-    ) -> tuple[StepInputs, list[Slot | None]]:
+    ) -> tuple[StepInputs, list[LogitRow | None]]:
         """Each line has room for `length` tokens, `rows` of logits, and so many `entries` of each table."""
-        # Of each token: its id and index, where its two tables start, and its source's last index.
         tokens = np.zeros((5, len(lines), length), np.int32)
-        tokens[2:4] = -1
+        tokens[2:4] = -1  # Padding has no tables.
         tables, selected = np.zeros((2, len(lines), entries), np.int32), np.zeros((len(lines), rows), np.int32)
-        slots: list[Slot | None] = []
+        owners: list[LogitRow | None] = []
         for number, chunks in enumerate(lines):
             line = _line_of(chunks, first_entry=number % (len(lines) // self._pool.shards) * entries)
             start = length - len(line.tokens) if by_line else 0
             tokens[:, number, start : start + len(line.tokens)] = np.reshape(line.tokens, (-1, 5)).T
             tables[0, number, : len(line.table)] = line.table
             tables[1, number, : len(line.source_table)] = line.source_table
-            selected[number, : len(line.slots)] = [start + place for place in line.slots]
-            slots += [*line.slots.values(), *[None] * (rows - len(line.slots))]
+            selected[number, : len(line.owners)] = [start + place for place in line.owners]
+            owners += [*line.owners.values(), *[None] * (rows - len(line.owners))]
         ids, indices, starts, source_starts, source_lasts = tokens
         own = PageMap._make((tables[0].ravel(), starts, indices))
         source = PageMap._make((tables[1].ravel(), source_starts, source_lasts)) if self._model.decoder else None
         live = np.array(
-            [len(line.tokens), len(line.slots)] if len(lines) == 1 and not by_line else [ids.size, selected.size],
+            [len(line.tokens), len(line.owners)] if len(lines) == 1 and not by_line else [ids.size, selected.size],
             np.int32,
         )
-        return StepInputs._make((ids, own, source, selected, live)), slots
+        return StepInputs._make((ids, own, source, selected, live)), owners
 
     def _copies(self, copies: list[list[tuple[int, int]]]) -> np.ndarray:
         pairs = np.full((len(copies), self._pool.limits.sequences, 2), -1, np.int32)
@@ -151,18 +152,19 @@ class ModelRunner:
         return pairs.reshape(-1, 2)
 
     def _source_batches(self, sources: list[list[Request]], editor: Editor | None) -> Iterator[tuple[Packed, PageMap]]:
-        """Packed, or for edits one at a time and padded on the left."""
+        """Packed, or for edits each in a line of its own and padded on the left."""
         config, placed = self._model.config, [(shard, one) for shard, own in enumerate(sources) for one in own]
         if not placed:
             return
         if editor is not None:
-            for shard, request in placed:
-                rows = make_rows(config, [request.source])
-                room = functools.partial(np.pad, pad_width=((0, 0), (padded(len(rows.ids)) - len(rows.ids), 0)))
-                indices = room(np.arange(len(rows.ids), dtype=np.int32)[None])
-                members = room(np.zeros_like(rows.ids)[None], constant_values=-1)
-                packed = Packed(room(rows.ids[None]), indices + config.first_position, members, indices, None)
-                yield packed, self._source_map(packed, [(shard, request)])
+            length = padded(max(len(request.source) for _, request in placed))
+            ids, members, indices = np.zeros((3, edited_lines(len(placed)), length), np.int32)
+            members[:] = -1
+            for row, (_, request) in enumerate(placed):
+                own = slice(length - len(request.source), None)
+                ids[row, own], members[row, own], indices[row, own] = request.source, row, range(len(request.source))
+            packed = Packed(ids, indices + config.first_position, members, indices, None)
+            yield packed, self._source_map(packed, placed)
             return
         rows = make_rows(config, [request.source for _, request in placed])
         for packed, members, _ in pack(rows, config.max_length, shards=self._pool.shards):

@@ -18,7 +18,7 @@ from jaxformers.decoding.pool import copy_pages
 from jaxformers.decoding.rules import steps_unchanged
 from jaxformers.decoding.sampler import as_arrays, candidates_for, rules_for, uniform_for
 from jaxformers.decoding.scheduler import Chunk
-from jaxformers.decoding.step import StepInputs, step
+from jaxformers.decoding.step import StepInputs, edited_lines, padded, step
 from jaxformers.kernels.pages import PAGE_TOKENS, Pages
 from jaxformers.kernels.sampling import SHORTLIST, Settings, sample
 
@@ -45,22 +45,18 @@ class Record(NamedTuple):
     """As the last step used it."""
 
 
-def loop_for(chunks: list[Chunk], most_steps: int) -> Loop | None:
+def loop_for(chunks: list[Chunk], most_steps: int, vocab: int) -> Loop | None:
     """For a step that only decodes, unless its rules or its beams need the host after each token."""
     if len(chunks) > MOST_ROWS or not all(map(_decodes, chunks)):
         return None
-    steps = min(most_steps, MOST_STEPS)
-    for request, sequence, *_ in chunks:
-        steps = min(
-            steps, steps_unchanged(request.job.options, len(sequence.tokens), len(request.prompt), request.limit)
-        )
+    steps = min(most_steps, *(steps_unchanged(chunk.request, chunk.end) for chunk in chunks))
     if has_beams := any(chunk.request.job.options.num_beams > 1 for chunk in chunks):
-        steps = min(steps, _steps_for_beams(chunks))
+        steps = min(steps, _steps_for_beams(chunks, vocab))
     rules = {row: rules_for((chunk, chunk.start)) for row, chunk in enumerate(chunks)}
     if not steps or any(len(changes.ids) + steps > _ROOM for changes, _ in rules.values()):
         return None
 
-    loop: Any = empty_loop(1 if len(chunks) == 1 else MOST_ROWS, has_beams, rules)
+    loop: Any = empty_loop((edited_lines if chunks[0].request.job.editor else padded)(len(chunks)), has_beams, rules)
     for row, (request, sequence, _, end, _) in enumerate(chunks):
         options = request.job.options
         loop.ends[row, : len(options.eos_token_id)] = options.eos_token_id
@@ -76,18 +72,13 @@ def _decodes(chunk: Chunk) -> bool:
     return is_newest and len(chunk.request.job.options.eos_token_id) <= _MOST_ENDS
 
 
-def _steps_for_beams(chunks: list[Chunk]) -> int:
-    """None unless the step is one plain search. Its beams stay within the page that each has to itself."""
+def _steps_for_beams(chunks: list[Chunk], vocab: int) -> int:
+    """0 unless the step is one plain search. Its beams stay within the page that each has to itself."""
     request = chunks[0].request
     options = request.job.options
-    is_whole = len(chunks) == options.num_beams and chunks[-1].request is request
-    if (
-        not is_whole
-        or options.do_sample
-        or options.stop_strings
-        or request.job.editor
-        or candidates_for(options) > SHORTLIST
-    ):
+    is_alone = len(chunks) == options.num_beams and chunks[-1].request is request
+    is_plain = not (options.do_sample or options.stop_strings or request.job.editor)
+    if not (is_alone and is_plain) or candidates_for(options) > min(SHORTLIST, vocab):
         return 0
     may_soon_settle = len(request.hypotheses) == options.num_beams
     return min(PAGE_TOKENS - chunks[0].start % PAGE_TOKENS, 2 if may_soon_settle else MOST_STEPS)

@@ -6,6 +6,8 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+import numpy as np
+
 from jaxformers.decoding.logprobs import MOST_ALTERNATIVES
 from jaxformers.errors import InputError, check_choice, check_integer, check_number, suggest
 from jaxformers.models.config import Config
@@ -14,7 +16,7 @@ Mode = Literal["greedy", "sample", "beam", "beam-sample"]
 
 # A plain continuation has no natural end, unlike a reply or a translation.
 CONTINUATION_TOKENS = 64
-_MOST_BEAMS = 256
+MOST_BEAMS = 256
 _MOST_SEQUENCES = 100_000
 _MOST_STOP_BYTES = 1000
 # What other libraries and services call our options.
@@ -108,6 +110,7 @@ def parse_options(
         values["max_new_tokens"] = check_integer("max_length", saved["max_length"], 2, 2**30) - 1
 
     _check_numbers(values, config, min_is_saved="min_new_tokens" in saved)
+    values = {name: value.item() if isinstance(value, np.generic) else value for name, value in values.items()}
     options = Options(**values | _with_ids_checked(values, config))
     changed = {name for name in stated if getattr(options, name) != defaults[name]}
     _check_together(options, changed, config)
@@ -122,7 +125,7 @@ def _check_numbers(values: dict[str, Any], config: Config, min_is_saved: bool) -
         most = values["max_new_tokens"] = check_integer("max_new_tokens", values["max_new_tokens"], 1, most)
     check_integer("num_return_sequences", values["num_return_sequences"], 1, _MOST_SEQUENCES)
     check_integer("min_new_tokens", values["min_new_tokens"], 0, 2**30 if min_is_saved else most)
-    check_integer("num_beams", values["num_beams"], 1, min(_MOST_BEAMS, config.vocab_size // 2))
+    check_integer("num_beams", values["num_beams"], 1, min(MOST_BEAMS, config.vocab_size // 2))
     check_integer("seed", values["seed"], 0, 2**64 - 1)
     if values["logprobs"] is not None:
         check_integer("logprobs", values["logprobs"], 0, MOST_ALTERNATIVES)
@@ -146,7 +149,7 @@ def _check_numbers(values: dict[str, Any], config: Config, min_is_saved: bool) -
 
 def _with_ids_checked(values: dict[str, Any], config: Config) -> dict[str, Any]:
     """The options that hold ids or texts, as tuples."""
-    found: dict[str, Any] = {"num_return_sequences": int(values["num_return_sequences"])}
+    found: dict[str, Any] = {}
     for name in ("eos_token_id", "forced_eos_token_id"):
         found[name] = _ids(name, values[name] if hasattr(values[name], "__len__") else [values[name]], config)
     if values["forced_bos_token_id"] is not None:

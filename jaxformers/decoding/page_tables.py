@@ -16,7 +16,7 @@ class PageTables:
         """In the tables of a sequence of that length and of its source."""
         return max(self._pages_for(length), len(sequence.pages)) + len(request.source_pages)
 
-    def most_held(self, request: Request, length: int) -> int:
+    def peak_pages(self, request: Request, length: int) -> int:
         """The most pages that a request holds on its way to `length` tokens."""
         beams, pages = request.job.options.num_beams, self._pages_for(length - 1)
         source, common = self._pages_for(len(request.source)), len(request.prompt) // self._size
@@ -30,13 +30,13 @@ class PageTables:
         for sequence in request.sequences:
             if sequence.computed < len(sequence.tokens):
                 missing = max(self._pages_for(len(sequence.tokens)) - len(sequence.pages), 0)
-                needed += min(missing, self._most_at_once(request)) + self._must_copy(sequence)
+                needed += min(missing, self._most_at_once(request)) + self._must_copy_on_write(sequence)
         return needed
 
-    def extend(self, request: Request, sequence: Sequence, end: int) -> list[tuple[int, int]]:
+    def allocate_slots(self, request: Request, sequence: Sequence, end: int) -> list[tuple[int, int]]:
         """Give room to a sequence's tokens up to `end`. Returns the page, if any, to copy first, and where to."""
         copies, pages = [], sequence.pages
-        if self._must_copy(sequence):
+        if self._must_copy_on_write(sequence):
             copies.append((pages[-1], self.allocator.allocate()))
             self.allocator.release(pages[-1:])
             pages[-1] = copies[0][1]
@@ -86,7 +86,15 @@ class PageTables:
                 self.allocator.register(page, content)
         return True
 
-    def take_over(self, beams: list[Sequence], table: list[int]) -> None:
+    def fork(self, beams: list[Sequence], parents: list[Sequence]) -> None:
+        """`beams` give way to a child of each of `parents`, which has a copy of its parent's table."""
+        for beam in beams:
+            for _ in range(parents.count(beam) - 1):
+                self.allocator.share(beam.pages)
+            if beam not in parents:
+                self.allocator.release(beam.pages)
+
+    def adopt(self, beams: list[Sequence], table: list[int]) -> None:
         """Beams have forked within one call, and these are now their tables, end to end."""
         size, before = len(beams[0].pages), [beam.pages for beam in beams]
         for number, beam in enumerate(beams):
@@ -113,7 +121,7 @@ class PageTables:
             hashes.append(_digest(before + sequence.tokens[start : start + size].tobytes()))
         return hashes[number]
 
-    def _must_copy(self, sequence: Sequence) -> bool:
+    def _must_copy_on_write(self, sequence: Sequence) -> bool:
         return sequence.computed % self._size > 0 and self.allocator.is_shared(sequence.pages[-1])
 
     def _pages_for(self, tokens: int) -> int:

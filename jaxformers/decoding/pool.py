@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Int
 
 from jaxformers.batching.packing import tokens_per_batch
+from jaxformers.decoding.options import MOST_BEAMS
 from jaxformers.decoding.page_allocator import PageAllocator
 from jaxformers.decoding.page_tables import PageTables
 from jaxformers.decoding.scheduler import Limits, Scheduler
@@ -27,7 +28,6 @@ _BUDGET_BYTES = 2 * 10**9
 # One request cannot take turns with itself, so on a CPU it may pass the default budget: up to this, or one window.
 _LONE_BYTES = 4 * 10**9
 _KEPT_BYTES = 512 * 10**6
-_MOST_BEAMS = 256
 # A step's page tables have room for this many pages for each sequence, or for the longest text.
 _USUAL_PAGES = 512
 
@@ -54,7 +54,7 @@ class Pool:
         if budget is None and not on_accelerator():
             lone = max(shared, min(max(_LONE_BYTES, self.longest * self.page_bytes), _memory_bytes() // 2))
         shared, lone = (max(size // self.shards // self.page_bytes, 1) for size in (shared, lone))
-        self.count = min(lone, (_MOST_BEAMS + sequences) * (self.longest + 1))
+        self.count = min(lone, (MOST_BEAMS + sequences) * (self.longest + 1))
         kept = max(_KEPT_BYTES // self.shards // self.page_bytes, shared // 4)
         self._enough = self.count if on_accelerator() else kept
 

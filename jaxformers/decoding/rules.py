@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxformers.decoding.options import Options
+from jaxformers.decoding.requests import Request
 
 
 class Changes(NamedTuple):
@@ -47,13 +48,14 @@ def changes_for(options: Options, tokens: Sequence[int], prompt_length: int, lim
     )
 
 
-def steps_unchanged(options: Options, length: int, prompt_length: int, limit: int) -> int:
+def steps_unchanged(request: Request, length: int) -> int:
     """For how many steps a text can go on with the same changes, but for the penalties on its new tokens."""
+    options = request.job.options
     words = (*options.bad_words_ids, *(word for word, _ in options.sequence_bias))
     if options.no_repeat_ngram_size or any(len(word) > 1 for word in words):
         return 1
-    shortest = max(prompt_length + options.min_new_tokens, options.min_length)
-    end = limit - bool(options.forced_eos_token_id)
+    shortest = max(len(request.prompt) + options.min_new_tokens, options.min_length)
+    end = request.limit - bool(options.forced_eos_token_id)
     return max(min(end, shortest if length < shortest else end) - length, 1)
 
 

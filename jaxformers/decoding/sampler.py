@@ -14,7 +14,7 @@ from jaxformers.decoding.logprobs import TokenLogprob
 from jaxformers.decoding.options import Options
 from jaxformers.decoding.requests import Request
 from jaxformers.decoding.rules import Changes, changes_for
-from jaxformers.decoding.scheduler import Slot
+from jaxformers.decoding.scheduler import LogitRow
 from jaxformers.decoding.step import padded, sample_step
 from jaxformers.kernels.sampling import SHORTLIST, Settings, changed, may_be_drawn
 from jaxformers.models.model import Model
@@ -53,23 +53,25 @@ def candidates_for(options: Options) -> int:
     return 1 if options.num_beams == 1 else (1 + max(len(options.eos_token_id), 1)) * options.num_beams
 
 
-def choose(model: Model, logits: Float[Array, "rows vocab"], slots: list[Slot | None]) -> list[tuple[Slot, Choice]]:
-    rules = {row: rules_for(slot) for row, slot in enumerate(slots) if slot}  # Meanwhile the step is still running.
+def choose(
+    model: Model, logits: Float[Array, "rows vocab"], owners: list[LogitRow | None]
+) -> list[tuple[LogitRow, Choice]]:
+    rules = {row: rules_for(owner) for row, owner in enumerate(owners) if owner}  # Meanwhile the step is still running.
     if not rules:
         return []
     count = max(SHORTLIST, padded(max(settings.candidates for _, settings in rules.values())))
-    scores = _scores_from_host(logits, rules, slots)
+    scores = _scores_from_host(logits, rules, owners)
     given = logits if scores is None else jax.device_put(scores, logits.sharding if logits.committed else None)
-    found = sample_step(logits, given, *as_arrays(rules, len(slots), _ROOM), count, model.implementation, model.mesh)
+    found = sample_step(logits, given, *as_arrays(rules, len(owners), _ROOM), count, model.implementation, model.mesh)
     ids, values = (np.asarray(x)[..., : logits.shape[1]] for x in found)
     chosen = []
-    for row, slot in enumerate(slots):
-        if slot is not None:
-            options = slot[0].request.job.options
+    for row, owner in enumerate(owners):
+        if owner is not None:
+            options = owner[0].request.job.options
             choice = Choice.of(options, ids[row], values[row])
             if scores is not None and options.mode == "beam-sample":
-                choice = _drawn_for_beam(slot, choice, np.asarray(logits)[row], scores[row])
-            chosen.append((slot, choice))
+                choice = _drawn_for_beam(owner, choice, np.asarray(logits)[row], scores[row])
+            chosen.append((owner, choice))
     return chosen
 
 
@@ -79,8 +81,8 @@ def lowered(model: Model, logits: Any) -> Any:
     return sample_step.lower(logits, logits, *others)
 
 
-def rules_for(slot: Slot) -> Rules:
-    (request, sequence, *_), index = slot
+def rules_for(owner: LogitRow) -> Rules:
+    (request, sequence, *_), index = owner
     job = request.job
     options, is_beam = job.options, job.options.num_beams > 1
     if job.scores_prompts:
@@ -110,18 +112,19 @@ def as_arrays(rules: dict[int, Rules], rows: int, room: int) -> tuple[np.ndarray
     """The changes and the settings, given those of some rows."""
     changes, settings = np.zeros((rows, 4, room), np.float32), [Settings()] * rows
     changes[:, 0] = -1
-    for row, (own, settings[row]) in rules.items():
+    for row in rules:
+        own, settings[row] = rules[row]
         for place, values in enumerate(own[:4] if own.ids else ()):
             changes[row, place, : len(values)] = values[:room]
     return changes, np.fromiter(itertools.chain(*settings), np.float32).reshape(rows, -1)
 
 
-def _scores_from_host(logits: Any, rules: dict[int, Rules], slots: Sequence[Any]) -> np.ndarray | None:
+def _scores_from_host(logits: Any, rules: dict[int, Rules], owners: Sequence[Any]) -> np.ndarray | None:
     """If some rows need the host, all rows' scores. Theirs have had their changes, which leave `rules`."""
     rows = [
         row
         for row, (changes, _) in rules.items()
-        if len(changes.ids) > _ROOM or slots[row][0].request.job.options.mode == "beam-sample"
+        if len(changes.ids) > _ROOM or owners[row][0].request.job.options.mode == "beam-sample"
     ]
     if not rows:
         return None
@@ -146,7 +149,7 @@ def uniform_for(request: Request, index: int) -> float:
 
 @functools.lru_cache(maxsize=1024)
 def _draws(seed: int, number: int, sample: int, turn: int) -> list[float]:
-    return uniforms(np.array([*divmod(int(seed), 2**32), number, sample, turn * _DRAWS_AT_ONCE], np.uint32)).tolist()
+    return uniforms(np.array([*divmod(seed, 2**32), number, sample, turn * _DRAWS_AT_ONCE], np.uint32)).tolist()
 
 
 @jax.jit
@@ -157,16 +160,16 @@ def uniforms(stream: UInt32[Array, "5"]) -> Float[Array, " draws"]:
     return jax.vmap(lambda index: jax.random.uniform(jax.random.fold_in(key, index), dtype=jnp.float32))(indices)
 
 
-def _drawn_for_beam(slot: Slot, best: Choice, logits: np.ndarray, scores: np.ndarray) -> Choice:
+def _drawn_for_beam(owner: LogitRow, best: Choice, logits: np.ndarray, scores: np.ndarray) -> Choice:
     """With Gumbel noise on their ranks, the best of all beams' candidates are a draw without replacement."""
-    (request, sequence, *_), index = slot
+    (request, sequence, *_), index = owner
     options, count = request.job.options, len(best.ids)
-    allowed = np.array(may_be_drawn(scores, np.array(rules_for(slot)[1], np.float32)))
+    allowed = np.array(may_be_drawn(scores, np.array(rules_for(owner)[1], np.float32)))
     allowed[best.ids[: candidates_for(options) // options.num_beams]] = True  # Or the beams could not all go on.
     scores = np.where(allowed, scores / np.float32(options.temperature), -np.inf)
     if options.renormalize_logits:
         scores -= max(np.logaddexp.reduce(scores[allowed]), -1e30)
-    noise = np.random.default_rng([int(options.seed), request.number, index, request.sequences.index(sequence)])
+    noise = np.random.default_rng([options.seed, request.number, index, request.sequences.index(sequence)])
     ranks = scores + noise.gumbel(size=len(scores))
     ids = np.argpartition(-ranks, count - 1)[:count]
     logprobs = logits[ids] - logits[best.ids[0]] + best.logprobs[0]

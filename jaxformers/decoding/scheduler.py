@@ -33,7 +33,7 @@ class Chunk(NamedTuple):
     """How many of the last of them get logits."""
 
 
-Slot = tuple[Chunk, int]
+LogitRow = tuple[Chunk, int]
 """Whose a row of logits is: a chunk, and the index of the token that it follows."""
 
 
@@ -49,9 +49,10 @@ class Scheduler:
     def __init__(self, tables: PageTables, limits: Limits) -> None:
         self.tables, self.limits = tables, limits
         self.waiting: dict[Job, collections.deque[Request]] = {}
+        """A queue for every job, even if it is empty. The job that was last admitted from comes last."""
         self.running: list[Request] = []
         """Oldest first."""
-        self._steps = 0
+        self._shortest_first = False
 
     @property
     def load(self) -> int:
@@ -71,11 +72,12 @@ class Scheduler:
 
     def plan(self, jobs: abc.Container[Job]) -> Plan:
         """The next step, for some of the jobs. From here on its tokens count as computed."""
-        plan, self._steps = Plan([], [], []), self._steps + 1
+        plan = Plan([], [], [])
         for request in self.running:
             for sequence in request.sequences:
                 self.tables.slide(sequence)
-        self._admit(jobs, self._preempt(), plan)
+        promised = self._preempt()
+        self._admit(jobs, promised, plan)
         decodes: list[tuple[Request, Sequence]] = []
         prefills: list[tuple[Request, Sequence]] = []
         for request in self.running:
@@ -83,9 +85,6 @@ class Scheduler:
                 if left := len(sequence.tokens) - sequence.computed:
                     is_decoding = left == 1 and sequence.computed >= len(request.prompt)
                     (decodes if is_decoding else prefills).append((request, sequence))
-        # Every other step, so that a short prompt passes a long one and yet cannot starve it.
-        if self._steps % 2:
-            prefills.sort(key=lambda pair: len(pair[1].tokens) - pair[1].computed)
         if (decodes or prefills) and (decodes or prefills)[0][0].job.editor is not None:
             self._plan_edited(decodes, prefills, plan)
         else:
@@ -113,8 +112,6 @@ class Scheduler:
 
     def _admit(self, jobs: abc.Container[Job], promised: int, plan: Plan) -> None:
         """The job with the fewest running goes first, and nobody passes a request that waits for room."""
-        if not any(self.waiting.values()):
-            return
         tables, running = self.tables, collections.Counter(request.job for request in self.running)
         sequences = sum(job.options.num_beams * count for job, count in running.items())
         while candidates := [job for job, queue in self.waiting.items() if queue]:
@@ -132,6 +129,7 @@ class Scheduler:
             if request.source and tables.place_source(request):
                 plan.sources.append(request)
             self.running.append(self.waiting[job].popleft())
+            self.waiting[job] = self.waiting.pop(job)
             running[job], sequences, promised = running[job] + 1, sequences + beams, promised + tables.needed(request)
 
     def _may_encode(self, own_sequences: int, plan: Plan) -> bool:
@@ -144,6 +142,10 @@ class Scheduler:
         self, decodes: list[tuple[Request, Sequence]], prefills: list[tuple[Request, Sequence]], plan: Plan
     ) -> None:
         """Decoding first, then as much prefill as the step holds."""
+        # Every other time, so that a short prompt passes a long one and yet cannot starve it.
+        self._shortest_first ^= len(prefills) > 1
+        if self._shortest_first:
+            prefills.sort(key=lambda pair: len(pair[1].tokens) - pair[1].computed)
         tokens, rows, entries = self.limits.tokens, self.limits.sequences, self.limits.entries
         # While others wait for their next token, prefill may cost only a few times what their step does.
         allowance = tokens / 8 + 4 * len(decodes) if decodes and len(self.waiting) > 1 else float("inf")
@@ -167,16 +169,13 @@ class Scheduler:
     def _plan_edited(
         self, decodes: list[tuple[Request, Sequence]], prefills: list[tuple[Request, Sequence]], plan: Plan
     ) -> None:
-        """An edit sees a whole prompt, or else one token of each sequence. So it does after a preemption, too."""
-        for request, sequence in prefills:
-            if not sequence.computed:
-                return self._add_chunk(request, sequence, len(request.prompt), plan)
-        for request, sequence in [*decodes, *prefills][: self.limits.sequences]:
-            self._add_chunk(request, sequence, 1, plan)
+        """An edit sees whole prompts, or else one token of each sequence. So it does after a preemption, too."""
+        prompts = [(request, sequence) for request, sequence in prefills if not sequence.computed]
+        for request, sequence in (prompts or [*decodes, *prefills])[: self.limits.sequences]:
+            self._add_chunk(request, sequence, len(request.prompt) if prompts else 1, plan)
 
     def _add_chunk(self, request: Request, sequence: Sequence, count: int, plan: Plan) -> None:
         start, end = sequence.computed, sequence.computed + count
-        plan.copies.extend(self.tables.extend(request, sequence, end))
-        plan.chunks.append(
-            Chunk(request, sequence, start, end, max(end - max(start, request.first_sampled(sequence)), 0))
-        )
+        plan.copies.extend(self.tables.allocate_slots(request, sequence, end))
+        sampled = max(end - max(start, request.first_sampled(sequence)), 0)
+        plan.chunks.append(Chunk(request, sequence, start, end, sampled))

@@ -28,6 +28,10 @@ def padded(count: int) -> int:
     return count if count == 1 else 8 if count <= 8 else max(32, 1 << (count - 1).bit_length())
 
 
+def edited_lines(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
 class StepInputs(NamedTuple):
     """The tokens lie flat, in one line for each shard of a mesh. Only for a user's edits has each sequence a line."""
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxformers.batching.rows import make_rows
-from jaxformers.decoding.logprobs import MOST_ALTERNATIVES, alternatives_for
+from jaxformers.decoding.logprobs import MOST_ALTERNATIVES
 from jaxformers.decoding.scoring import next_token_scores, sliding_windows, target_scores, unpacked
 from jaxformers.errors import InputError, check_integer
 from jaxformers.models.placement import own_mesh
@@ -51,7 +51,7 @@ class Scorer(PromptedRunner):
         self._refuse_far_too_long(inputs)
         if logprobs is not None:
             logprobs = check_integer("logprobs", logprobs, 0, MOST_ALTERNATIVES)
-        alternatives = alternatives_for(logprobs, self._model.config.vocab_size)
+        alternatives = 0 if logprobs is None else min(MOST_ALTERNATIVES, self._model.config.vocab_size)
         if targets is None:
             rows = list(self._scores(self._without_messages(inputs, add_generation_prompt=False), alternatives))
         else:

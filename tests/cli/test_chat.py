@@ -46,7 +46,7 @@ def test_ctrl_c_ends_the_reply_and_not_the_chat(chat, monkeypatch):
     def interrupted(*given):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(ModelRunner, "decode", interrupted)  # The first token comes with the prefill.
+    monkeypatch.setattr(ModelRunner, "run_steps", interrupted)  # The first token comes with the prefill.
     seen, printed = chat("a\nb\n", *SAYS_THE)
     assert seen == [["a"], ["a", "the", "b"]] and printed.out == "the\nthe\n"
 

@@ -119,11 +119,25 @@ def test_a_prompt_at_the_edge_of_a_page_gives_the_same_when_it_is_cached(gpt2, w
     ids=["penalty", "4-beams", "8-beams"],
 )
 def test_several_steps_in_one_call_give_the_same_tokens(gpt2, warm, monkeypatch, options):
-    taken, decode = [], model_runner.ModelRunner.decode
-    monkeypatch.setattr(model_runner.ModelRunner, "decode", lambda *given: taken.append(decode(*given)) or taken[-1])
+    taken, decode = [], model_runner.ModelRunner.run_steps
+    monkeypatch.setattr(model_runner.ModelRunner, "run_steps", lambda *given: taken.append(decode(*given)) or taken[-1])
     result = warm.generate(ROWS[2], max_new_tokens=40, **options)
     assert_same_generations(result, transformers_generate(gpt2.torch, ROWS[2], max_new_tokens=40, **options))
     assert max(record.steps for record in taken) > 4 and not pages_held(warm)
+
+
+def test_beams_with_more_candidates_than_the_vocabulary_has(gpt2):
+    config = gpt2.torch.config.to_dict() | {"vocab_size": 12, "bos_token_id": 0, "eos_token_id": 11}
+    generator = jf.Generator(jf.init(config, key=jax.random.key(0), head="causal-lm"))
+    options = {"num_beams": 5, "num_return_sequences": 5, "eos_token_id": [10, 11], "length_penalty": 0.0}
+    for result in generator.generate([1, 2, 3], max_new_tokens=12, min_new_tokens=10, **options):
+        assert result.score == pytest.approx(generator.score([1, 2, 3], result.token_ids).sum(), abs=1e-3)
+
+
+def test_options_may_be_numpys_numbers(gpt2, warm):
+    result = warm.generate(ROWS[0], num_beams=np.int64(5), length_penalty=np.int64(-1), max_new_tokens=np.int32(4))
+    expected = transformers_generate(gpt2.torch, ROWS[0], num_beams=5, length_penalty=-1.0, max_new_tokens=4)
+    assert_same_generations(result, expected)
 
 
 @pytest.mark.parametrize("beams", [1, 2])

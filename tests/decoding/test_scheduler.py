@@ -79,7 +79,7 @@ class Toy:
         job = Job(Options(**options), **job or {})
         for prompt in prompts:
             job.add(SimpleNamespace(decoder_start_token_id=start, max_length=LONGEST), prompt)
-        fits = all(self.scheduler.tables.most_held(one, one.limit) <= self.allocator.count for one in job.requests)
+        fits = all(self.scheduler.tables.peak_pages(one, one.limit) <= self.allocator.count for one in job.requests)
         for request in job.requests if fits else ():
             if request.results is None:
                 self.scheduler.add(request)
@@ -109,7 +109,7 @@ class Toy:
             else:
                 sequence.candidates = choice
                 if all(beam.candidates for beam in request.sequences):
-                    extend_beams(request, self.allocator)
+                    extend_beams(request, self.scheduler.tables)
             if request.results is not None:
                 self.scheduler.finish(request)
         self.check_pages()
@@ -136,11 +136,8 @@ class Toy:
         limits, is_edited = self.scheduler.limits, any(chunk.request.job.editor for chunk in plan.chunks)
         assert sum(chunk.sampled for chunk in plan.chunks) <= limits.sequences and len(plan.copies) <= limits.sequences
         if is_edited:
-            assert all(
-                chunk.end - chunk.start == 1
-                or (chunk.start, chunk.end, len(plan.chunks)) == (0, len(chunk.request.prompt), 1)
-                for chunk in plan.chunks
-            )
+            are_prompts = all((chunk.start, chunk.end) == (0, len(chunk.request.prompt)) for chunk in plan.chunks)
+            assert are_prompts or all(0 < chunk.start == chunk.end - 1 for chunk in plan.chunks)
         else:
             assert sum(chunk.end - chunk.start for chunk in plan.chunks) <= limits.tokens
             assert sum(len(chunk.sequence.pages) for chunk in plan.chunks) <= limits.entries
@@ -207,6 +204,14 @@ def test_a_stream_of_short_prompts_starves_neither_a_long_one_nor_one_that_waits
         toy.add([[5 + number] * 7], max_new_tokens=1)
         toy.step()
     assert all(job.requests[0].results for job in jobs)
+
+
+def test_a_list_whose_requests_fit_only_one_at_a_time_lets_another_caller_in():
+    toy = Toy(64, 64, None)
+    many, other = toy.add([[1, 2]] * 9, max_new_tokens=3, num_beams=4), toy.add([[3]], max_new_tokens=1)
+    while other.requests[0].results is None:
+        toy.step()
+    assert sum(request.results is not None for request in many.requests) == 1
 
 
 def test_samples_and_later_prompts_share_full_pages_but_not_across_salts():

@@ -125,11 +125,13 @@ def steered_in_pytorch(model, source, vector):
 
 
 @pytest.mark.slow
-def test_both_halves_can_be_steered(checkpoint):
+@pytest.mark.parametrize("ways", [None, pytest.param((2, 2), marks=pytest.mark.sweep)])
+def test_both_halves_can_be_steered(checkpoint, ways):
     original, folder = checkpoint("bart")
     vector = 4 * tiny.draw("vector", (1, 1, tiny.WIDTH))
     replace = {"blocks.0.output": lambda x: x + vector, "cross_attention.*[ey]": lambda x: x, "weights": lambda x: x}
-    ours = jf.Generator(folder).generate(SOURCES[:2], replace=replace, num_beams=2, **VARIED)
+    mesh = ways and Mesh(np.reshape(jax.devices(), ways), ("data", "model"))
+    ours = jf.Generator(folder, mesh=mesh).generate(SOURCES[:2], replace=replace, num_beams=2, **VARIED)
     for source, one in zip(SOURCES, ours, strict=False):
         assert_same_generations(one, steered_in_pytorch(original, source, vector))
 

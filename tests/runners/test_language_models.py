@@ -192,6 +192,13 @@ def test_steering_gives_the_tokens_of_a_pytorch_hook(llama, generator, last_only
         assert_same_generations(ours, expected)
 
 
+def test_an_edit_sees_a_calls_prompts_side_by_side(llama, generator):
+    rows, vectors = tiny.random_rows([9, 9]), np.stack([VECTOR, -VECTOR])
+    results = generator.generate(rows, replace={"blocks.0.output": lambda x: x + vectors[:, None]}, **EIGHT)
+    for ours, row, vector in zip(results, rows, vectors, strict=True):
+        assert_same_generations(ours, steered_in_pytorch(llama.torch, row, vector, False, **EIGHT))
+
+
 def test_a_function_sees_its_variables_as_they_are_and_arrays_compile_nothing(llama, generator, steps):
     (prompt,) = tiny.random_rows([90])
     replace = {"blocks.0.output": lambda x: x + vector}
