@@ -35,7 +35,7 @@ def _limit(flag: str, default: int | None, meaning: str) -> Callable[[Any], Any]
 @click.option("--allow-origin", multiple=True, metavar="URL", help="A web site whose pages may call. Repeatable.")
 @click.option("--truncate", is_flag=True, help="Cut texts past a model's limit, instead of refusing them.")
 @click.option("--accept-token-ids", is_flag=True, help="Take ids in /v1/embeddings as the model's own.")
-@_limit("--cache-mb", None, "Each language model's budget for the keys and values of running texts.")
+@_limit("--cache-mb", None, "Each language model's budget for its cache of keys and values.")
 @_limit("--max-body-mb", Settings.max_body_mb, "The largest body.")
 @_limit("--max-inputs", Settings.max_inputs, "The most texts, documents, messages or choices in a request.")
 @_limit("--max-new-tokens", Settings.max_new_tokens, "The most tokens that a request may ask for, over all choices.")

@@ -11,7 +11,11 @@ from jax.sharding import Mesh
 
 from benchmarks.gpu.simulation import pretend_card
 from jaxformers.batching.packing import Packed
+from jaxformers.batching.running import FlatModel
 from jaxformers.checkpoints.reading.assembly import empty_model, read_config
+from jaxformers.decoding import multi_step
+from jaxformers.decoding.model_runner import ModelRunner
+from jaxformers.decoding.pool import Pool
 from jaxformers.kernels.gpu.cards import Card
 from jaxformers.kernels.linear import linear
 from jaxformers.kernels.matrices.int4 import Int4Matrix
@@ -105,6 +109,19 @@ def test_a_bfloat16_model_multiplies_and_caches_in_bfloat16(model_type, platform
     operands = re.findall(r"stablehlo.dot_general.*: \(tensor<.*?x(\D\w*)>, tensor<.*?x(\D\w*)>\)", text)
     assert len(operands) > 4 and set(operands) == {("bf16", "bf16")}
     assert {str(leaf.dtype) for leaf in jax.tree.leaves(cache)} == {"bfloat16"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model_type", "dtype"), [("mistral", "int8"), ("t5", "bfloat16")])
+def test_generation_lowers_for_a_card_and_a_tpu(model_type, dtype):
+    with pretend_card(Card("NVIDIA T4", 7)):
+        model = shapes_of(model_type, dtype)
+        flat, pool = FlatModel.of(model), Pool(model, 10**6)
+        given, _ = ModelRunner(model, flat, pool)._flat_inputs([[]], 8)
+        traced = multi_step.decode.trace(flat, pool.layout(), given, multi_step.empty_loop(8, True), {}, False)
+        for platform in ("cuda", "tpu"):
+            assert not [name for name in custom_calls(text_for(traced, platform)) if "jaxformers" in name]
+    assert pool.layout().stored.dtype.itemsize == 2
 
 
 @pytest.mark.sweep(but="llama")
