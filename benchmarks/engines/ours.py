@@ -70,7 +70,9 @@ class Generator:
 
     @functools.cached_property
     def _apart(self) -> Any:
-        return jf.Generator(self.runner.model)
+        generator = jf.Generator(self.runner.model)
+        generator.generate([1] * 16, max_new_tokens=1)  # Compiles the step for a cached prompt's last page.
+        return generator
 
     def _afresh(self) -> dict[str, str]:
         """Each turn repeats its prompts, which a `Generator` would then not read again, as its peers do."""

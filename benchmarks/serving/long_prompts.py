@@ -26,12 +26,13 @@ async def _send(port: int, path: str, body: dict[str, Any], delay: float = 0) ->
 
 async def _gaps(port: int, ids: list[int], salt: str) -> tuple[float, float, float]:
     """A stream's seconds a token alone, its longest wait while the prompt is read, and how long that reading takes."""
-    story = {"prompt": "Once upon a time", "max_tokens": STREAM_TOKENS, "min_tokens": STREAM_TOKENS}
+    story = {"prompt": "Once upon a time", "max_tokens": STREAM_TOKENS, "min_tokens": STREAM_TOKENS, "logprobs": 0}
     (_, stream), (sent, reply) = await asyncio.gather(
         _send(port, "/v1/completions", story),
         _send(port, "/v1/completions", {"prompt": ids, "max_tokens": 1, "cache_salt": salt}, _HEAD_START_SECONDS),
     )
-    arrivals, read = np.array([arrival for arrival, _ in stream.events()]), reply.events()[0][0]
+    events, read = stream.events(), reply.events()[0][0]
+    arrivals = np.array([arrival for arrival, event in events for _ in event["choices"][0]["logprobs"]["tokens"]])
     # Tokens come a few at a time, so their usual gap is a mean.
     alone, gaps = arrivals[arrivals <= sent], np.diff(arrivals)
     is_meanwhile = (arrivals[1:] > sent) & (arrivals[:-1] < read)

@@ -148,7 +148,7 @@ class Scheduler:
             prefills.sort(key=lambda pair: len(pair[1].tokens) - pair[1].computed)
         tokens, rows, entries = self.limits.tokens, self.limits.sequences, self.limits.entries
         # While others wait for their next token, prefill may cost only a few times what their step does.
-        allowance = tokens / 8 + 4 * len(decodes) if decodes and len(self.waiting) > 1 else float("inf")
+        allowance = tokens / 10 + 4 * len(decodes) if decodes and len(self.waiting) > 1 else float("inf")
         for place, (request, sequence) in enumerate(itertools.chain(decodes, prefills)):
             if not (tokens and rows) or allowance < 1:
                 return

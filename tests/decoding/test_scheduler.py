@@ -238,9 +238,9 @@ def test_a_window_gives_pages_back():
 
 
 def test_beside_a_decoding_caller_prefill_takes_small_steps_that_shrink_with_its_length():
-    toy = Toy(64, 64, None, tokens=64)
+    toy = Toy(64, 64, None, tokens=80)
     toy.add([[1]], max_new_tokens=60)
     toy.step()
     toy.add([[2] * 60], max_new_tokens=1)
     plans = [[chunk.end - chunk.start for chunk in toy.step().chunks] for _ in range(4)]
-    assert plans == [[1, 12], [1, 7], [1, 6], [1, 5]]  # An allowance of 64 / 8 + 4, at 1 + index / 20 a token.
+    assert plans == [[1, 12], [1, 7], [1, 6], [1, 5]]  # An allowance of 80 / 10 + 4, at 1 + index / 20 a token.
