@@ -57,7 +57,7 @@ def test_no_program_copies_the_cache(checkpoint, family, dtype, implementation):
     engine = jf.Generator(model, cache_mb=2)._engine
     shape, checked = ",".join(map(str, engine._pool.layout().stored.shape)), set()
     for program in engine._runner.lowered(32):
-        name = program.as_text().split()[1], len(jax.tree.leaves(program.in_avals))
+        name = program.as_text().split()[1], len(jax.tree.leaves(program.args_info))
         if name not in checked and f"<{shape.replace(',', 'x')}x" in program.as_text():
             made_by = re.findall(rf"= \w+\[{shape}\]\S* ([a-z-]+)\(", program.compile().as_text())
             assert "parameter" in made_by and not {"copy", "transpose"} & set(made_by), name
