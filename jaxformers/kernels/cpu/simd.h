@@ -36,7 +36,7 @@ typedef float Four __attribute__((vector_size(16)));
 // dot4 adds to each lane the products of four stored weights with four activations. A weight is stored
 // plus 128; where kSeesOffset, dot4 multiplies it as it is and the caller takes the excess off.
 // Where kSaturates, a sum of two of those products must fit 16 bits. dot2 is the same for two 16-bit integers,
-// and is one instruction where kHasDot2.
+// and is one instruction where kHasDot2. Its sums wrap around, as those over a page's stale keys may.
 // to_bytes narrows four vectors to one. look_up takes each byte from a table of 16, which in_each_part makes.
 // sum4 gives the sums of four vectors.
 #if defined(__AVX512VNNI__)
@@ -97,7 +97,7 @@ INLINE Ints dot2(Ints sum, Ints a, Ints b) {
 constexpr int kTileRows = 4;
 constexpr bool kSaturates = true;
 INLINE Ints dot2(Ints sum, Ints a, Ints b) {
-  sum += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  sum = (Ints)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b));
   asm("" : "+x"(sum));  // Or GCC adds up a whole unrolled loop's products first, and runs out of registers.
   return sum;
 }
@@ -134,7 +134,7 @@ constexpr int kTileRows = 4, kTileVectors = 4;
 constexpr bool kSeesOffset = false, kSaturates = false, kHasDot2 = false;
 INLINE Ints dot2(Ints sum, Ints a, Ints b) {
   const int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
-  return sum + vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
+  return (Ints)((Bits)sum + (Bits)vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right)));
 }
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
