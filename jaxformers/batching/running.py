@@ -10,34 +10,9 @@ import numpy as np
 
 from jaxformers.batching.packing import Batch, Packed, pack
 from jaxformers.batching.rows import Rows
-from jaxformers.models.model import Model
 
 T = TypeVar("T")
 U = TypeVar("U")
-
-
-@jax.tree_util.register_pytree_node_class
-class FlatModel:
-    """A model flattened once. Walking its modules at every call would cost more than a small step does."""
-
-    def __init__(self, structure: Any, leaves: Any) -> None:
-        self._structure, self._leaves = structure, leaves
-
-    @classmethod
-    def of(cls, model: Model) -> "FlatModel":
-        leaves, structure = jax.tree.flatten(model)
-        return cls(structure, leaves)
-
-    @property
-    def model(self) -> Model:
-        return jax.tree.unflatten(self._structure, self._leaves)
-
-    def tree_flatten(self) -> tuple[Any, Any]:
-        return self._leaves, self._structure
-
-    @classmethod
-    def tree_unflatten(cls, structure: Any, leaves: Any) -> "FlatModel":
-        return cls(structure, leaves)
 
 
 def run_rows(

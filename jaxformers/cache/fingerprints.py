@@ -2,7 +2,9 @@
 
 import functools
 import hashlib
+import os
 import platform
+import sys
 from pathlib import Path
 
 import jaxformers
@@ -22,14 +24,20 @@ def processor() -> tuple[str, ...]:
     return (platform.machine(), *(described or [platform.processor(), platform.node()]))
 
 
-@functools.cache
-def package() -> str:
+def cores() -> int | None:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+
+
+def package_now() -> str:
     """The code, native kernels and calibration text. Installs from git differ under one version number."""
     digest = hashlib.sha256()
     for path in sorted(Path(jaxformers.__file__).parent.rglob("*")):
         if path.suffix in (".py", ".so", ".txt"):
             digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+package = functools.cache(package_now)
 
 
 def file(path: Path) -> tuple[object, ...]:

@@ -1,7 +1,7 @@
-"""The cache folder: what JAX's own cache does not do, which is checksums and one limit on everything.
+"""The cache folder, with one limit on everything in it.
 
-An entry is a folder: of compiled programs, quantized matrices, or a file's digest. There is no lock. Files are checked
-before each use, so the worst that another process can cause is a miss.
+An entry is a compiled program's file, or a folder with quantized matrices or a file's digest. There is no lock. Files
+are checked before each use, so the worst that another process can cause is a miss.
 """
 
 import contextlib
@@ -21,9 +21,7 @@ from jaxformers.errors import InputError
 
 _DEFAULT_MEGABYTES = "4000"
 # The folder may be one that the user keeps other things in, so nothing but these names is ever removed.
-_OURS = re.compile(r"\.?(programs|int8|int4|digest)-[0-9a-f]{64}(\.\w+\.partial)?")
-# JAX rewrites the last two, if it has been given a size limit.
-_UNCHECKED = (".crc", "-atime", ".lockfile")
+_OURS = re.compile(r"\.?(programs?|int8|int4|digest)-[0-9a-f]{64}(\.\w+\.partial)?")
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ class Cache:
             for entry in self.folder.iterdir():
                 if _OURS.fullmatch(entry.name):
                     with contextlib.suppress(OSError):  # Another process may be removing it.
-                        size = sum(file.stat().st_size for file in entry.iterdir())
+                        size = sum(file.stat().st_size for file in (entry.iterdir() if entry.is_dir() else [entry]))
                         entries.append((entry.stat().st_mtime, size, entry))
         return entries
 
@@ -93,7 +91,7 @@ def check(entry: Path) -> bool:
     """Note the checksums of an entry's new files, and remove its altered ones. Returns whether it can be used."""
     try:
         for file in entry.iterdir():
-            if not file.name.endswith(_UNCHECKED):
+            if file.suffix != ".crc":
                 _check_file(file)
     except OSError:
         return False
@@ -104,7 +102,7 @@ def check(entry: Path) -> bool:
 
 def remove(entry: Path) -> None:
     shutil.rmtree(entry, ignore_errors=True)
-    with contextlib.suppress(OSError):  # In case a file has taken the folder's place.
+    with contextlib.suppress(OSError):
         entry.unlink()
 
 

@@ -11,7 +11,6 @@ from jaxformers.cli.file_options import note
 from jaxformers.cli.generation_options import generation_options, given_options
 from jaxformers.cli.model_options import ModelChoice, model_options
 from jaxformers.cli.printing import Streamed, note_cut
-from jaxformers.cli.startup import open_runner
 from jaxformers.errors import InputError
 
 if TYPE_CHECKING:
@@ -31,7 +30,7 @@ def chat(model: ModelChoice, system: str | None, **flags: Any) -> None:
 
     Ctrl-C ends a reply. Ctrl-D or /exit ends the chat, and /clear starts a new one.
     """
-    generator = open_runner(jf.Generator, model)
+    generator = model.open(jf.Generator)
     if (tokenizer := generator.tokenizer) is None:
         raise InputError(f"{model.source} has no tokenizer to chat with. Put its files in the model's folder.")
     window = model.max_length or generator.model.config.max_length

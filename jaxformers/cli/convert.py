@@ -11,7 +11,6 @@ import click
 
 from jaxformers.cli.file_options import note, records
 from jaxformers.cli.model_options import DTYPE, check_files
-from jaxformers.cli.startup import keep_programs
 from jaxformers.errors import InputError
 
 _FORMAT_OF = {".npz": "turbo-npz", ".stablehlo": "stablehlo"}
@@ -59,7 +58,6 @@ def convert(
 
     from jaxformers.checkpoints.writing import conversion
 
-    keep_programs()
     with _interrupted_by_termination():
         differences = conversion.convert(
             source,

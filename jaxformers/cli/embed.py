@@ -8,7 +8,6 @@ import click
 import jaxformers as jf
 from jaxformers.cli.file_options import file_options, records
 from jaxformers.cli.model_options import ModelChoice, check_files, each_result, model_options
-from jaxformers.cli.startup import open_runner
 
 
 @click.command()
@@ -37,7 +36,7 @@ def embed(
     from jaxformers.records.outputs import open_writer
 
     check_files(file, output)
-    embedder = open_runner(jf.Embedder, model, pooling=pooling)
+    embedder = model.open(jf.Embedder, pooling=pooling)
     embed_some = functools.partial(
         embedder.embed, prompt=prompt, prompt_name=prompt_name, dimensions=dimensions, normalize=normalize
     )

@@ -13,7 +13,6 @@ from jaxformers.cli.file_options import file_options, records
 from jaxformers.cli.generation_options import generation_options, given_options
 from jaxformers.cli.model_options import ModelChoice, check_files, each_result, model_options
 from jaxformers.cli.printing import Streamed, note_cut
-from jaxformers.cli.startup import open_runner
 from jaxformers.errors import InputError
 
 if TYPE_CHECKING:
@@ -41,7 +40,7 @@ def generate(prompt: str | None, file: str | None, model: ModelChoice, output: s
     reading = {name: flags.pop(name) for name in ("column", "encoding", "skip_empty", "format")}
     options = given_options(flags)
     check_files(file or "-", output)
-    generator = open_runner(jf.Generator, model)
+    generator = model.open(jf.Generator)
     if prompt is not None and output is None and "logprobs" not in options:
         _print_continuations(generator, prompt, options)
         return
@@ -108,7 +107,7 @@ def score(file: str, model: ModelChoice, output: str | None, whole: bool, **read
     from jaxformers.records.outputs import open_writer
 
     check_files(file, output)
-    generator = open_runner(jf.Generator, model)
+    generator = model.open(jf.Generator)
     texts: Iterable[str] = (text for (text,) in records(file, **reading))
     if whole:
         texts = ["\n".join(texts)]

@@ -26,6 +26,9 @@ class ModelChoice(NamedTuple):
     revision: str | None
     max_length: int | None
 
+    def open(self, kind: Callable[..., T], **options: Any) -> T:
+        return kind(self.source, dtype=self.dtype, revision=self.revision, max_length=self.max_length, **options)
+
 
 def model_options(
     default: str, outputs: str | None = ".jsonl or .csv"

@@ -7,7 +7,6 @@ import click
 
 from jaxformers.cli.file_options import file_options, records
 from jaxformers.cli.model_options import DTYPE, check_files
-from jaxformers.cli.startup import keep_programs
 
 
 @click.command()
@@ -40,7 +39,6 @@ def parity(
     from jaxformers.parity.compare import check_parity
     from jaxformers.parity.report import report_as_json
 
-    keep_programs()
     report = check_parity(source, texts, reference=reference, dtype=dtype, tolerance=tolerance)
     click.echo(json.dumps(report_as_json(report)) if as_json else report)
     context.exit(0 if report.passed else 1)

@@ -13,7 +13,6 @@ import click
 
 from jaxformers.cli.file_options import note
 from jaxformers.cli.model_options import DTYPE
-from jaxformers.cli.startup import keep_programs
 from jaxformers.errors import InputError, TextsCut
 from jaxformers.serving.settings import Settings
 
@@ -59,7 +58,6 @@ def serve(models: tuple[str, ...], host: str, port: int, dtype: str | None, cach
 
     with reserve(host, port) as held, warnings.catch_warnings():
         kinds = {source: runner_kind(source) for source in models}
-        keep_programs(*sorted(kinds), dtype)
         options: dict[type, dict[str, Any]] = {Generator: {"cache_mb": cache_mb}}
         runners = {source: kind(source, dtype=dtype, **options.get(kind, {})) for source, kind in kinds.items()}
         server = make_server(make_app(runners, settings))

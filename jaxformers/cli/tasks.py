@@ -10,7 +10,6 @@ import click
 import jaxformers as jf
 from jaxformers.cli.file_options import file_options, records
 from jaxformers.cli.model_options import ModelChoice, check_files, each_result, model_options
-from jaxformers.cli.startup import open_runner
 from jaxformers.errors import InputError
 
 
@@ -35,7 +34,7 @@ def classify(file: str, model: ModelChoice, output: str | None, pairs: bool, **r
     zero_shot = {name: value for name, value in flags.items() if value not in (None, (), False)}
     pairs = pairs or len(reading["column"]) > 1
     rows = _pairs(file, reading) if pairs else records(file, **reading)
-    classifier = open_runner(jf.Classifier, model)
+    classifier = model.open(jf.Classifier)
 
     def classify_some(rows: list[tuple[str, ...]]) -> Any:
         return classifier.classify([row[0] for row in rows], [row[1] for row in rows] if pairs else None, **zero_shot)
@@ -57,7 +56,7 @@ def rerank(query: str, file: str, model: ModelChoice, output: str | None, top_k:
     """Sort the lines or records of FILE by their relevance to QUERY, best first."""
     check_files(file, output)
     documents = list(_texts(file, reading))
-    reranker = open_runner(jf.Reranker, model)
+    reranker = model.open(jf.Reranker)
 
     def score_some(part: list[str]) -> list[float]:
         return [one.score for one in sorted(reranker.rerank(query, part), key=lambda one: one.index)]
@@ -77,7 +76,7 @@ def rerank(query: str, file: str, model: ModelChoice, output: str | None, top_k:
 def tag(file: str, model: ModelChoice, output: str | None, **reading: Any) -> None:
     """Find the entities in each line or record of FILE, however long. "-" is standard input."""
     check_files(file, output)
-    results = each_result(open_runner(jf.Tagger, model).tag, _texts(file, reading), file)
+    results = each_result(model.open(jf.Tagger).tag, _texts(file, reading), file)
     _write(output, ({"text": text, "entities": _dicts(entities)} for text, entities in results))
 
 
@@ -101,7 +100,7 @@ def answer(
         raise InputError("Give --question, or a CSV, TSV or JSON Lines file with a question and a context a record.")
     else:
         pairs = _pairs(file, reading)
-    answerer = open_runner(jf.Answerer, model)
+    answerer = model.open(jf.Answerer)
 
     def answer_some(pairs: list[tuple[str, ...]]) -> Any:
         return answerer.answer([pair[0] for pair in pairs], [pair[1] for pair in pairs])
@@ -127,7 +126,7 @@ def fill(
         raise InputError("Give either a TEXT with a mask in it, or --file.")
     check_files(file or "-", output)
     texts = [text or ""] if file is None else _texts(file, reading)
-    fill_some = functools.partial(open_runner(jf.MaskFiller, model).fill, top_k=top_k)
+    fill_some = functools.partial(model.open(jf.MaskFiller).fill, top_k=top_k)
     results = each_result(fill_some, texts, file or "-")
     _write(output, ({"text": text, "masks": list(map(_dicts, masks))} for text, masks in results))
 

@@ -4,13 +4,10 @@ import bisect
 import collections
 import contextlib
 import math
-import os
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from jaxformers.batching.running import FlatModel
 from jaxformers.batching.sharing import Cancelled, Turns
 from jaxformers.decoding import multi_step, sampler
 from jaxformers.decoding.beams import extend_beams
@@ -24,6 +21,7 @@ from jaxformers.decoding.scheduler import Chunk, Plan
 from jaxformers.errors import InputError
 from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh
+from jaxformers.programs.signatures import FlatModel
 
 # A stream gets the tokens of as many steps at once as last this long, for each caller.
 _CALL_SECONDS = 0.02
@@ -78,12 +76,9 @@ class Engine:
             if (needed := tables.peak_pages(request, request.limit)) > pool.count:
                 raise _refusal(request, needed * pool.page_bytes, pool.count * pool.page_bytes)
 
-    def warm_up(self, longest_source: int) -> None:
-        """Nothing is computed, so this may run beside other callers."""
-        # XLA compiles on other threads while this one traces.
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as threads, own_mesh(self._model):
-            for compiling in [threads.submit(program.compile) for program in self._runner.lowered(longest_source)]:
-                compiling.result()
+    def compilations(self, longest_source: int) -> list[Callable[[], object]]:
+        """They compute nothing, so they may run beside other callers."""
+        return list(self._runner.compilations(longest_source))
 
     def _take_turn(self) -> None:
         self._tidy()

@@ -1,7 +1,8 @@
 """Running a plan: it becomes arrays, for the programs in `step.py`. The runner owns the pages."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,6 @@ from jaxtyping import Array, Float
 
 from jaxformers.batching.packing import Packed, pack, usual_batches
 from jaxformers.batching.rows import make_rows
-from jaxformers.batching.running import FlatModel
 from jaxformers.decoding import multi_step, sampler
 from jaxformers.decoding.edits import Editor, Edits
 from jaxformers.decoding.pool import Pool, copy_pages
@@ -20,6 +20,8 @@ from jaxformers.decoding.scheduler import Chunk, LogitRow, Plan
 from jaxformers.decoding.step import StepInputs, edited_lines, encode_sources, padded, rows_spec, step
 from jaxformers.kernels.pages import PageMap, Pages
 from jaxformers.models.model import Model
+from jaxformers.programs.program import Program
+from jaxformers.programs.signatures import FlatModel
 
 
 class _Line(NamedTuple):
@@ -46,6 +48,10 @@ def _line_of(chunks: list[Chunk], first_entry: int) -> _Line:
     return line
 
 
+def _sees_scores(editor: Editor | None) -> bool:
+    return editor is not None and editor.sees_scores
+
+
 class ModelRunner:
     def __init__(self, model: Model, flat: FlatModel, pool: Pool) -> None:
         self._model, self._flat, self._pool = model, flat, pool
@@ -59,36 +65,39 @@ class ModelRunner:
     ) -> tuple[Float[Array, "rows vocab"], list[LogitRow | None]]:
         """One plan for each shard. Returns the logits, and whose each row is."""
         pages, inputs, owners, edits = self._prepare(plans, editor, shortest=8)
-        self._pages, logits = step(self._flat, pages, inputs, edits, editor is not None and editor.sees_scores)
+        self._pages, logits = step(self._flat, pages, inputs, edits, spelled_out=_sees_scores(editor))
         return logits, owners
 
     def run_steps(self, plan: Plan, editor: Editor | None, loop: multi_step.Loop) -> Any:
         """Several steps of a plan. Returns their record."""
         pages, inputs, _, edits = self._prepare([plan], editor, shortest=1)
-        spelled_out = editor is not None and editor.sees_scores
-        self._pages, record = multi_step.decode(self._flat, pages, inputs, loop, edits, spelled_out)
+        self._pages, record = multi_step.decode(
+            self._flat, pages, inputs, loop, edits, spelled_out=_sees_scores(editor)
+        )
         return multi_step.Record._make(map(np.asarray, record))
 
-    def lowered(self, longest_source: int) -> Iterator[Any]:
-        """Every program that a call without edits may need."""
+    def compilations(self, longest_source: int) -> Iterator[Callable[[], object]]:
+        """For every program that a call without edits may need, a function that compiles it."""
         model, pool, pages = self._model, self._pool, self._pool.layout()
-        pool.new_pages()
+
+        def of_model(program: Program, *arguments: Any) -> Callable[[], None]:
+            return functools.partial(program.compile, self._flat, pages, *arguments, {}, spelled_out=False)
+
+        yield pool.new_pages
         for rows, has_beams in () if model.mesh else ((1, False), (8, False), (8, True)):
-            inputs, loop = self._flat_inputs([[]], rows)[0], multi_step.empty_loop(rows, has_beams)
-            yield multi_step.decode.lower(self._flat, pages, inputs, loop, {}, False)
+            yield of_model(multi_step.decode, self._flat_inputs([[]], rows)[0], multi_step.empty_loop(rows, has_beams))
         for length in sorted(set(map(padded, range(8, pool.limits.tokens + 1)))):
             inputs, owners = self._flat_inputs([[]] * pool.shards, length)
-            yield step.lower(self._flat, pages, inputs, {}, False)
+            yield of_model(step, inputs)
             if length <= pool.limits.sequences:
                 sharding = NamedSharding(model.mesh, rows_spec(model.mesh)) if model.mesh else None
-                yield sampler.lowered(
-                    model, jax.ShapeDtypeStruct((len(owners), model.config.vocab_size), np.float32, sharding=sharding)
-                )
-        yield sampler.uniforms.lower(np.zeros(5, np.uint32))
-        yield copy_pages.lower(pages, self._copies([[]] * pool.shards), model.mesh)
+                logits = jax.ShapeDtypeStruct((len(owners), model.config.vocab_size), np.float32, sharding=sharding)
+                yield functools.partial(sampler.compile_for, model, logits)
+        yield functools.partial(sampler.uniforms.compile, np.zeros(5, np.uint32))
+        yield functools.partial(copy_pages.compile, pages, self._copies([[]] * pool.shards), mesh=model.mesh)
         batches = usual_batches(model.config.max_length, longest_source, shards=pool.shards) if model.decoder else ()
         for packed in {one.ids.shape: one for one in map(self._widened, batches)}.values():
-            yield encode_sources.lower(self._flat, pages, packed, self._source_map(packed, []), {}, False)
+            yield of_model(encode_sources, packed, self._source_map(packed, []))
 
     def _prepare(
         self, plans: list[Plan], editor: Editor | None, shortest: int
@@ -97,9 +106,9 @@ class ModelRunner:
         pages, self._pages = self._pages or self._pool.new_pages(), None
         for packed, where in self._source_batches([plan.sources for plan in plans], editor):
             edits = {} if editor is None else editor.source_edits(*packed.ids.shape)
-            pages = encode_sources(self._flat, pages, packed, where, edits, editor is not None and editor.sees_scores)
+            pages = encode_sources(self._flat, pages, packed, where, edits, spelled_out=_sees_scores(editor))
         if any(plan.copies for plan in plans):
-            pages = copy_pages(pages, self._copies([plan.copies for plan in plans]), self._model.mesh)
+            pages = copy_pages(pages, self._copies([plan.copies for plan in plans]), mesh=self._model.mesh)
         chunks = [plan.chunks for plan in plans]
         if editor is not None:
             inputs, owners = self._inputs_by_line(chunks)

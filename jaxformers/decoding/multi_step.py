@@ -4,7 +4,6 @@ A call costs milliseconds, which is half of what a small model's step does. So a
 records what was chosen. The host then goes through that record as if it had taken the steps one by one.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxformers.batching.running import FlatModel
 from jaxformers.decoding.edits import Edits
 from jaxformers.decoding.pool import copy_pages
 from jaxformers.decoding.rules import steps_unchanged
@@ -21,6 +19,8 @@ from jaxformers.decoding.scheduler import Chunk
 from jaxformers.decoding.step import StepInputs, edited_lines, padded, step
 from jaxformers.kernels.pages import PAGE_TOKENS, Pages
 from jaxformers.kernels.sampling import SHORTLIST, Settings, sample
+from jaxformers.programs.program import donating
+from jaxformers.programs.signatures import FlatModel
 
 MOST_STEPS, MOST_ROWS = 16, 8
 _ROOM, _MOST_ENDS = 1024, 8
@@ -98,9 +98,9 @@ class _State(NamedTuple):
     goes_on: Array
 
 
-@functools.partial(jax.jit, static_argnames="spelled_out", donate_argnames="pages")
+@donating("pages")
 def decode(
-    flat: FlatModel, pages: Pages, inputs: StepInputs, loop: Loop, edits: Edits, spelled_out: bool
+    flat: FlatModel, pages: Pages, inputs: StepInputs, loop: Loop, edits: Edits, *, spelled_out: bool
 ) -> tuple[Pages, Record]:
     """Each row has one token, and pages for all the steps."""
     rows, implementation = inputs.ids.size, flat.model.implementation
@@ -108,7 +108,7 @@ def decode(
 
     def take_step(state: _State) -> _State:
         pages, inputs, loop, record, _ = state
-        pages, logits = step(flat, pages, inputs, edits, spelled_out)
+        pages, logits = step(flat, pages, inputs, edits, spelled_out=spelled_out)
         settings = loop.settings.at[:, Settings._fields.index("uniform")].set(loop.uniforms[record.steps])
         ids, values = sample(logits, None, loop.changes, settings, implementation=implementation)
         at, table = record.steps, inputs.own.table
@@ -163,5 +163,5 @@ def _forked(pages: Pages, inputs: StepInputs, parents: Array, is_real: Array) ->
     entries = jnp.arange(len(table), dtype=jnp.int32)
     table = table[parents[entries // size] * size + entries % size]
     copies = jnp.where(is_later[:, None], jnp.stack([table[lasts], spare], 1), -1)
-    pages = copy_pages(pages, copies[jnp.argsort(~is_later)], None)
+    pages = copy_pages(pages, copies[jnp.argsort(~is_later)], mesh=None)
     return pages, table.at[lasts].set(jnp.where(is_later, spare, table[lasts]), mode="drop")

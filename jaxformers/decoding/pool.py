@@ -23,6 +23,7 @@ from jaxformers.layers.sharding import axis_size, on_shards, pages_spec
 from jaxformers.models.forward import activation_type, last_stack
 from jaxformers.models.model import Model
 from jaxformers.models.weights import is_quantized
+from jaxformers.programs.program import donating
 
 _BUDGET_BYTES = 2 * 10**9
 # One request cannot take turns with itself, so on a CPU it may pass the default budget: up to this, or one window.
@@ -99,8 +100,8 @@ def _unwritten(layout: Pages, mesh: Mesh | None) -> Pages:
     return on_shards(make, mesh, (), pages_spec(mesh))()
 
 
-@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="pages")
-def copy_pages(pages: Pages, copies: Int[Array, "shards_times_room 2"], mesh: Mesh | None) -> Pages:
+@donating("pages")
+def copy_pages(pages: Pages, copies: Int[Array, "shards_times_room 2"], *, mesh: Mesh | None) -> Pages:
     """Each shard's `copies` are pairs of a page and where it goes, and then -1."""
 
     def copy_all(pages: Pages, copies: Array) -> Pages:

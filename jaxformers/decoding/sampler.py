@@ -18,6 +18,7 @@ from jaxformers.decoding.scheduler import LogitRow
 from jaxformers.decoding.step import padded, sample_step
 from jaxformers.kernels.sampling import SHORTLIST, Settings, changed, may_be_drawn
 from jaxformers.models.model import Model
+from jaxformers.programs.program import Program
 
 _ROOM = 512
 """For a row's changes. The host makes those of a row that has more."""
@@ -62,7 +63,7 @@ def choose(
     count = max(SHORTLIST, padded(max(settings.candidates for _, settings in rules.values())))
     scores = _scores_from_host(logits, rules, owners)
     given = logits if scores is None else jax.device_put(scores, logits.sharding if logits.committed else None)
-    found = sample_step(logits, given, *as_arrays(rules, len(owners), _ROOM), count, model.implementation, model.mesh)
+    found = sample_step(logits, given, *as_arrays(rules, len(owners), _ROOM), **_static(model, count))
     ids, values = (np.asarray(x)[..., : logits.shape[1]] for x in found)
     chosen = []
     for row, owner in enumerate(owners):
@@ -75,10 +76,13 @@ def choose(
     return chosen
 
 
-def lowered(model: Model, logits: Any) -> Any:
+def compile_for(model: Model, logits: Any) -> None:
     """The program that `choose` needs for logits of that layout, short of over 32 beams or sampled ones."""
-    others = (*as_arrays({}, logits.shape[0], _ROOM), SHORTLIST, model.implementation, model.mesh)
-    return sample_step.lower(logits, logits, *others)
+    sample_step.compile(logits, logits, *as_arrays({}, logits.shape[0], _ROOM), **_static(model, SHORTLIST))
+
+
+def _static(model: Model, count: int) -> dict[str, Any]:
+    return {"count": count, "implementation": model.implementation, "mesh": model.mesh}
 
 
 def rules_for(owner: LogitRow) -> Rules:
@@ -152,7 +156,7 @@ def _draws(seed: int, number: int, sample: int, turn: int) -> list[float]:
     return uniforms(np.array([*divmod(seed, 2**32), number, sample, turn * _DRAWS_AT_ONCE], np.uint32)).tolist()
 
 
-@jax.jit
+@Program
 def uniforms(stream: UInt32[Array, "5"]) -> Float[Array, " draws"]:
     key = jax.random.wrap_key_data(stream[:2], impl="threefry2x32")
     key = jax.random.fold_in(jax.random.fold_in(key, stream[2]), stream[3])

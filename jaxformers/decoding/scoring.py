@@ -1,6 +1,5 @@
 """The log-probability of given text."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,20 +10,21 @@ from jaxtyping import Array, Float
 
 from jaxformers.batching.packing import Packed, pack_pairs
 from jaxformers.batching.rows import Rows
-from jaxformers.batching.running import FlatModel
 from jaxformers.decoding.logprobs import TokenLogprob
 from jaxformers.kernels import logsumexp
 from jaxformers.kernels.highest import highest
 from jaxformers.models.config import Config
 from jaxformers.models.forward import run, word_logits
 from jaxformers.models.model import Model
+from jaxformers.programs.program import Program
+from jaxformers.programs.signatures import FlatModel
 
 # Logits exist for this many tokens at a time: all of CTRL's for one line would take half a gigabyte.
 _TOKENS_AT_ONCE = 128
 
 
-@functools.partial(jax.jit, static_argnames="alternatives")
-def next_token_scores(flat: FlatModel, packed: Packed, alternatives: int) -> Float[Array, "lines length entries"]:
+@Program
+def next_token_scores(flat: FlatModel, packed: Packed, *, alternatives: int) -> Float[Array, "lines length entries"]:
     """At each token, the entries of `_scores_of` for the next one. Those of a row's last token mean nothing."""
     model = flat.model
     return _scores_of(model, run(model, packed.tokens()).hidden, jnp.roll(packed.ids, -1), alternatives)
@@ -36,15 +36,15 @@ def target_scores(
     """An encoder-decoder's log-probability of each token of each target."""
     found: list[Any] = [None] * len(targets.lengths)
     for source, target in pack_pairs(sources, targets, config.max_length):
-        scores = np.asarray(_target_scores(flat, source.packed, target.packed, alternatives))[0]
+        scores = np.asarray(_target_scores(flat, source.packed, target.packed, alternatives=alternatives))[0]
         for member, start in zip(target.members, target.starts, strict=True):
             found[member] = scores[start : start + targets.lengths[member]]
     return found
 
 
-@functools.partial(jax.jit, static_argnames="alternatives")
+@Program
 def _target_scores(
-    flat: FlatModel, source: Packed, target: Packed, alternatives: int
+    flat: FlatModel, source: Packed, target: Packed, *, alternatives: int
 ) -> Float[Array, "lines length entries"]:
     model = flat.model
     given = target.tokens().shifted(model.config.decoder_start_token_id or 0)

@@ -10,17 +10,17 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from jaxformers.batching.packing import Packed
-from jaxformers.batching.running import FlatModel
 from jaxformers.decoding.edits import Edits
 from jaxformers.kernels.backends import Implementation
 from jaxformers.kernels.pages import PageMap, Pages
 from jaxformers.kernels.sampling import sample
-from jaxformers.layers.cross_attention import Source
 from jaxformers.layers.paged_cache import PagedCache
 from jaxformers.layers.sharding import on_shards, pages_spec
 from jaxformers.layers.tokens import Tokens
 from jaxformers.models.forward import encode, run_step
 from jaxformers.models.model import Model
+from jaxformers.programs.program import Program, donating
+from jaxformers.programs.signatures import FlatModel
 
 
 def padded(count: int) -> int:
@@ -45,27 +45,27 @@ class StepInputs(NamedTuple):
     """How many of the tokens, and of the selected, are not padding."""
 
 
-@functools.partial(jax.jit, static_argnames="spelled_out", donate_argnames="pages")
+@donating("pages")
 def step(
-    flat: FlatModel, pages: Pages, inputs: StepInputs, edits: Edits, spelled_out: bool
+    flat: FlatModel, pages: Pages, inputs: StepInputs, edits: Edits, *, spelled_out: bool
 ) -> tuple[Pages, Float[Array, "lines_times_rows vocab"]]:
     """Write the tokens' keys and values to their pages, and give the logits after the selected ones."""
     model, own = flat.model, inputs.own
     cache = _cache(model, pages, spelled_out)
     tokens = Tokens(inputs.ids, own.indices + model.config.first_position, own.starts, own.indices, 1)
-    source = None if inputs.source is None else Source(own.starts, cache.layers(inputs.source))
-    logits = run_step(model, tokens, cache.layers(own), source, inputs.selected, inputs.live, edits)
+    logits = run_step(model, tokens, cache.layers(own, inputs.source), inputs.selected, inputs.live, edits)
     return _placed(model, cache.pages, pages_spec(model.mesh)), _placed(
         model, jax.lax.collapse(logits, 0, 2), rows_spec(model.mesh)
     )
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@Program
 def sample_step(
     logits: Array,
     scores: Array,
     changes: Array,
     settings: Array,
+    *,
     count: int,
     implementation: Implementation | None,
     mesh: Mesh | None,
@@ -75,9 +75,9 @@ def sample_step(
     return on_shards(run, mesh, (rows,) * 4, rows)(logits, scores, changes, settings)
 
 
-@functools.partial(jax.jit, static_argnames="spelled_out", donate_argnames="pages")
+@donating("pages")
 def encode_sources(
-    flat: FlatModel, pages: Pages, packed: Packed, where: PageMap, edits: Edits, spelled_out: bool
+    flat: FlatModel, pages: Pages, packed: Packed, where: PageMap, edits: Edits, *, spelled_out: bool
 ) -> Pages:
     model = flat.model
     cache = _cache(model, pages, spelled_out)

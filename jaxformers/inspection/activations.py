@@ -4,16 +4,16 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from jaxformers.errors import InputError
 from jaxformers.inspection.captured import Captured
+from jaxformers.layers.context import Watch
 from jaxformers.models.forward import activation_points, word_logits
 from jaxformers.models.heads import LanguageHead
-from jaxformers.models.inputs import check_inputs, with_decoder_inputs
-from jaxformers.models.model import Model, Output, run_padded, with_automatic_axes
+from jaxformers.models.inputs import check_inputs, is_one_row, with_decoder_inputs
+from jaxformers.models.model import Model, Output, Wanted, run_padded, with_automatic_axes
 from jaxformers.models.patterns import matching
 from jaxformers.models.replacements import Replacement, replaced, replacements_by_name
 from jaxformers.models.weights import check_model
@@ -60,24 +60,23 @@ def probe(
     """
     names = activation_names(model)
     captured = matching(capture, names, "activation")
-    changes: dict[str, list[Replacement]] = {name: [] for name in captured} | replacements_by_name(replace, names)
+    changes = replacements_by_name(replace, names)
     inputs = check_inputs(model.config, input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, None)
     inputs = with_decoder_inputs(model, inputs, decoder_input_ids, decoder_attention_mask)
-    batched = input_ids is None or jnp.asarray(input_ids).ndim > 1
+    wanted = Wanted(one_row=is_one_row(input_ids))
 
     def hooked(model: Model, inputs: Any, key: Array | None) -> tuple[Output, list[Array]]:
-        seen = {}
+        watches = {name: Watch() for name in (*captured, *changes)}
 
-        def hook(name: str, x: Array) -> Array:
-            x = seen[name] = replaced(name, x if batched else x[0], changes[name])
-            return x if batched else x[None]
+        def change(name: str, x: Array) -> Array:
+            return watches[name](replaced(name, x, changes[name]))
 
-        output = run_padded(model, inputs, key=key, hooks={name: functools.partial(hook, name) for name in changes})
-        return output, [seen[name] for name in captured]
+        hooks: dict[str, Any] = {**watches, **{name: functools.partial(change, name) for name in changes}}
+        return run_padded(model, inputs, key=key, wanted=wanted, hooks=hooks), [
+            watches[name].value for name in captured
+        ]
 
     output, activations = with_automatic_axes(hooked, model, inputs, key)
-    if not batched:
-        output = jax.tree.map(lambda x: x[0], output)
     return output, Captured(zip(captured, activations, strict=True))
 
 

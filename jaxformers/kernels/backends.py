@@ -12,6 +12,9 @@ from jaxformers.kernels.gpu import cards
 T = TypeVar("T")
 Implementation = Literal["xla", "native", "pallas"]
 
+only_for_cpu = jax.make_user_context(False)
+"""Set around a trace that will be lowered for a CPU alone. The other back ends, which take longest, go untraced."""
+
 
 def check_implementation(implementation: str | None, operation: str, offered: tuple[str, ...]) -> None:
     """Raise unless `implementation` is None or one that `operation` has and that can run."""
@@ -52,6 +55,8 @@ def dispatch(
             by_platform["cuda"] = pallas
         elif cudnn:
             by_platform["cuda"] = cudnn
+    if only_for_cpu.value:
+        named, by_platform = named or by_platform.get("cpu"), {}
     if not named and not by_platform:
         return reference(*operands)
 

@@ -22,12 +22,13 @@ def linear(
     x: Float[Array, "*rows inputs"],
     weight: Weight,
     bias: Float[Array, " outputs"] | None = None,
+    residual: Float[Array, "*rows outputs"] | None = None,
     live: Int[Array, ""] | None = None,
     *,
     activation: str = "identity",
     implementation: Implementation | None = None,
 ) -> Float[Array, "*rows outputs"]:
-    """`activation(x @ weight.T + bias)`, in float32. With `live`, rows past so many may come out as anything."""
+    """`activation(x @ weight.T + bias) + residual`, in float32. With `live`, rows past so many may be anything."""
     rows = x.size // x.shape[-1]
     # XLA would compute every row, and often only one of a step's logits is wanted.
     most_rows = _NATIVE_ROWS.get(str(weight.dtype), math.inf) * (1 if live is None else 2)
@@ -37,13 +38,16 @@ def linear(
         x,
         weight,
         None if bias is None else bias.astype(jnp.float32),
+        residual,
         live,
         native=functools.partial(calls.linear, activation=activation),
         native_pays=isinstance(rows, int) and rows <= most_rows,
     )
 
 
-def _reference(x: Array, weight: Weight, bias: Array | None, live: Array | None, *, activation: str) -> Array:
+def _reference(
+    x: Array, weight: Weight, bias: Array | None, residual: Array | None, live: Array | None, *, activation: str
+) -> Array:
     rows = x.reshape(-1, x.shape[-1])
     y = as_matrix(weight).multiply(rows)
     if bias is not None and isinstance(rows.shape[0], int) and rows.shape[0] > _MANY_ROWS:
@@ -51,5 +55,5 @@ def _reference(x: Array, weight: Weight, bias: Array | None, live: Array | None,
         y += bias[None] + 0 * jax.lax.stop_gradient(rows[:, :1]).astype(jnp.float32)
     elif bias is not None:
         y += bias[None]
-    y = ACTIVATIONS[activation](y)
-    return y.reshape(*x.shape[:-1], weight.shape[0])
+    y = ACTIVATIONS[activation](y).reshape(*x.shape[:-1], weight.shape[0])
+    return y if residual is None else y + residual

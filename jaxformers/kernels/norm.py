@@ -15,7 +15,7 @@ from jaxformers.kernels.gpu.cards import PallasKernel
 def layer_norm(
     x: Float[Array, "*rows width"],
     scale: Float[Array, " width"],
-    bias: Float[Array, " width"],
+    bias: Float[Array, " width"] | None,
     residual: Float[Array, "*rows width"] | None = None,
     live: Int[Array, ""] | None = None,
     *,
@@ -28,16 +28,19 @@ def layer_norm(
     With `live`, rows past so many may come out as anything.
     """
     pallas = PallasKernel("layer_norm", {"epsilon": epsilon}) if centres else None
-    operands = (x, scale.astype(x.dtype), bias.astype(x.dtype), residual)
+    operands = (x, scale.astype(x.dtype), None if bias is None else bias.astype(x.dtype), residual)
     reference = functools.partial(_reference, epsilon=epsilon, centres=centres)
     native = functools.partial(calls.layer_norm, live=live, epsilon=epsilon, centres=centres)
     return dispatch(implementation, reference, *operands, native=native, pallas=pallas)
 
 
-def _reference(x: Array, scale: Array, bias: Array, residual: Array | None, *, epsilon: float, centres: bool) -> Array:
+def _reference(
+    x: Array, scale: Array, bias: Array | None, residual: Array | None, *, epsilon: float, centres: bool
+) -> Array:
     if residual is not None:
         x = x + residual
     # The mean goes first: E[x²] - E[x]² loses every digit of a row whose mean dwarfs its spread.
     centred = x - x.mean(-1, keepdims=True) if centres else x
     normed = centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + epsilon)
-    return normed * jnp.broadcast_to(scale, x.shape) + jnp.broadcast_to(bias, x.shape)
+    scaled = normed * jnp.broadcast_to(scale, x.shape)
+    return scaled if bias is None else scaled + jnp.broadcast_to(bias, x.shape)

@@ -1,12 +1,19 @@
 """Rotary positions (Su et al., 2021), and the ways of stretching them over a longer text."""
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
+
+from jaxformers.kernels.attention import Joined
+from jaxformers.kernels.backends import Implementation, dispatch
+from jaxformers.kernels.cpu import calls
+from jaxformers.kernels.norm import layer_norm
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -51,19 +58,46 @@ def yarn_rates(
 
 
 class Rotation(NamedTuple):
-    cos: Float[Array, "batch length 1 pairs"]
-    sin: Float[Array, "batch length 1 pairs"]
+    cos: Float[Array, "batch length pairs"]
+    sin: Float[Array, "batch length pairs"]
 
     @classmethod
     def at(cls, positions: Int[Array, "batch length"], rotary: Rotary) -> "Rotation":
-        angles = positions[..., None, None].astype(jnp.float32) * np.array([[[rotary.rates]]], np.float32)
+        angles = positions[..., None].astype(jnp.float32) * np.array([[rotary.rates]], np.float32)
         # XLA on a CPU takes a sine for cheap, and would work it out again in every layer. It never repeats a division.
         one = 1 + 0 * angles
         return cls(jnp.cos(angles) * rotary.gain / one, jnp.sin(angles) * rotary.gain / one)
 
-    def apply(self, x: Float[Array, "batch length heads depth"]) -> Float[Array, "batch length heads depth"]:
-        """In float32, whatever the type of `x`."""
-        pairs = self.cos.shape[-1]
+
+@functools.partial(jax.jit, static_argnames=("epsilon", "implementation"))
+def rotate_heads(
+    qkv: Joined,
+    rotation: Rotation,
+    scales: tuple[Float[Array, " depth"], Float[Array, " depth"]] | None = None,
+    live: Int[Array, ""] | None = None,
+    *,
+    epsilon: float = 0.0,
+    implementation: Implementation | None = None,
+) -> Joined:
+    """Turn the queries and keys, in float32. With `scales` for the two, each first goes through an RMS norm."""
+    reference = functools.partial(_reference, epsilon=epsilon)
+    native = functools.partial(calls.rotate_heads, live=live, epsilon=epsilon) if qkv.dtype == jnp.float32 else None
+    return dispatch(implementation, reference, qkv, rotation, jax.tree.map(jnp.float32, scales), native=native)
+
+
+def _reference(qkv: Array, rotation: Rotation, scales: tuple[Array, Array] | None, *, epsilon: float) -> Array:
+    cos, sin = (table[:, :, None, None] for table in rotation)
+    pairs = cos.shape[-1]
+
+    def turned(x: Array, scale: Array | None) -> Array:
+        if scale is not None:
+            normed = layer_norm(
+                x.astype(jnp.float32), scale, None, epsilon=epsilon, centres=False, implementation="xla"
+            )
+            x = normed.astype(x.dtype)
         first, second, rest = jnp.split(x.astype(jnp.float32), (pairs, 2 * pairs), -1)
-        turned = (first * self.cos - second * self.sin, second * self.cos + first * self.sin, rest)
-        return jnp.concatenate(turned, -1).astype(x.dtype)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1).astype(x.dtype)
+
+    query_scale, key_scale = scales or (None, None)
+    query, key, value = qkv[:, :, :, :-2], qkv[:, :, :, -2:-1], qkv[:, :, :, -1:]
+    return jnp.concatenate([turned(query, query_scale), turned(key, key_scale), value], 3)

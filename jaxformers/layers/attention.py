@@ -15,6 +15,7 @@ from jaxformers.kernels.attention_xla import (
     weighted_values,
 )
 from jaxformers.kernels.mask import Mask
+from jaxformers.kernels.rotary import Rotation, rotate_heads
 from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.context import Context
 from jaxformers.layers.linear import LayerNorm, Linear
@@ -46,41 +47,41 @@ class Attention(nnx.Module):
         places: Places,
         past: LayerCache | PagedLayer | None,
         context: Context,
+        residual: Float[Array, "batch length width"] | None = None,
     ) -> tuple[Float[Array, "batch length width"], LayerCache]:
         """Attend, and also return the new keys and values: with those of a `LayerCache`, or else alone."""
         spec, (batch, length, _) = self.spec, x.shape
         qkv = self.qkv(x, context.at("qkv")).astype(context.compute_type)
         qkv = qkv.reshape(batch, length, spec.kv_heads, spec.heads // spec.kv_heads + 2, spec.depth)
-        query, key, value = split_joined(qkv)
-        if self.query_norm is not None and self.key_norm is not None:
-            query = self.query_norm.by_head(query, context)
-            key = self.key_norm.by_head(key, context)
         if spec.rotary is not None:
-            rotation = places.rotations[spec.rotary]
-            query, key = rotation.apply(query), rotation.apply(key)
+            qkv = self._rotated(qkv, places.rotations[spec.rotary], context)
+        query, key, value = split_joined(qkv)
         query = context.tap("query", query)
         seen = LayerCache(context.tap("key", key), context.tap("value", value))
         if isinstance(past, LayerCache):
             seen = by_heads(_remember, context.mesh, batch)((past, seen), places.slots)
 
         if isinstance(past, PagedLayer):
-            heads = past.attend(spec, _in_place(spec, (query, *seen), qkv, context), places.bias, context)
+            heads = past.attend(spec, _in_place((query, *seen), qkv, context), places.bias, context)
         else:
             mask = dataclasses.replace(places.mask, causal=spec.causal, window=spec.window)
             heads = attend_to(spec, query, seen, mask, places.bias, context, self.qkv.is_quantized, qkv)
-        heads = context.tap("heads", heads)
-        return self.out(heads.reshape(batch, length, spec.heads * spec.depth), context.at("out")), seen
+        heads = context.tap("heads", heads).reshape(batch, length, spec.heads * spec.depth)
+        return self.out(heads, context.at("out"), residual=residual), seen
+
+    def _rotated(self, qkv: Array, rotation: Rotation, context: Context) -> Array:
+        scales, epsilon = None, self.spec.head_norm_epsilon or 0.0
+        if self.query_norm is not None and self.key_norm is not None:
+            scales = (self.query_norm.weight.get_value(), self.key_norm.weight.get_value())
+        return rotate_heads(qkv, rotation, scales, context.live, epsilon=epsilon, implementation=context.elementwise)
 
 
-def _in_place(
-    spec: AttentionSpec, parts: tuple[Array, Array, Array], qkv: Array, context: Context
-) -> tuple[Array, Array, Array]:
-    """Whichever of the query, key and value is still as the product left it is read from `qkv`, without a copy."""
+def _in_place(parts: tuple[Array, Array, Array], qkv: Array, context: Context) -> tuple[Array, Array, Array]:
+    """Whichever of the query, key and value no hook has changed is read from `qkv`, without a copy."""
     if context.is_hooked("scores") or context.is_hooked("weights"):
         return parts
     query, key, value = (x if context.is_hooked(name) else qkv for name, x in zip(POINTS, parts, strict=False))
-    is_changed = spec.rotary is not None or spec.head_norm_epsilon is not None
-    return (parts[0], parts[1], value) if is_changed else (query, key, value)
+    return query, key, value
 
 
 def attend_to(
@@ -107,7 +108,7 @@ def attend_to(
 
     parts = (query, *seen)
     if qkv is not None:
-        in_place = _in_place(spec, parts, qkv, context)
+        in_place = _in_place(parts, qkv, context)
         parts = (in_place[0], *seen) if mask.cached else in_place
 
     def fused(operands: tuple[Array, Array, Array], mask: Mask, bias: Array | None) -> Array:

@@ -3,11 +3,11 @@
 import functools
 import math
 
-import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxformers.kernels.activations import ACTIVATIONS
+from jaxformers.kernels.gating import gate, gated_by
 from jaxformers.layers.attention import Attention
 from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.context import Context, Hook
@@ -35,17 +35,16 @@ class FeedForward(nnx.Module):
         self.down = Linear(spec.inner, width, bias=spec.feed_forward_bias, sides=("inputs", "outputs"))
         self.spec = spec
 
-    def __call__(self, x: Hidden, context: Context) -> Hidden:
-        spec = self.spec
-        if spec.gated:
-            groups = gate_groups(spec.inner)
-            halves = self.up(x, context.at("up")).reshape(*x.shape[:2], groups, 2, spec.inner // groups)
-            gate, plain = (jax.lax.collapse(halves[..., half, :], 2) for half in (0, 1))
-            inner = ACTIVATIONS[spec.activation](context.tap("before_activation", gate)) * plain
-        else:
-            inner = self.up(x, context.at("up"), context.hook("before_activation"))
+    def __call__(self, x: Hidden, context: Context, residual: Hidden | None = None) -> Hidden:
+        spec, hook = self.spec, context.hook("before_activation")
+        inner = self.up(x, context.at("up"), None if spec.gated else hook)
+        if spec.gated and hook is not None:
+            inner = gated_by(lambda half: ACTIVATIONS[spec.activation](hook(half)), inner, gate_groups(spec.inner))
+        elif spec.gated:
+            options = {"groups": gate_groups(spec.inner), "activation": spec.activation}
+            inner = gate(inner, context.live, **options, implementation=context.elementwise)
         inner = context.dropout(inner, spec.inner_dropout).astype(context.compute_type)
-        return self.down(inner, context.at("down"))
+        return self.down(inner, context.at("down"), residual=residual)
 
 
 class Block(nnx.Module):
@@ -69,28 +68,41 @@ class Block(nnx.Module):
         places: Places,
         past: LayerCache | PagedLayer | None,
         context: Context,
-        source: LayerCache | PagedLayer | None = None,
+        source: LayerCache | None = None,
         keep: Hook | None = None,
     ) -> tuple[Kept, LayerCache]:
         """`keep` picks the tokens that go on after attention, if not all do."""
+        spec = self.spec
 
         def before(norm: LayerNorm | None, x: Hidden) -> Hidden:
-            return x if norm is None or self.spec.order == "post" else norm(x, context)
+            return x if norm is None or spec.order == "post" else norm(x, context)
+
+        def fused(norm: LayerNorm | None, x: Hidden, dropout: float) -> Hidden | None:
+            """The residual, if a branch's last product can add it: neither a norm nor dropout comes between."""
+            return x if (norm is None or spec.order == "pre") and not context.drops(dropout) else None
 
         def after(norm: LayerNorm | None, x: Hidden, branch: Hidden, dropout: float) -> Hidden:
+            if fused(norm, x, dropout) is not None:
+                return branch
             branch = context.dropout(branch, dropout)
-            return x + branch if norm is None or self.spec.order == "pre" else norm(branch, context, residual=x)
+            return x + branch if norm is None or spec.order == "pre" else norm(branch, context, residual=x)
 
         x = given = context.tap("input", x)
-        attended, seen = self.attention(before(self.attention_norm, x), places, past, context.at("attention"))
-        x = context.tap("after_attention", after(self.attention_norm, x, attended, self.spec.attended_dropout))
-        if self.cross_attention is not None and source is not None and places.source_mask is not None:
-            asking = before(self.cross_attention_norm, x)
-            attended = self.cross_attention(asking, source, places.source_mask, context.at("cross_attention"))
-            x = after(self.cross_attention_norm, x, attended, self.spec.attended_dropout)
+        norm, dropout = self.attention_norm, spec.attended_dropout
+        attended, seen = self.attention(before(norm, x), places, past, context.at("attention"), fused(norm, x, dropout))
+        x = context.tap("after_attention", after(norm, x, attended, dropout))
+
+        encoded = past.of_source() if isinstance(past, PagedLayer) else source
+        if self.cross_attention is not None and encoded is not None:
+            norm, inner = self.cross_attention_norm, context.at("cross_attention")
+            attended = self.cross_attention(
+                before(norm, x), encoded, places.source_mask, inner, fused(norm, x, dropout)
+            )
+            x = after(norm, x, attended, dropout)
+
         if keep is not None:
             x, given = keep(x), keep(given)
-        read = before(self.feed_forward_norm, given if self.spec.parallel else x)
-        fed = self.feed_forward(read, context.at("feed_forward"))
-        x = after(self.feed_forward_norm, x, fed, self.spec.fed_dropout)
-        return context.tap("output", x), seen
+        norm, dropout = self.feed_forward_norm, spec.fed_dropout
+        read = before(norm, given if spec.parallel else x)
+        fed = self.feed_forward(read, context.at("feed_forward"), fused(norm, x, dropout))
+        return context.tap("output", after(norm, x, fed, dropout)), seen

@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +25,18 @@ def automatic(mesh: Mesh | None) -> Mesh | None:
     return None if mesh is None else Mesh(mesh.devices, mesh.axis_names)
 
 
+class Watch:
+    """A hook that changes nothing, and keeps what it is shown."""
+
+    value: Any = None
+
+    def __call__(self, x: Array) -> Array:
+        self.value = x
+        return x
+
+
 class Context:
-    """Lives for one traced call. Without hooks or a key it adds nothing to the compiled program.
+    """Lives for one call. Without hooks or a key it adds nothing to the compiled program.
 
     A module hands each child `context.at(name)`, so an activation is named by the way that led to it. A block
     that runs twice thus has two names.
@@ -39,21 +50,37 @@ class Context:
         key: Array | None = None,
         hooks: Mapping[str, Hook] | None = None,
         live: Array | None = None,
+        one_row: bool = False,
     ) -> None:
         self.live = None if mesh or hooks else live
         """How many of the first tokens are not padding, so that kernels may skip the others."""
+        self.one_row = one_row
+        """Whether hooks see activations without the batch axis, which is then 1."""
         self.implementation, self.mesh, self.compute_type = implementation, automatic(mesh), compute_type
         self._key, self._draws = key, itertools.count(1)
         self._hooks, self._prefix = hooks or {}, ""
+
+    @property
+    def elementwise(self) -> Implementation | None:
+        """The back end of kernels that JAX itself shards under a mesh, which it cannot do for a custom call."""
+        return "xla" if self.mesh else self.implementation
 
     def at(self, name: str) -> "Context":
         inner = copy.copy(self)
         inner._prefix = f"{self._prefix}{name}."
         return inner
 
+    def next_key(self) -> Array | None:
+        return None if self._key is None else jax.random.fold_in(self._key, next(self._draws))
+
     @property
     def has_hooks(self) -> bool:
         return bool(self._hooks)
+
+    def hooks_here(self) -> dict[str, Hook]:
+        """Those within this module, by their names from here, but for those within its blocks."""
+        own = {name[len(self._prefix) :]: hook for name, hook in self._hooks.items() if name.startswith(self._prefix)}
+        return {name: hook for name, hook in own.items() if "blocks." not in name}
 
     def is_hooked(self, point: str) -> bool:
         return self._prefix + point in self._hooks
@@ -66,7 +93,11 @@ class Context:
         """Show an activation to its hook, in float32, and go on with what the hook returns."""
         if not self.is_hooked(point):
             return x
-        return self._hooks[self._prefix + point](x.astype(jnp.float32)).astype(x.dtype)
+        hook, shown = self._hooks[self._prefix + point], x.astype(jnp.float32)
+        return (hook(shown[0])[None] if self.one_row else hook(shown)).astype(x.dtype)
+
+    def drops(self, rate: float) -> bool:
+        return self._key is not None and rate > 0
 
     def dropout(self, x: Array, rate: float) -> Array:
         drop = self.next_dropout(rate)
@@ -74,9 +105,8 @@ class Context:
 
     def next_dropout(self, rate: float) -> Callable[[Array, Array | None], Array] | None:
         """`drop(x, part)`, or None if dropout is off. Each numbered part of an array gets draws of its own."""
-        if self._key is None or rate == 0:
+        if rate == 0 or (key := self.next_key()) is None:
             return None
-        key = jax.random.fold_in(self._key, next(self._draws))
 
         def drop(x: Array, part: Array | None) -> Array:
             kept = jax.random.bernoulli(key if part is None else jax.random.fold_in(key, part), 1 - rate, x.shape)

@@ -18,7 +18,7 @@ class Source(NamedTuple):
     """An encoded source, as the decoder reads it. Each row lies in the same line as its target."""
 
     rows: Int[Array, "batch slots"]
-    layers: tuple[LayerCache | PagedLayer, ...]
+    layers: tuple[LayerCache, ...]
 
 
 class CrossAttention(nnx.Module):
@@ -38,7 +38,12 @@ class CrossAttention(nnx.Module):
         return LayerCache(context.tap("key", kv[..., 0, :]), context.tap("value", kv[..., 1, :]))
 
     def __call__(
-        self, x: Float[Array, "batch length width"], source: LayerCache | PagedLayer, mask: Mask, context: Context
+        self,
+        x: Float[Array, "batch length width"],
+        source: LayerCache | PagedLayer,
+        mask: Mask | None,
+        context: Context,
+        residual: Float[Array, "batch length width"] | None = None,
     ) -> Float[Array, "batch length width"]:
         spec, (batch, length, _) = self.spec, x.shape
         query = self.q(x, context.at("q")).astype(context.compute_type)
@@ -46,6 +51,7 @@ class CrossAttention(nnx.Module):
         if isinstance(source, PagedLayer):
             heads = source.attend(spec, (query, None, None), None, context)
         else:
+            assert mask is not None
             heads = attend_to(spec, query, source, mask, None, context, self.q.is_quantized)
         heads = context.tap("heads", heads)
-        return self.out(heads.reshape(batch, length, spec.heads * spec.depth), context.at("out"))
+        return self.out(heads.reshape(batch, length, spec.heads * spec.depth), context.at("out"), residual=residual)

@@ -1,7 +1,6 @@
 """Layers that hold weights: products, embedding tables and norms."""
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from jaxformers.kernels.activations import ACTIVATIONS
 from jaxformers.kernels.matrices import Matrix
 from jaxformers.kernels.norm import layer_norm
 from jaxformers.layers.context import Context, Hook
-from jaxformers.layers.sharding import Side, by_lines, look_up, product, within_heads
+from jaxformers.layers.sharding import Side, by_lines, look_up, product
 
 # Room for the epsilon and for 16-bit activations.
 _UNIT_TOLERANCE = 1e-3
@@ -47,18 +46,26 @@ class Linear(nnx.Module):
         return isinstance(self.weight.get_value(), Matrix)
 
     def __call__(
-        self, x: Float[Array, "*rows inputs"], context: Context, before_activation: Hook | None = None
+        self,
+        x: Float[Array, "*rows inputs"],
+        context: Context,
+        before_activation: Hook | None = None,
+        residual: Float[Array, "*rows outputs"] | None = None,
     ) -> Float[Array, "*rows outputs"]:
+        """A `residual` is added to the output, by the product itself unless a hook comes between."""
         x = context.tap("input", x)
-        if before_activation is None:
+        if before_activation is not None:
+            y = ACTIVATIONS[self.activation](before_activation(self._product(x, "identity", context)))
+        elif context.is_hooked("output"):
             y = self._product(x, self.activation, context)
         else:
-            y = ACTIVATIONS[self.activation](before_activation(self._product(x, "identity", context)))
-        return context.tap("output", y)
+            return self._product(x, self.activation, context, residual)
+        y = context.tap("output", y)
+        return y if residual is None else y + residual
 
-    def _product(self, x: Array, activation: str, context: Context) -> Array:
+    def _product(self, x: Array, activation: str, context: Context, residual: Array | None = None) -> Array:
         bias = None if self.bias is None else self.bias.get_value()
-        return product(x, self.weight.get_value(), bias, activation, self.sides, context)
+        return product(x, self.weight.get_value(), bias, activation, self.sides, context, residual)
 
 
 class Embedding(nnx.Module):
@@ -89,29 +96,17 @@ class LayerNorm(nnx.Module):
         context: Context,
         residual: Float[Array, "*rows width"] | None = None,
     ) -> Float[Array, "*rows width"]:
-        norm = functools.partial(self._norm(context), live=context.live)
-        return by_lines(norm, context.mesh, x)(x, *self._weights(), residual)
-
-    def by_head(
-        self, x: Float[Array, "batch length heads depth"], context: Context
-    ) -> Float[Array, "batch length heads depth"]:
-        """Each head on the device that has it, and in float32 whatever the type of `x`."""
-        norm = within_heads(self._norm(context), context.mesh, x.shape[0])
-        return norm(x.astype(jnp.float32), *self._weights()).astype(x.dtype)
+        options = {"epsilon": self.epsilon, "centres": not self.rms, "implementation": context.implementation}
+        norm = functools.partial(layer_norm, live=context.live, **options)
+        bias = None if self.bias is None else self.bias.get_value()
+        return by_lines(norm, context.mesh, x)(x, self.weight.get_value(), bias, residual)
 
     def has_produced(self, x: Float[Array, "*rows width"]) -> Bool[Array, ""]:
         """Whether every vector is one of this norm's results, which have unit size once its weights are undone."""
-        scale, bias = (jnp.broadcast_to(weight, x.shape) for weight in self._weights())
+        scale = jnp.broadcast_to(self.weight.get_value(), x.shape)
+        bias = 0 if self.bias is None else jnp.broadcast_to(self.bias.get_value(), x.shape)
         plain = (x - bias) / jnp.where(scale == 0, 1, scale)
         fits = jnp.abs(jnp.square(plain).mean(-1) - 1) < _UNIT_TOLERANCE
         if not self.rms:
             fits &= jnp.abs(plain.mean(-1)) < _UNIT_TOLERANCE
         return (fits | (x == 0).all(-1)).all()  # A model's outputs are zero at padding.
-
-    def _norm(self, context: Context) -> Callable[..., Array]:
-        implementation = context.implementation
-        return functools.partial(layer_norm, epsilon=self.epsilon, centres=not self.rms, implementation=implementation)
-
-    def _weights(self) -> tuple[Array, Array]:
-        scale = self.weight.get_value()
-        return scale, jnp.zeros(scale.shape, jnp.float32) if self.bias is None else self.bias.get_value()

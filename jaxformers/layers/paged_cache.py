@@ -1,11 +1,13 @@
 """The pool of pages as the layers of one traced step see it."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from jaxformers.kernels.attention_xla import attention_weights, bias_by_pair, weighted_values
 from jaxformers.kernels.backends import Implementation
@@ -17,20 +19,27 @@ from jaxformers.layers.sharding import heads_spec, on_shards, pages_spec
 from jaxformers.layers.specs import AttentionSpec
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
 class PagedCache:
     """Each layer replaces `pages` with what it has written. Under a mesh, each shard of "data" has its own pool."""
 
-    def __init__(self, pages: Pages, implementation: Implementation | None) -> None:
-        self.pages, self.implementation = pages, implementation
+    pages: Pages
+    implementation: Implementation | None = dataclasses.field(metadata={"static": True})
 
-    def layers(self, where: PageMap) -> tuple["PagedLayer", ...]:
-        return tuple(PagedLayer(self, number, where) for number in range(self.pages.stored.shape[1]))
+    def layers(self, where: PageMap, source: PageMap | None = None) -> tuple["PagedLayer", ...]:
+        return tuple(PagedLayer(self, number, where, source) for number in range(self.pages.stored.shape[1]))
 
 
 class PagedLayer(NamedTuple):
     cache: PagedCache
-    number: int
+    number: int | Int[Array, ""]
     where: PageMap
+    source: PageMap | None = None
+    """Where an encoder-decoder's sources lie."""
+
+    def of_source(self) -> "PagedLayer | None":
+        return None if self.source is None else PagedLayer(self.cache, self.number, self.source)
 
     def write(self, new: LayerCache, context: Context) -> None:
         """Every shard sees all of `new`, and `where` has lines for each that say which tokens it keeps."""

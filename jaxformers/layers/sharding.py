@@ -66,9 +66,19 @@ def on_shards(function: Callable[..., Any], mesh: Mesh | None, inputs: tuple, ou
 
 
 def product(
-    x: Array, weight: Weight, bias: Array | None, activation: str, sides: tuple[Side, ...], context: Context
+    x: Array,
+    weight: Weight,
+    bias: Array | None,
+    activation: str,
+    sides: tuple[Side, ...],
+    context: Context,
+    residual: Array | None = None,
 ) -> Array:
     mesh, run = context.mesh, functools.partial(linear, live=context.live, implementation=context.implementation)
+    if mesh is None:
+        return run(x, weight, bias, residual, activation=activation)
+    if residual is not None:
+        return residual + product(x, weight, bias, activation, sides, context)
     side = split_side(weight, sides, mesh)
     outputs, inputs = _model_axes(side)
     if side == "panels":
@@ -119,12 +129,6 @@ def pages_spec(mesh: Mesh | None) -> P:
     """For the pool of pages and its scales: [pages, layers, tokens, heads, ...]."""
     data, model = (axis if axis_size(mesh, axis) > 1 else None for axis in ("data", "model"))
     return P(data, None, None, model)
-
-
-def within_heads(norm: Callable[..., Array], mesh: Mesh | None, lines: Size) -> Callable[..., Array]:
-    """For `norm(queries or keys, scale, bias)`."""
-    heads = heads_spec(mesh, lines)
-    return on_shards(norm, mesh, (heads, P(), P()), heads)
 
 
 def by_heads(function: Callable[..., Any], mesh: Mesh | None, lines: Size, tables: int = 0) -> Callable[..., Any]:

@@ -18,7 +18,7 @@ class AttentionSpec:
     """A token sees only those that are fewer than this many places away."""
     rotary: Rotary | None = None
     head_norm_epsilon: float | None = None
-    """Set if each query and key goes through an RMS norm."""
+    """Set if each query and key goes through an RMS norm before its rotation."""
     bias: bool = True
     out_bias: bool = True
     dropout: float = 0.0

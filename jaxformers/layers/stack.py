@@ -19,6 +19,7 @@ from jaxformers.layers.linear import Embedding, LayerNorm, Linear
 from jaxformers.layers.module_list import ModuleList
 from jaxformers.layers.paged_cache import PagedLayer
 from jaxformers.layers.specs import StackSpec
+from jaxformers.layers.stages import run_stage
 from jaxformers.layers.tokens import Places, Tokens
 
 
@@ -50,26 +51,42 @@ class Stack(nnx.Module):
         context: Context,
         keep: Hook | None = None,
     ) -> tuple[Kept, tuple[LayerCache, ...]]:
-        """The last hidden states, of all tokens or those that `keep` picks, and the keys and values of each step."""
-        x, places = self.embed(tokens, words, context), self.places(tokens, past, context)
-        if source is not None:
-            places = places._replace(source_mask=tokens.source_mask(source.rows))
+        """The last block's output, for all tokens or those that `keep` picks, and each step's keys and values.
+
+        Those that go to pages are not among them.
+        """
+        source_rows = None if source is None else source.rows
+        x, places = run_stage(Stack.begin, context, self, tokens, words, past and past[:1], source_rows)
         present = []
         for step, index in enumerate(self.spec.schedule):
-            block: Callable[[Hidden], tuple[Hidden, LayerCache]] = functools.partial(
-                self.blocks[index],
-                places=places,
-                past=None if past is None else past[step],
-                source=None if source is None else source.layers[step],
-                context=context.at(f"blocks.{step}"),
-                keep=keep if step == len(self.spec.schedule) - 1 else None,
+            own, read = None if past is None else past[step], None if source is None else source.layers[step]
+            is_kept = keep is not None and step == len(self.spec.schedule) - 1
+            function = functools.partial(_run_block, keep=keep) if is_kept else _run_block
+            run: Callable[..., Any] = functools.partial(
+                run_stage, function, context.at(f"blocks.{step}"), repeats=not is_kept
             )
             # What a hook keeps, or a layer writes to pages, could not leave a recomputed block.
             if self.remat and not context.has_hooks and past is None:
-                block = jax.checkpoint(block)
-            x, seen = block(x)
-            present.append(seen)
-        return self.finish(x, context), tuple(present)
+                run = jax.checkpoint(run)
+            x, seen = run(self.blocks[index], x, places, own, read)
+            if isinstance(own, PagedLayer):
+                own.cache.pages = seen
+            else:
+                present.append(seen)
+        return x, tuple(present)
+
+    def begin(
+        self,
+        tokens: Tokens,
+        words: Embedding,
+        past: Sequence[LayerCache | PagedLayer] | None,
+        source_rows: Int[Array, "batch slots"] | None,
+        context: Context,
+    ) -> tuple[Hidden, Places]:
+        places = self.places(tokens, past, context)
+        if source_rows is not None:
+            places = places._replace(source_mask=tokens.source_mask(source_rows))
+        return self.embed(tokens, words, context), places
 
     def finish(self, x: Float[Array, "*rows width"], context: Context) -> Float[Array, "*rows width"]:
         """What follows the last block."""
@@ -119,3 +136,17 @@ class Stack(nnx.Module):
             buckets = distance_buckets(relative.buckets, relative.reach, self.spec.causal)
             bias = self.relative_bias(jnp.asarray(buckets), context).T
         return places._replace(rotations=rotations, bias=bias)
+
+
+def _run_block(
+    block: Block,
+    x: Hidden,
+    places: Places,
+    past: LayerCache | PagedLayer | None,
+    source: LayerCache | None,
+    context: Context,
+    keep: Hook | None = None,
+) -> tuple[Kept, Any]:
+    """With the block's keys and values, or else the pages that now hold them."""
+    x, seen = block(x, places, past, context, source, keep)
+    return x, past.cache.pages if isinstance(past, PagedLayer) else seen

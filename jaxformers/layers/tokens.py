@@ -70,3 +70,16 @@ class Tokens(NamedTuple):
         query_rows, key_rows = jnp.minimum(self.rows, 0), jnp.zeros_like(key_indices)
         mask = Mask(query_rows, self.indices, key_rows, key_indices, cached=True)
         return Places(mask, jnp.where(self.real, self.indices, -1))
+
+
+def _flatten(tokens: Tokens) -> tuple[list[dict[str, Any]], tuple[Size, bool]]:
+    fields = tokens._asdict()
+    return [fields], (fields.pop("row_count"), fields.pop("one_row"))
+
+
+def _unflatten(static: tuple[Size, bool], children: Any) -> Tokens:
+    return Tokens(**children[0], row_count=static[0], one_row=static[1])
+
+
+# Those two decide shapes and kernels, so a program must not trace them.
+jax.tree_util.register_pytree_node(Tokens, _flatten, _unflatten)

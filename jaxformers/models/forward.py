@@ -1,7 +1,8 @@
 """The one way into a model. Calls, runners, training, calibration and probing use `run`, and generation `run_step`."""
 
+import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
@@ -17,6 +18,7 @@ from jaxformers.layers.paged_cache import PagedLayer
 from jaxformers.layers.pooling import first_tokens, pool, pool_at
 from jaxformers.layers.sharding import heads_spec
 from jaxformers.layers.stack import Stack
+from jaxformers.layers.stages import run_stage
 from jaxformers.layers.tokens import Tokens
 from jaxformers.models.embedding import RecipeHead
 from jaxformers.models.heads import Features, SequenceHead
@@ -50,6 +52,7 @@ def run(
     select: str | None = None,
     key: Array | None = None,
     hooks: Mapping[str, Hook] | None = None,
+    one_row: bool = False,
     compute: str | None = None,
     reads_hidden: bool = True,
 ) -> Pass:
@@ -61,13 +64,14 @@ def run(
         select: A pooling, for a caller that wants hidden states and not the head's outputs.
         key: Turns dropout on.
         hooks: Functions of the activations that `activation_points` names.
+        one_row: Whether the hooks see no batch axis.
         compute: The type of activations, if not the one that suits this platform.
         reads_hidden: False from a caller that wants only the head's outputs or the pooled vectors. Where those come
             from first tokens, the others then skip the last feed-forward layer.
     """
-    context = Context(model.implementation, model.mesh, compute or activation_type(model), key, hooks)
+    context = Context(model.implementation, model.mesh, compute or activation_type(model), key, hooks, one_row=one_row)
     name, stack = last_stack(model)
-    given, encoded, read, words = tokens, None, None, model.backbone.words
+    given, encoded, read = tokens, None, None
     if model.decoder is not None:
         if source is None:
             source, given = tokens, tokens.shifted(model.config.decoder_start_token_id or 0)
@@ -75,15 +79,25 @@ def run(
     keep = None
     if not reads_hidden and _reads_first_tokens(model, select):
         keep, tokens = first_tokens(tokens)
-    hidden, present = stack(given, words, cache, read, context.at(name), keep)
+    x, present = stack(given, model.backbone.words, cache, read, context.at(name), keep)
+    read_out = _read_out if select is None else functools.partial(_read_out, select=select)
+    return Pass(*run_stage(read_out, context, model, x, tokens), present, encoded)
+
+
+def _read_out(
+    model: "Model", x: Hidden, tokens: Tokens, context: Context, select: str | None = None
+) -> tuple[Hidden, Array, Array | None, dict[str, Array]]:
+    """From the last block's output to the first four fields of a `Pass`."""
+    stack = last_stack(model)[1]
+    hidden = stack.finish(x, context)
     selected = pool(hidden, tokens.rows, tokens.row_count, select or "first")
     pooled = None if stack.pooler is None else stack.pooler(selected, context.at("backbone.pooler"))
     if stack.spec.pooled_token is not None and tokens.embeds is None:
         pooled = pool_at(hidden, tokens, stack.spec.pooled_token)
     outputs = {}
     if model.head is not None and select is None:
-        outputs = model.head(Features(hidden, pooled, tokens, words), context.at("head"))
-    return Pass(hidden, selected, pooled, outputs, present, encoded)
+        outputs = model.head(Features(hidden, pooled, tokens, model.backbone.words), context.at("head"))
+    return hidden, selected, pooled, outputs
 
 
 def _reads_first_tokens(model: "Model", select: str | None) -> bool:
@@ -100,7 +114,6 @@ def run_step(
     model: "Model",
     tokens: Tokens,
     own: Sequence[PagedLayer],
-    source: Source | None,
     selected: Int[Array, "lines rows"],
     live: Int[Array, "2"],
     hooks: Mapping[str, Hook],
@@ -114,7 +127,8 @@ def run_step(
     name, stack = last_stack(model)
     # The other tokens can skip the last feed-forward layer, unless a hook is to see them there.
     keep = select if selected.size < tokens.ids.size and not hooks else None
-    hidden, _ = stack(tokens, model.backbone.words, own, source, context.at(name), keep)
+    x, _ = stack(tokens, model.backbone.words, own, None, context.at(name), keep)
+    hidden = stack.finish(x, context)
     context = Context(model.implementation, model.mesh, hooks=hooks, live=live[1])
     return model.head.score(hidden if keep else select(hidden), model.backbone.words, context.at("head"))
 
@@ -125,11 +139,12 @@ def encode(
     """An encoder-decoder's first half, whose keys and values then serve every step."""
     context = Context(model.implementation, model.mesh, activation_type(model), hooks=hooks, live=live)
     for layer, new in zip(into, _encode(model, tokens, context)[1].layers, strict=True):
-        layer.write(cast(LayerCache, new), context)
+        layer.write(new, context)
 
 
 def _encode(model: "Model", tokens: Tokens, context: Context) -> tuple[Hidden, Source]:
-    encoded, _ = model.backbone(tokens, model.backbone.words, None, None, context.at("backbone"))
+    x, _ = model.backbone(tokens, model.backbone.words, None, None, context.at("backbone"))
+    encoded = model.backbone.finish(x, context)
     return encoded, last_stack(model)[1].read(encoded, tokens.rows, context.at("decoder"))
 
 

@@ -13,6 +13,7 @@ from jaxformers.layers.cache import Cache
 from jaxformers.layers.tokens import Tokens
 from jaxformers.models.config import Config
 from jaxformers.models.registry import ARCHITECTURES
+from jaxformers.programs.program import Program
 
 if TYPE_CHECKING:
     from jaxformers.models.model import Model
@@ -70,9 +71,14 @@ def check_inputs(
     _check_room(config, real, cache, counts_positions=positions is None)
 
     def full(values: Any) -> Any:
-        return None if values is None else jnp.broadcast_to(jnp.asarray(values, jnp.int32), real.shape)
+        library = jnp if is_traced(values) else np  # Eagerly, JAX would compile a program for each new length.
+        return None if values is None else library.broadcast_to(values.astype(np.int32), real.shape)
 
     return Inputs(full(ids["input_ids"]), real, full(ids.get("token_type_ids")), full(ids.get("position_ids")), embeds)
+
+
+def is_one_row(input_ids: Any) -> bool:
+    return input_ids is not None and as_integers("input_ids", input_ids).ndim == 1
 
 
 def with_decoder_inputs(model: "Model", inputs: Inputs, ids: Any, mask: Any) -> Inputs:
@@ -137,7 +143,8 @@ def _check_room(config: Config, real: Any, cache: Cache | None, counts_positions
         )
 
 
-def to_tokens(config: Config, inputs: Inputs, cache: Cache | None) -> Tokens:
+@Program
+def to_tokens(inputs: Inputs, cache: Cache | None, *, config: Config) -> Tokens:
     real, batch = inputs.real, inputs.ids.shape[0]
     rows = jnp.where(real, jnp.arange(batch, dtype=jnp.int32)[:, None], -1)
     # Counting real tokens only makes padding, on either side, change nothing.

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +17,17 @@ from jaxformers.errors import InputError, check_integer
 from jaxformers.kernels.backends import Implementation
 from jaxformers.kernels.matrices.int4 import Int4Matrix
 from jaxformers.layers.cache import Cache
-from jaxformers.layers.context import Hook
+from jaxformers.layers.context import Hook, Watch
 from jaxformers.layers.linear import Linear
 from jaxformers.layers.stack import Stack
+from jaxformers.layers.tokens import Tokens
 from jaxformers.models.config import Config
 from jaxformers.models.forward import empty_cache, last_stack, run
 from jaxformers.models.heads import zero_padding
-from jaxformers.models.inputs import Inputs, check_inputs, to_tokens, with_decoder_inputs
+from jaxformers.models.inputs import Inputs, check_inputs, is_one_row, to_tokens, with_decoder_inputs
 from jaxformers.models.summary import summarize
+from jaxformers.programs.program import Program, is_eager
+from jaxformers.programs.signatures import FlatModel
 
 
 @jax.tree_util.register_dataclass
@@ -129,11 +132,12 @@ class Model(nnx.Module):
         if cache is not None:
             self._require_decoder()
         inputs = with_decoder_inputs(self, inputs, decoder_input_ids, decoder_attention_mask)
-        output = _compiled(self, inputs, cache, key, bool(output_hidden_states), bool(output_attentions))
-        if input_ids is not None and jnp.asarray(input_ids).ndim == 1:
-            unbatched = jax.tree.map(lambda x: x[0], dataclasses.replace(output, cache=None))
-            return dataclasses.replace(unbatched, cache=output.cache)
-        return output
+        one_row = is_one_row(input_ids)
+        wanted = Wanted(bool(output_hidden_states), bool(output_attentions), one_row)
+        # Spelled out, attention is slow to compile. In stages, one block's program serves the others.
+        if wanted.attentions and is_eager():
+            return _call(self, inputs, cache, key, wanted)
+        return _compiled(FlatModel.of(self), inputs, cache, key, wanted=wanted)
 
     def init_cache(self, batch: int, length: int) -> Cache:
         """An empty cache for `batch` rows of up to `length` real tokens. Pass it in, and take `out.cache`.
@@ -162,56 +166,77 @@ def encoder_of(model: Model) -> Model:
     return Model(model.config, model.backbone, "encoder", None, model.implementation, model.mesh)
 
 
+class Wanted(NamedTuple):
+    hidden_states: bool = False
+    attentions: bool = False
+    one_row: bool = False
+    """Whether the caller gave a row without the batch axis, which its results and its hooks then lack too."""
+
+
 def run_padded(
     model: Model,
     inputs: Inputs,
     cache: Cache | None = None,
     key: Array | None = None,
-    output_hidden_states: bool = False,
-    output_attentions: bool = False,
+    wanted: Wanted = Wanted(),  # noqa: B008
     hooks: Mapping[str, Hook] | None = None,
     compute: str | None = None,
 ) -> Output:
-    """The whole pass over a padded batch that `check_inputs` has seen."""
-    hooks = dict(hooks or {})
+    """The whole pass over a padded batch that `check_inputs` has seen. `hooks` go without wanted activations."""
     stack_name, stack = last_stack(model)
+    watches: dict[str, Hook] = {}
 
-    def keep(point: str) -> list[Array]:
-        kept: list[Array] = []
+    def watch(point: str, steps: Iterable[int]) -> list[Watch]:
+        named = {f"{stack_name}.blocks.{step}.{point}": Watch() for step in steps}
+        watches.update(named)
+        return list(named.values())
 
-        def hook(x: Array, earlier: Hook | None) -> Array:
-            kept.append(x if earlier is None else earlier(x))
-            return kept[-1]
-
-        for step in range(len(stack.spec.schedule)):
-            name = f"{stack_name}.blocks.{step}.{point}"
-            hooks[name] = functools.partial(hook, earlier=hooks.get(name))
-        return kept
-
-    states = keep("input") if output_hidden_states else None
-    last = None if states is None or stack.spec.reports_normed_last else keep("output")
-    weights = keep("attention.weights") if output_attentions else None
-    first = to_tokens(model.config, inputs, cache)
-    tokens, source = (first, None) if inputs.decoder is None else (to_tokens(model.config, inputs.decoder, None), first)
-    layers = cache.layers if cache else None
-    result = run(model, tokens, cache=layers, source=source, key=key, hooks=hooks, compute=compute)
-    hidden = zero_padding(result.hidden, tokens)
-    if states is not None:
-        states.append(result.hidden if last is None else last[-1])
-    return Output(
-        last_hidden_state=hidden,
+    steps = range(len(stack.spec.schedule))
+    states = watch("input", steps) if wanted.hidden_states else []
+    last = watch("output", steps[-1:]) if states and not stack.spec.reports_normed_last else []
+    weights = watch("attention.weights", steps) if wanted.attentions else []
+    first = to_tokens(inputs, cache, config=model.config)
+    tokens, source = (
+        (first, None) if inputs.decoder is None else (to_tokens(inputs.decoder, None, config=model.config), first)
+    )
+    layers, one_row = cache.layers if cache else None, wanted.one_row and bool(hooks)
+    result = run(
+        model, tokens, cache=layers, source=source, key=key, hooks=hooks or watches, one_row=one_row, compute=compute
+    )
+    output = Output(
+        last_hidden_state=result.hidden,
         pooler_output=result.pooled,
-        hidden_states=None if states is None else tuple(zero_padding(x, tokens) for x in states),
-        attentions=None if weights is None else tuple(weights),
-        cache=Cache(result.cache, cache.lengths + inputs.real.sum(-1, dtype=jnp.int32)) if cache else None,
-        encoder_last_hidden_state=None if result.encoded is None else zero_padding(result.encoded, first),
+        hidden_states=(*(one.value for one in states), last[0].value if last else result.hidden) if states else None,
+        attentions=tuple(one.value for one in weights) or None,
+        cache=None,
+        encoder_last_hidden_state=result.encoded,
         **result.outputs,
     )
+    output = _finished(output, tokens, first, one_row=wanted.one_row)
+    if cache is None:
+        return output
+    return dataclasses.replace(output, cache=Cache(result.cache, cache.lengths + inputs.real.sum(-1, dtype=jnp.int32)))
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
-def _compiled(model: Model, inputs: Inputs, cache: Cache | None, key: Array | None, *wanted: bool) -> Output:
-    return with_automatic_axes(lambda *arguments: run_padded(*arguments, *wanted), model, inputs, cache, key)
+@Program
+def _finished(output: Output, tokens: Tokens, source: Tokens, *, one_row: bool) -> Output:
+    states, encoded = output.hidden_states, output.encoder_last_hidden_state
+    output = dataclasses.replace(
+        output,
+        last_hidden_state=zero_padding(output.last_hidden_state, tokens),
+        hidden_states=None if states is None else tuple(zero_padding(x, tokens) for x in states),
+        encoder_last_hidden_state=None if encoded is None else zero_padding(encoded, source),
+    )
+    return jax.tree.map(lambda x: x[0], output) if one_row else output
+
+
+def _call(model: Model, inputs: Inputs, cache: Cache | None, key: Array | None, wanted: Wanted) -> Output:
+    return with_automatic_axes(functools.partial(run_padded, wanted=wanted), model, inputs, cache, key)
+
+
+@Program
+def _compiled(flat: FlatModel, inputs: Inputs, cache: Cache | None, key: Array | None, *, wanted: Wanted) -> Output:
+    return _call(flat.model, inputs, cache, key, wanted)
 
 
 def with_automatic_axes(function: Callable[..., Any], model: Model, *arguments: Any) -> Any:

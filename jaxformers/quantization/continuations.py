@@ -3,11 +3,11 @@
 import numpy as np
 
 from jaxformers.batching.rows import Rows, make_rows
-from jaxformers.batching.running import FlatModel
 from jaxformers.decoding.engine import Engine
 from jaxformers.decoding.options import Options
 from jaxformers.decoding.requests import Job
 from jaxformers.models.model import Model
+from jaxformers.programs.signatures import FlatModel
 
 _ROWS, _LENGTH = 32, 256
 

@@ -5,13 +5,11 @@ import functools
 import math
 from collections.abc import Iterable
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxformers.batching.packing import Packed
-from jaxformers.batching.running import FlatModel
 from jaxformers.errors import InputError, check_choice, check_integer
 from jaxformers.hub.sources import Source
 from jaxformers.models.embedding import EmbeddingHead, Normalize, Recipe, recipe_of
@@ -20,6 +18,8 @@ from jaxformers.models.model import Model
 from jaxformers.models.prompts import unpooled_tokens
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import copy_model
+from jaxformers.programs.program import Program
+from jaxformers.programs.signatures import FlatModel
 from jaxformers.runners.inputs import Batch, Input
 from jaxformers.runners.runner import Runner
 from jaxformers.runners.similarity import similarities
@@ -156,7 +156,7 @@ def _unit_length(vector: np.ndarray) -> np.ndarray:
     return vector / max(math.sqrt(vector @ vector), 1e-12)
 
 
-@jax.jit
+@Program
 def _embed(flat: FlatModel, packed: Packed, skip: Array) -> Array:
     """Whole vectors, without the recipe's last scaling."""
     model = flat.model  # Its modules are new, so they may be changed.

@@ -3,16 +3,16 @@
 import functools
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxformers.batching.packing import Packed
 from jaxformers.batching.rows import make_rows
-from jaxformers.batching.running import FlatModel
 from jaxformers.errors import InputError, TextsCut, check_choice, warn_caller
 from jaxformers.models.forward import run
 from jaxformers.models.model import Model, encoder_of
+from jaxformers.programs.program import Program
+from jaxformers.programs.signatures import FlatModel
 from jaxformers.runners.inputs import Batch, Input, types_of
 from jaxformers.runners.runner import Runner
 
@@ -76,8 +76,8 @@ class Encoder(Runner):
         return results if pooling is None else np.array(results, np.float32).reshape(-1, config.hidden_size)
 
 
-@functools.partial(jax.jit, static_argnames=("pooling", "use_pooler"))
-def _encode(flat: FlatModel, packed: Packed, pooling: str | None, use_pooler: bool) -> Array:
+@Program
+def _encode(flat: FlatModel, packed: Packed, *, pooling: str | None, use_pooler: bool) -> Array:
     result = run(flat.model, packed.tokens(), select=pooling, reads_hidden=pooling is None)
     if pooling is None:
         return result.hidden

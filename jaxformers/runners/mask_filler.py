@@ -12,11 +12,13 @@ from jaxtyping import Array, Float, Int
 
 from jaxformers.batching.packing import Packed
 from jaxformers.batching.rows import make_rows
-from jaxformers.batching.running import FlatModel, chunks
+from jaxformers.batching.running import chunks
 from jaxformers.errors import InputError, check_integer
 from jaxformers.models.forward import run, word_logits
 from jaxformers.models.inputs import too_long
 from jaxformers.models.placement import own_mesh
+from jaxformers.programs.program import Program
+from jaxformers.programs.signatures import FlatModel
 from jaxformers.runners.inputs import one_or_many, require_texts
 from jaxformers.runners.results import Result
 from jaxformers.runners.runner import Runner
@@ -122,19 +124,19 @@ class MaskFiller(Runner):
             block = states[start : start + _MASKS_AT_ONCE]
             padded = np.pad(block, ((0, _MASKS_AT_ONCE - len(block)), (0, 0)))
             with own_mesh(self._model):
-                best = _likeliest(self._flat, padded, top_k, known)
+                best = _likeliest(self._flat, padded, top_k=top_k, known=known)
             scores, ids = (np.asarray(x)[: len(block)].tolist() for x in best)
             for mask_ids, mask_scores in zip(ids, scores, strict=True):
                 yield [Candidate(decode([id]), score) for id, score in zip(mask_ids, mask_scores, strict=True)]
 
 
-@jax.jit
+@Program
 def _hidden_states(flat: FlatModel, packed: Packed) -> Float[Array, "lines length width"]:
     return run(flat.model, packed.tokens()).hidden
 
 
-@functools.partial(jax.jit, static_argnames=("top_k", "known"))
+@Program
 def _likeliest(
-    flat: FlatModel, states: Float[Array, "masks width"], top_k: int, known: int
+    flat: FlatModel, states: Float[Array, "masks width"], *, top_k: int, known: int
 ) -> tuple[Float[Array, "masks top_k"], Int[Array, "masks top_k"]]:
     return jax.lax.top_k(jax.nn.softmax(word_logits(flat.model, states))[:, :known], top_k)

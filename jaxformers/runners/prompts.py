@@ -4,16 +4,16 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Array
 
 from jaxformers.batching.packing import Packed
-from jaxformers.batching.running import FlatModel
 from jaxformers.errors import InputError
 from jaxformers.models.embedding import recipe_of
 from jaxformers.models.forward import run
 from jaxformers.models.prompts import unpooled_tokens
+from jaxformers.programs.program import Program
+from jaxformers.programs.signatures import FlatModel
 from jaxformers.runners.inputs import Pair
 from jaxformers.runners.runner import Runner, head_outputs
 
@@ -43,6 +43,6 @@ class SequenceRunner(Runner):
         return [(self._program(paired), paired) for paired in (False, True)]
 
 
-@jax.jit
+@Program
 def _logits_without_prompt(flat: FlatModel, packed: Packed, skip: Array) -> Array:
     return run(flat.model, packed.tokens()._replace(unpooled=skip)).outputs["logits"]

@@ -4,10 +4,11 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -15,7 +16,7 @@ from jaxtyping import Array
 
 from jaxformers.batching.packing import Packed, usual_batches
 from jaxformers.batching.rows import Rows, make_rows, refuse_padding
-from jaxformers.batching.running import FlatModel, prefetch, run_rows
+from jaxformers.batching.running import prefetch, run_rows
 from jaxformers.batching.shared_batches import SharedBatches
 from jaxformers.batching.sharing import Cancelled
 from jaxformers.checkpoints.reading.loading import dtype_name, open_checkpoint, read_model, with_dtype
@@ -27,8 +28,10 @@ from jaxformers.models.forward import run
 from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh, with_mesh
 from jaxformers.models.weights import copy_model
+from jaxformers.programs.program import Program
+from jaxformers.programs.signatures import FlatModel
+from jaxformers.progress import progress
 from jaxformers.runners.inputs import Pair, in_chunks, texts_or_rows, types_of
-from jaxformers.runners.progress import progress
 from jaxformers.text.loading import has_tokenizer, load_tokenizer, tokenizer_files, tokenizer_from
 from jaxformers.text.tokenizer import Tokenizer, codec_of
 
@@ -142,13 +145,26 @@ class Runner:
     def warm_up(self) -> None:
         """Compile now what calls with the default options would stop to compile, for up to 2,048 tokens a row."""
         limit, shards = self._model.config.max_length, axis_size(self._model.mesh, "data")
-        with own_mesh(self._model):
-            for program, is_paired in self._usual_programs():
-                has_types = is_paired and self._model.config.type_vocab_size > 1
-                for packed in usual_batches(
-                    limit, min(token_limit(self), WARM_TOKENS), shards=shards, has_types=has_types
-                ):
-                    jax.block_until_ready(program(packed))
+        longest, compilations = min(token_limit(self), WARM_TOKENS), []
+        for call, is_paired in self._usual_programs():
+            has_types = is_paired and self._model.config.type_vocab_size > 1
+            for packed in usual_batches(limit, longest, shards=shards, has_types=has_types):
+                compilations.append(
+                    functools.partial(cast(Program, call.func).compile, *call.args, packed, **call.keywords)
+                )
+        self._compile(compilations)
+
+    def _compile(self, compilations: Sequence[Callable[[], object]]) -> None:
+        """On several threads, since XLA compiles one program while Python traces the next."""
+
+        def under_mesh(compilation: Callable[[], object]) -> None:
+            with own_mesh(self._model):
+                compilation()
+
+        threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 4))
+        with threads, progress(len(compilations), "program", "Compiling") as advance:
+            for _ in threads.map(under_mesh, compilations):
+                advance(1)
 
     def _usual_programs(self) -> list[tuple[functools.partial, bool]]:
         """Each with whether its rows come with segment ids."""
@@ -305,8 +321,8 @@ def token_limit(runner: Runner) -> int:
     return runner._model.config.max_length if runner._cuts_nothing else runner._limit
 
 
-@functools.partial(jax.jit, static_argnames="names")
-def head_outputs(flat: FlatModel, packed: Packed, names: tuple[str, ...] = ("logits",)) -> Array:
+@Program
+def head_outputs(flat: FlatModel, packed: Packed, *, names: tuple[str, ...] = ("logits",)) -> Array:
     """One of the head's outputs, or several along a last axis."""
     outputs = run(flat.model, packed.tokens(), reads_hidden=False).outputs
     return outputs[names[0]] if len(names) == 1 else jnp.stack([outputs[name] for name in names], -1)

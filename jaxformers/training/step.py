@@ -10,7 +10,6 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
-from jaxformers.batching.running import FlatModel
 from jaxformers.checkpoints.adapters import TASK_HEADS
 from jaxformers.checkpoints.origin import Origin, set_origin
 from jaxformers.errors import InputError, check_choice, check_integer
@@ -20,6 +19,7 @@ from jaxformers.models.forward import stacks
 from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
 from jaxformers.models.weights import check_model, is_quantized, named_weights, with_weights
+from jaxformers.programs.signatures import FlatModel
 
 Weights = dict[str, Array]
 Loss = Callable[[Model, Any, Any], Float[Array, ""]]

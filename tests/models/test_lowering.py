@@ -11,7 +11,6 @@ from jax.sharding import Mesh
 
 from benchmarks.gpu.simulation import pretend_card
 from jaxformers.batching.packing import Packed
-from jaxformers.batching.running import FlatModel
 from jaxformers.checkpoints.reading.assembly import empty_model, read_config
 from jaxformers.decoding import multi_step
 from jaxformers.decoding.model_runner import ModelRunner
@@ -23,6 +22,7 @@ from jaxformers.kernels.matrices.int8 import Int8Matrix
 from jaxformers.models.forward import empty_cache, run
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import DTYPES, QUANTIZED, cast, named_weights
+from jaxformers.programs.signatures import FlatModel
 from jaxformers.quantization.quantize import quantized_weights
 from tests.tiny import CONFIGS, LANGUAGE_MODELS, VOCAB, inputs, main_head
 

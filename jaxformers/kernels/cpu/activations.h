@@ -25,19 +25,33 @@ INLINE Floats gelu(Floats x) {
   return max(Floats{}, x) - a * exp2(log_tail);
 }
 
+INLINE Floats damped(Floats x, Floats exponent) { return x / (1 + exp2(exponent > 126 ? splat(126) : exponent)); }
+
 INLINE Floats gelu_tanh(Floats x) {
   constexpr float kSlope = -2 * 0.797884561f * kLog2E;
-  Floats exponent = x * (kSlope + kSlope * 0.044715f * x * x);
-  return x / (1 + exp2(exponent > 126 ? splat(126) : exponent));
+  return damped(x, x * (kSlope + kSlope * 0.044715f * x * x));
 }
 
-// Ends a product: adds the bias to `width` sums of each of some rows, applies the activation and stores them.
+// Calls body(function), so that the body is compiled for each activation.
+template <typename Body>
+INLINE void with_activation(Activation activation, Body body) {
+  switch (activation) {
+    case Activation::kIdentity: return body([](Floats x) { return x; });
+    case Activation::kRelu: return body([](Floats x) { return max(Floats{}, x); });
+    case Activation::kGelu: return body([](Floats x) { return gelu(x); });
+    case Activation::kGeluTanh: return body([](Floats x) { return gelu_tanh(x); });
+    case Activation::kSilu: return body([](Floats x) { return damped(x, -kLog2E * x); });
+  }
+}
+
+// Ends a product: adds the bias to `width` sums of each of some rows, applies the activation, and stores them
+// with the residual.
 INLINE void finish(const Product& p, const float* sums, int64_t stride, int64_t row, int64_t rows, int64_t column,
                    int64_t width) {
   const float* bias = p.bias ? p.bias + column : nullptr;
   const int64_t outputs = p.outputs;
   float* out = p.out + row * outputs + column;
-  auto with = [&](auto activation) INLINED {
+  with_activation(p.activation, [&](auto activation) INLINED {
     int64_t done = 0;
     for (; done + 4 * kLanes <= width; done += 4 * kLanes) {
       Floats added[4];
@@ -53,13 +67,11 @@ INLINE void finish(const Product& p, const float* sums, int64_t stride, int64_t 
       const Floats added = bias ? load(bias + at, count) : Floats{};
       for (int64_t r = 0; r < rows; ++r) store(out + r * outputs + at, activation(load(sums + r * stride + at, count) + added), count);
     });
-  };
-  switch (p.activation) {
-    case Activation::kIdentity: return with([](Floats x) { return x; });
-    case Activation::kRelu: return with([](Floats x) { return max(Floats{}, x); });
-    case Activation::kGelu: return with([](Floats x) { return gelu(x); });
-    case Activation::kGeluTanh: return with([](Floats x) { return gelu_tanh(x); });
-  }
+  });
+  if (!p.residual) return;
+  const float* residual = p.residual + row * outputs + column;
+  for (int64_t r = 0; r < rows; ++r, out += outputs, residual += outputs)
+    each_vector(width, [&](int64_t at, int64_t count) INLINED { store(out + at, load(out + at, count) + load(residual + at, count), count); });
 }
 
 }  // namespace

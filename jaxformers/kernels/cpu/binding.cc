@@ -101,14 +101,20 @@ int64_t rows_to_compute(Checks& check, S32<1> live, int64_t rows) {
   return count ? std::min<int64_t>(std::max(*count, 1), rows) : rows;
 }
 
+Activation check_activation(Checks& check, int32_t code) {
+  check.that(code >= 0 && code <= int32_t(Activation::kSilu), "unknown activation");
+  return Activation(code);
+}
+
 template <typename Weights>
-Product begin_product(Checks& check, F32<2> x, S32<1> live, F32<1> bias, Weights weights, int32_t activation, F32<2> out) {
+Product begin_product(Checks& check, F32<2> x, S32<1> live, F32<1> bias, F32<2> residual, Weights weights, int32_t activation,
+                      F32<2> out) {
   const int64_t rows = rows_to_compute(check, live, x.dimensions()[0]), inputs = x.dimensions()[1], outputs = out.dimensions()[1];
   check.that(inputs > 0, "x must have at least one column");
-  check.that(activation >= 0 && activation <= int32_t(Activation::kGeluTanh), "unknown activation");
   check.shape("the result", out, {x.dimensions()[0], outputs});
   read_ahead.note(weights.untyped_data(), rows <= ReadAhead::kMostRows ? weights.size_bytes() : 0);
-  return {rows, inputs, outputs, x.typed_data(), check.optional("bias", bias, {outputs}), Activation(activation), out.typed_data()};
+  return {rows, inputs, outputs, x.typed_data(), check.optional("bias", bias, {outputs}),
+          check.optional("residual", residual, {x.dimensions()[0], outputs}), check_activation(check, activation), out.typed_data()};
 }
 
 int64_t parts_of(int64_t size, int64_t part) { return (size + part - 1) / part; }
@@ -120,10 +126,10 @@ Smoothing check_smoothing(Checks& check, const Product& p, F32<1> center, F32<1>
   return {center.typed_data(), gain.typed_data(), offset.typed_data()};
 }
 
-ffi::Error int8_product(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<1> bias, Values values, F32<3> scales, F32<1> center,
-                        F32<1> gain, F32<1> offset, int32_t activation, ffi::Result<F32<2>> out) {
+ffi::Error int8_product(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<1> bias, F32<2> residual, Values values, F32<3> scales,
+                        F32<1> center, F32<1> gain, F32<1> offset, int32_t activation, ffi::Result<F32<2>> out) {
   Checks check;
-  const Product p = begin_product(check, x, live, bias, values, activation, *out);
+  const Product p = begin_product(check, x, live, bias, residual, values, activation, *out);
   const int64_t panels = parts_of(p.outputs, kPanel), blocks = parts_of(p.inputs, kBlock);
   check.shape("values", values, {panels, blocks, kBlock / 4, kPanel, 4});
   check.shape("scales", scales, {panels, blocks, kPanel});
@@ -131,10 +137,10 @@ ffi::Error int8_product(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<1> bias
   return check.then(out->element_count(), [&](const Kernels& k) { k.int8_product(p, w, PoolWorkers(pool)); });
 }
 
-ffi::Error int4_product(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<1> bias, Values values, Int4Scales scales,
+ffi::Error int4_product(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<1> bias, F32<2> residual, Values values, Int4Scales scales,
                         F32<1> center, F32<1> gain, F32<1> offset, int32_t activation, ffi::Result<F32<2>> out) {
   Checks check;
-  const Product p = begin_product(check, x, live, bias, values, activation, *out);
+  const Product p = begin_product(check, x, live, bias, residual, values, activation, *out);
   const int64_t panels = parts_of(p.outputs, kPanel);
   check.shape("values", values, {panels, parts_of(p.inputs, kHalf), kHalf / 8, kPanel, 4});
   check.shape("scales", scales, {panels, parts_of(p.inputs, kBlock), kPanel});
@@ -142,10 +148,10 @@ ffi::Error int4_product(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<1> bias
   return check.then(out->element_count(), [&](const Kernels& k) { k.int4_product(p, w, PoolWorkers(pool)); });
 }
 
-ffi::Error float_product(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<1> bias, ffi::AnyBuffer weight, int32_t activation,
-                         ffi::Result<F32<2>> out) {
+ffi::Error float_product(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<1> bias, F32<2> residual, ffi::AnyBuffer weight,
+                         int32_t activation, ffi::Result<F32<2>> out) {
   Checks check;
-  const Product p = begin_product(check, x, live, bias, weight, activation, *out);
+  const Product p = begin_product(check, x, live, bias, residual, weight, activation, *out);
   check.shape("weight", weight, {p.outputs, p.inputs});
   const ffi::DataType given = weight.element_type();
   check.that(given == ffi::F32 || given == ffi::BF16 || given == ffi::F16, "weight must be float32, bfloat16 or float16");
@@ -228,11 +234,33 @@ ffi::Error layer_norm(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<2> residu
   const int64_t rows = x.dimensions()[0], width = x.dimensions()[1];
   Checks check;
   const Norm n{rows_to_compute(check, live, rows), width, x.typed_data(), check.optional("residual", residual, {rows, width}),
-               scale.typed_data(), bias.typed_data(), epsilon, centres, out->typed_data()};
+               scale.typed_data(), check.optional("bias", bias, {width}), epsilon, centres, out->typed_data()};
   check.shape("scale", scale, {width});
-  check.shape("bias", bias, {width});
   check.shape("the result", *out, {rows, width});
   return check.then(out->element_count(), [&](const Kernels& k) { k.layer_norm(n, PoolWorkers(pool)); });
+}
+
+ffi::Error gate(ffi::ThreadPool pool, F32<4> x, S32<1> live, int32_t activation, ffi::Result<F32<3>> out) {
+  const int64_t rows = out->dimensions()[0], groups = out->dimensions()[1], size = out->dimensions()[2];
+  Checks check;
+  check.shape("x", x, {rows, groups, 2, size});
+  const Gating g{rows_to_compute(check, live, rows), groups, size, x.typed_data(), check_activation(check, activation), out->typed_data()};
+  return check.then(out->element_count(), [&](const Kernels& k) { k.gate(g, PoolWorkers(pool)); });
+}
+
+ffi::Error rotate_heads(ffi::ThreadPool pool, F32<4> qkv, S32<1> live, F32<2> cos, F32<2> sin, F32<1> query_scale, F32<1> key_scale,
+                        float epsilon, ffi::Result<F32<4>> out) {
+  const auto sizes = qkv.dimensions();
+  const int64_t tokens = sizes[0], kv_heads = sizes[1], parts = sizes[2], depth = sizes[3], pairs = cos.dimensions()[1];
+  Checks check;
+  check.that(parts >= 3 && 2 * pairs <= depth, "a key head needs a query, a key and a value, with two channels for each angle");
+  check.shape("cos", cos, {tokens, pairs});
+  check.shape("sin", sin, {tokens, pairs});
+  check.shape("the result", *out, {tokens, kv_heads, parts, depth});
+  const Rotating r{rows_to_compute(check, live, tokens), kv_heads, parts, depth, pairs, qkv.typed_data(), cos.typed_data(), sin.typed_data(),
+                   check.optional("query_scale", query_scale, {depth}), check.optional("key_scale", key_scale, {depth}), epsilon,
+                   out->typed_data()};
+  return check.then(out->element_count(), [&](const Kernels& k) { k.rotate_heads(r, PoolWorkers(pool)); });
 }
 
 ffi::Error sample(ffi::ThreadPool pool, F32<2> logits, F32<2> scores, F32<3> changes, F32<2> settings, ffi::Result<S32<3>> ids,
@@ -250,6 +278,7 @@ ffi::Error sample(ffi::ThreadPool pool, F32<2> logits, F32<2> scores, F32<3> cha
 }
 
 auto on_pool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
+auto of_product() { return on_pool().Arg<F32<2>>().Arg<S32<1>>().Arg<F32<1>>().Arg<F32<2>>(); }
 
 }  // namespace
 
@@ -267,13 +296,13 @@ extern "C" int jaxformers_ffi_major() { return XLA_FFI_API_MAJOR; }
 extern "C" int jaxformers_ffi_minor() { return XLA_FFI_API_MINOR; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_int8_product, int8_product,
-                              on_pool().Arg<F32<2>>().Arg<S32<1>>().Arg<F32<1>>().Arg<Values>().Arg<F32<3>>()
+                              of_product().Arg<Values>().Arg<F32<3>>()
                                   .Arg<F32<1>>().Arg<F32<1>>().Arg<F32<1>>().Attr<int32_t>("activation").Ret<F32<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_int4_product, int4_product,
-                              on_pool().Arg<F32<2>>().Arg<S32<1>>().Arg<F32<1>>().Arg<Values>().Arg<Int4Scales>()
+                              of_product().Arg<Values>().Arg<Int4Scales>()
                                   .Arg<F32<1>>().Arg<F32<1>>().Arg<F32<1>>().Attr<int32_t>("activation").Ret<F32<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_float_product, float_product,
-                              on_pool().Arg<F32<2>>().Arg<S32<1>>().Arg<F32<1>>().Arg<ffi::AnyBuffer>()
+                              of_product().Arg<ffi::AnyBuffer>()
                                   .Attr<int32_t>("activation").Ret<F32<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_attention, attention,
                               on_pool().Arg<F32<4>>().Arg<F32<4>>().Arg<F32<4>>()
@@ -287,6 +316,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_paged_attention, paged_attention,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_layer_norm, layer_norm,
                               on_pool().Arg<F32<2>>().Arg<S32<1>>().Arg<F32<2>>().Arg<F32<1>>().Arg<F32<1>>()
                                   .Attr<float>("epsilon").Attr<bool>("centres").Ret<F32<2>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_gate, gate, on_pool().Arg<F32<4>>().Arg<S32<1>>().Attr<int32_t>("activation").Ret<F32<3>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_rotate_heads, rotate_heads,
+                              on_pool().Arg<F32<4>>().Arg<S32<1>>().Arg<F32<2>>().Arg<F32<2>>().Arg<F32<1>>().Arg<F32<1>>()
+                                  .Attr<float>("epsilon").Ret<F32<4>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_sample, sample,
                               on_pool().Arg<F32<2>>().Arg<F32<2>>().Arg<F32<3>>().Arg<F32<2>>().Ret<S32<3>>().Ret<F32<3>>());
 

@@ -14,7 +14,7 @@ from jaxformers.kernels.mask import Mask
 from jaxformers.kernels.matrices import Weight, as_matrix
 from jaxformers.kernels.pages import PageMap, Pages
 
-_FUSED_ACTIVATIONS = ("identity", "relu", "gelu", "gelu_tanh")  # In the order of kernels.h.
+FUSED_ACTIVATIONS = ("identity", "relu", "gelu", "gelu_tanh", "silu")  # In the order of kernels.h.
 
 
 def _call(target: str, shape: tuple[int, ...], *operands: Any, **attributes: Any) -> Array:
@@ -24,6 +24,15 @@ def _call(target: str, shape: tuple[int, ...], *operands: Any, **attributes: Any
 
 def _rows(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1])
+
+
+def _vector(x: Array | None) -> Any:
+    """An operand that is left out is passed with no elements."""
+    return np.zeros(0, np.float32) if x is None else x
+
+
+def _summand(x: Array | None) -> Any:
+    return np.zeros((0, 0), np.float32) if x is None else _rows(x)
 
 
 def _count(live: Array | None) -> Any:
@@ -44,18 +53,21 @@ def _by_rows(function: Callable[..., Array]) -> Callable[..., Array]:
     return batched
 
 
-def linear(x: Array, weight: Weight, bias: Array | None, live: Array | None, *, activation: str) -> Array:
-    fused = activation if activation in _FUSED_ACTIVATIONS else "identity"
+def linear(
+    x: Array, weight: Weight, bias: Array | None, residual: Array | None, live: Array | None, *, activation: str
+) -> Array:
+    if activation not in FUSED_ACTIVATIONS:
+        y = ACTIVATIONS[activation](linear(x, weight, bias, None, live, activation="identity"))
+        return y if residual is None else y + residual
 
-    def product(x: Array, weight: Weight, bias: Array | None) -> Array:
-        rows = _rows(x).astype(jnp.float32)
-        operands = (rows, _count(live), np.zeros(0, np.float32) if bias is None else bias, *jax.tree.leaves(weight))
-        code = np.int32(_FUSED_ACTIVATIONS.index(fused))
+    def product(per_row: tuple[Array, Array | None], weight: Weight, bias: Array | None) -> Array:
+        x, residual = per_row
+        rows, code = _rows(x).astype(jnp.float32), np.int32(FUSED_ACTIVATIONS.index(activation))
+        operands = (rows, _count(live), _vector(bias), _summand(residual), *jax.tree.leaves(weight))
         y = _call(as_matrix(weight).native_product, (len(rows), weight.shape[0]), *operands, activation=code)
         return y.reshape(*x.shape[:-1], weight.shape[0])
 
-    y = (_by_rows(product) if live is None else product)(x, weight, bias)
-    return y if fused == activation else ACTIVATIONS[activation](y)
+    return (_by_rows(product) if live is None else product)((x, residual), weight, bias)
 
 
 def attention(
@@ -102,17 +114,43 @@ def paged_attention(
 
 
 def layer_norm(
-    x: Array, scale: Array, bias: Array, residual: Array | None, live: Array | None, *, epsilon: float, centres: bool
+    x: Array,
+    scale: Array,
+    bias: Array | None,
+    residual: Array | None,
+    live: Array | None,
+    *,
+    epsilon: float,
+    centres: bool,
 ) -> Array:
     attributes = {"epsilon": np.float32(epsilon), "centres": np.bool_(centres)}
 
-    def norm(summands: tuple[Array, Array | None], scale: Array, bias: Array) -> Array:
+    def norm(summands: tuple[Array, Array | None], scale: Array, bias: Array | None) -> Array:
         x, residual = summands
-        added = np.zeros((0, 0), np.float32) if residual is None else _rows(residual)
-        y = _call("layer_norm", _rows(x).shape, _rows(x), _count(live), added, scale, bias, **attributes)
-        return y.reshape(x.shape)
+        operands = (_rows(x), _count(live), _summand(residual), scale, _vector(bias))
+        return _call("layer_norm", _rows(x).shape, *operands, **attributes).reshape(x.shape)
 
     return (_by_rows(norm) if live is None else norm)((x, residual), scale, bias)
+
+
+def gate(x: Array, live: Array | None, *, groups: int, activation: str) -> Array:
+    size, code = x.shape[-1] // (2 * groups), np.int32(FUSED_ACTIVATIONS.index(activation))
+
+    def gated(x: Array) -> Array:
+        halves = x.reshape(-1, groups, 2, size)
+        y = _call("gate", (len(halves), groups, size), halves, _count(live), activation=code)
+        return y.reshape(*x.shape[:-1], groups * size)
+
+    return (_by_rows(gated) if live is None else gated)(x)
+
+
+def rotate_heads(
+    qkv: Array, angles: tuple[Array, Array], scales: tuple[Array, Array] | None, live: Array | None, *, epsilon: float
+) -> Array:
+    by_token = jax.lax.collapse(qkv, 0, 2)
+    tables = (_rows(jnp.broadcast_to(table, (*qkv.shape[:2], *table.shape[2:]))) for table in angles)
+    operands = (by_token, _count(live), *tables, *map(_vector, scales or (None, None)))
+    return _call("rotate_heads", by_token.shape, *operands, epsilon=np.float32(epsilon)).reshape(qkv.shape)
 
 
 def sample(logits: Array, scores: Array | None, changes: Array, settings: Array, *, count: int) -> tuple[Array, Array]:

@@ -12,14 +12,14 @@ constexpr int64_t kBlock = 128, kHalf = kBlock / 2;
 // What each four-bit code stands for, plus 128.
 constexpr uint8_t kInt4Levels[16] = {1, 32, 53, 70, 84, 97, 110, 122, 134, 146, 159, 172, 186, 203, 224, 255};
 
-enum class Activation : int32_t { kIdentity, kRelu, kGelu, kGeluTanh };
+enum class Activation : int32_t { kIdentity, kRelu, kGelu, kGeluTanh, kSilu };
 enum class FloatType : int32_t { kFloat32, kBfloat16, kFloat16 };
 
-// What every product has: out = activation(x @ weight.T + bias).
+// What every product has: out = activation(x @ weight.T + bias) + residual.
 struct Product {
   int64_t rows, inputs, outputs;
   const float* x;
-  const float* bias;  // May be null.
+  const float *bias, *residual;  // Either may be null.
   Activation activation;
   float* out;
 };
@@ -86,9 +86,26 @@ struct PagedAttention {
 
 struct Norm {
   int64_t rows, width;
-  const float *x, *residual, *scale, *bias;  // The residual may be null.
+  const float *x, *residual, *scale, *bias;  // The residual and the bias may be null.
   float epsilon;
   bool centres;  // False for an RMS norm.
+  float* out;
+};
+
+// See gating.py. `x` is [rows, groups, 2, size].
+struct Gating {
+  int64_t rows, groups, size;
+  const float* x;
+  Activation activation;
+  float* out;
+};
+
+// See rotary.py. `qkv` and `out` are [tokens, kv_heads, parts, depth], and the angles' tables [tokens, pairs].
+struct Rotating {
+  int64_t tokens, kv_heads, parts, depth, pairs;
+  const float *qkv, *cos, *sin;
+  const float *query_scale, *key_scale;  // Null unless each head goes through an RMS norm first.
+  float epsilon;
   float* out;
 };
 
@@ -129,6 +146,8 @@ struct Kernels {
   void (*attention)(const Attention&, const Workers&);
   void (*paged_attention)(const PagedAttention&, const Workers&);
   void (*layer_norm)(const Norm&, const Workers&);
+  void (*gate)(const Gating&, const Workers&);
+  void (*rotate_heads)(const Rotating&, const Workers&);
   void (*sample)(const Sampling&, const Workers&);
 };
 

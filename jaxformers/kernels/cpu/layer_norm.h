@@ -27,7 +27,7 @@ void normalize_row(const Norm& n, int64_t row) {
   const float inverse = 1 / __builtin_sqrtf(total(squares) / n.width + n.epsilon);
   each_vector(n.width, [&](int64_t at, int64_t count) {
     __builtin_prefetch(out + n.width + at, 1);
-    store(out + at, load(out + at, count) * inverse * load(n.scale + at, count) + load(n.bias + at, count), count);
+    store(out + at, load(out + at, count) * inverse * load(n.scale + at, count) + (n.bias ? load(n.bias + at, count) : Floats{}), count);
   });
 }
 

@@ -1,9 +1,11 @@
 // The kernels for one instruction set, which the build names in INSTRUCTION_SET.
 #include "attention.h"
 #include "float_product.h"
+#include "gating.h"
 #include "layer_norm.h"
 #include "paged_attention.h"
 #include "quantized_product.h"
+#include "rotary.h"
 #include "sampling.h"
 
 #define QUOTED(name) #name
@@ -11,5 +13,5 @@
 
 namespace jaxformers {
 const Kernels INSTRUCTION_SET = {NAME_OF(INSTRUCTION_SET), quantized_product<Int8Matrix>, quantized_product<Int4Matrix>,
-                                 float_product, attention, paged_attention, layer_norm, sample};
+                                 float_product, attention, paged_attention, layer_norm, gate, rotate_heads, sample};
 }

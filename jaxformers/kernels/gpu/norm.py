@@ -10,7 +10,7 @@ from jaxformers.kernels.gpu.launch import LANES, check_type, launch
 from jaxformers.kernels.gpu.padding import pad_to
 
 
-def layer_norm(x: Array, scale: Array, bias: Array, residual: Array | None, *, epsilon: float) -> Array:
+def layer_norm(x: Array, scale: Array, bias: Array | None, residual: Array | None, *, epsilon: float) -> Array:
     check_type("layer_norm", x)
     width = x.shape[-1]
     if not x.size:
@@ -24,6 +24,7 @@ def layer_norm(x: Array, scale: Array, bias: Array, residual: Array | None, *, e
             centred *= real[...]
         out[row] = centred * jax.lax.rsqrt((centred * centred).sum() / width + epsilon) * scale[...] + bias[...]
 
+    bias = jnp.zeros_like(scale) if bias is None else bias
     summands = [part.reshape(-1, width) for part in (x, residual) if part is not None]
     operands = [pad_to(part.astype(jnp.float32), LANES) for part in (scale, bias, jnp.ones(width), *summands)]
     result = jax.ShapeDtypeStruct(operands[-1].shape, jnp.float32)

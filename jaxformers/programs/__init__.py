@@ -1,0 +1,1 @@
+"""Compiled programs: found by their arguments, and kept between processes."""
