@@ -28,16 +28,23 @@ def cores() -> int | None:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
 
 
-def package_now() -> str:
+@functools.cache
+def package() -> str:
     """The code, native kernels and calibration text. Installs from git differ under one version number."""
     digest = hashlib.sha256()
-    for path in sorted(Path(jaxformers.__file__).parent.rglob("*")):
-        if path.suffix in (".py", ".so", ".txt"):
-            digest.update(path.read_bytes())
+    for path in _package_files():
+        digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
-package = functools.cache(package_now)
+def package_times() -> list[int]:
+    """Quicker, to tell whether this install changes while it runs."""
+    return [path.stat().st_mtime_ns if path.exists() else 0 for path in _package_files()]
+
+
+@functools.cache
+def _package_files() -> list[Path]:
+    return sorted(path for path in Path(jaxformers.__file__).parent.rglob("*") if path.suffix in (".py", ".so", ".txt"))
 
 
 def file(path: Path) -> tuple[object, ...]:

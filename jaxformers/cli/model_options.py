@@ -1,6 +1,7 @@
 """The flags and the progress bar of every command that runs a model."""
 
 import functools
+import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -27,6 +28,7 @@ class ModelChoice(NamedTuple):
     max_length: int | None
 
     def open(self, kind: Callable[..., T], **options: Any) -> T:
+        gc.freeze()  # Or each full collection, and the one at exit, would walk all that importing JAX has made.
         return kind(self.source, dtype=self.dtype, revision=self.revision, max_length=self.max_length, **options)
 
 

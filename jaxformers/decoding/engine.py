@@ -158,14 +158,14 @@ class Engine:
         # The loop gave the last page of a beam that ended to another beam, so that page must not be freed here.
         last_pages = [chunk.sequence.pages[-1] for chunk in chunks if has_beams]
         tables.allocator.share(last_pages)
-        for turn in range(record.steps):
+        for turn, chosen in enumerate(record.chosen[: record.steps, :, :, :vocab]):
             rows = [(request, sequence) for request in requests for sequence in request.sequences]
             if has_beams and turn == record.steps - 1:
                 tables.adopt([beam for _, beam in rows], record.table.tolist())
-            for (request, sequence), ids, values in zip(rows, record.ids[turn], record.values[turn], strict=False):
+            for (request, sequence), ids, values in zip(rows, chosen[:, :2].astype(int), chosen[:, 2:], strict=False):
                 if request.results is None:
                     sequence.computed = len(sequence.tokens)
-                    self._add(request, sequence, Choice.of(request.job.options, ids[:, :vocab], values[:, :vocab]))
+                    self._add(request, sequence, Choice.of(request.job.options, ids, values))
         tables.allocator.release(last_pages)
 
     def _tidy(self) -> None:
@@ -186,7 +186,7 @@ class Engine:
                 job.is_over = True
                 del self._jobs[job]
         allocators = [scheduler.tables.allocator for scheduler in self._schedulers]
-        if not self._jobs and any(allocator.touched > allocator.enough for allocator in allocators):
+        if not self._jobs and any(allocator.touched > allocator.most_kept for allocator in allocators):
             self._reset()  # Only so does the memory of a burst go back to the system.
         self._is_consistent = True
 

@@ -148,11 +148,8 @@ class ModelRunner:
         ids, indices, starts, source_starts, source_lasts = tokens
         own = PageMap._make((tables[0].ravel(), starts, indices))
         source = PageMap._make((tables[1].ravel(), source_starts, source_lasts)) if self._model.decoder else None
-        live = np.array(
-            [len(line.tokens), len(line.owners)] if len(lines) == 1 and not by_line else [ids.size, selected.size],
-            np.int32,
-        )
-        return StepInputs._make((ids, own, source, selected, live)), owners
+        live = (len(line.tokens), len(line.owners)) if len(lines) == 1 and not by_line else (ids.size, selected.size)
+        return StepInputs._make((ids, own, source, selected, tuple(map(np.int32, live)))), owners
 
     def _copies(self, copies: list[list[tuple[int, int]]]) -> np.ndarray:
         pairs = np.full((len(copies), self._pool.limits.sequences, 2), -1, np.int32)

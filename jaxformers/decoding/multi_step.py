@@ -24,13 +24,13 @@ from jaxformers.programs.signatures import FlatModel
 
 MOST_STEPS, MOST_ROWS = 16, 8
 _ROOM, _MOST_ENDS = 1024, 8
+_UNIFORM = Settings._fields.index("uniform")
 
 
 class Loop(NamedTuple):
     steps: Int[Array, ""]
     changes: Float[Array, "rows 4 room"]
-    settings: Float[Array, "rows settings"]
-    uniforms: Float[Array, "steps rows"]
+    settings: Float[Array, "steps rows settings"]
     ends: Int[Array, "rows ends"]
     """The loop stops at any of these tokens."""
     beam_scores: Float[Array, " rows"] | None
@@ -39,8 +39,8 @@ class Loop(NamedTuple):
 
 class Record(NamedTuple):
     steps: Int[Array, ""]
-    ids: Int[Array, "steps rows 2 count"]
-    values: Float[Array, "steps rows 3 count"]
+    chosen: Float[Array, "steps rows 5 count"]
+    """`sample`'s ids and then its values. A float32 holds any id exactly."""
     table: Int[Array, " entries"]
     """As the last step used it."""
 
@@ -61,7 +61,7 @@ def loop_for(chunks: list[Chunk], most_steps: int, vocab: int) -> Loop | None:
         options = request.job.options
         loop.ends[row, : len(options.eos_token_id)] = options.eos_token_id
         if options.do_sample:
-            loop.uniforms[:steps, row] = [uniform_for(request, index) for index in range(end, end + steps)]
+            loop.settings[:steps, row, _UNIFORM] = [uniform_for(request, index) for index in range(end, end + steps)]
         if has_beams:
             loop.beam_scores[row] = sequence.score
     return loop._replace(steps=np.int32(steps))
@@ -85,9 +85,10 @@ def _steps_for_beams(chunks: list[Chunk], vocab: int) -> int:
 
 
 def empty_loop(rows: int, has_beams: bool, rules: Any = None) -> Loop:
-    uniforms, ends = np.zeros((MOST_STEPS, rows), np.float32), np.full((rows, _MOST_ENDS), -1, np.int32)
+    changes, settings = as_arrays(rules or {}, rows, _ROOM)
+    ends = np.full((rows, _MOST_ENDS), -1, np.int32)
     beam_scores = np.full(rows, -np.inf, np.float32) if has_beams else None
-    return Loop._make((np.int32(1), *as_arrays(rules or {}, rows, _ROOM), uniforms, ends, beam_scores))
+    return Loop._make((np.int32(1), changes, np.tile(settings, (MOST_STEPS, 1, 1)), ends, beam_scores))
 
 
 class _State(NamedTuple):
@@ -106,44 +107,46 @@ def decode(
     rows, implementation = inputs.ids.size, flat.model.implementation
     is_real = inputs.own.starts.ravel() >= 0
 
+    # Each fusion takes XLA as long to compile as several blocks do, so these lines are written to make few.
     def take_step(state: _State) -> _State:
         pages, inputs, loop, record, _ = state
-        pages, logits = step(flat, pages, inputs, edits, spelled_out=spelled_out)
-        settings = loop.settings.at[:, Settings._fields.index("uniform")].set(loop.uniforms[record.steps])
-        ids, values = sample(logits, None, loop.changes, settings, implementation=implementation)
         at, table = record.steps, inputs.own.table
-        record = Record(at + 1, record.ids.at[at].set(ids), record.values.at[at].set(values), table)
-        tokens, goes_on = ids[:, 0, 0], record.steps < loop.steps
+        pages, logits = step(flat, pages, inputs, edits, spelled_out=spelled_out)
+        settings = jax.lax.dynamic_index_in_dim(loop.settings, at, keepdims=False, allow_negative_indices=False)
+        ids, values = sample(logits, None, loop.changes, settings, implementation=implementation)
+        chosen = jnp.concatenate([ids.astype(jnp.float32), values], 1)
+        chosen = jax.lax.dynamic_update_index_in_dim(record.chosen, chosen, at, 0, allow_negative_indices=False)
+        record, tokens = Record(at + 1, chosen, table), ids[:, 0, 0]
         if loop.beam_scores is None:
-            goes_on &= ~(tokens[:, None] == loop.ends).any()
+            goes_on = ((tokens[:, None] != loop.ends) & (record.steps < loop.steps)).all()
         else:
             scores, parents, tokens, is_clear = _best_beams(loop, ids[:, 0], values[:, 0], is_real)
-            loop, goes_on = loop._replace(beam_scores=scores, changes=loop.changes[parents]), goes_on & is_clear
+            loop = loop._replace(beam_scores=scores, changes=loop.changes[parents])
+            goes_on = is_clear & (record.steps < loop.steps)
             pages, table = _forked(pages, inputs, parents, is_real & goes_on)
         own = inputs.own._replace(table=table, indices=inputs.own.indices + 1)
         inputs = inputs._replace(ids=tokens.reshape(inputs.ids.shape), own=own)
         return _State(pages, inputs, loop._replace(changes=_with_token(loop.changes, tokens)), record, goes_on)
 
-    ids, values = (
-        jnp.zeros((MOST_STEPS, rows, 2, SHORTLIST), jnp.int32),
-        jnp.zeros((MOST_STEPS, rows, 3, SHORTLIST), jnp.float32),
+    record = Record(jnp.int32(0), jnp.zeros((MOST_STEPS, rows, 5, SHORTLIST), jnp.float32), inputs.own.table)
+    end = jax.lax.while_loop(
+        lambda state: state.goes_on, take_step, _State(pages, inputs, loop, record, jnp.bool_(True))
     )
-    start = _State(pages, inputs, loop, Record(jnp.int32(0), ids, values, inputs.own.table), jnp.bool_(True))
-    end = jax.lax.while_loop(lambda state: state.goes_on, take_step, start)
     return end.pages, end.record
 
 
 def _with_token(changes: Float[Array, "rows 4 room"], tokens: Int[Array, " rows"]) -> Array:
     """Each row's new token has now been seen, and generated once more."""
-    rows, token = jnp.arange(len(tokens), dtype=jnp.int32), tokens.astype(jnp.float32)
-    place = ((changes[:, 0] == token[:, None]) | (changes[:, 0] < 0)).argmax(-1).astype(jnp.int32)
-    _, bias, _, times = changes[rows, :, place].T
-    return changes.at[rows, :, place].set(jnp.stack([token, bias, jnp.ones_like(token), times + 1], 1))
+    token = tokens.astype(jnp.float32)[:, None, None]
+    place = jax.lax.argmax((changes[:, :1] == token) | (changes[:, :1] < 0), 2, jnp.int32)
+    field, places = (jax.lax.broadcasted_iota(jnp.int32, changes.shape, axis) for axis in (1, 2))
+    new = jax.lax.select_n(field, jnp.broadcast_to(token, changes.shape), changes, jnp.ones_like(changes), changes + 1)
+    return jnp.where(places == place[..., None], new, changes)
 
 
 def _best_beams(loop: Any, ids: Array, scores: Array, is_real: Array) -> tuple[Array, Array, Array, Array]:
     """What `extend_beams` will choose, and whether that is certain: none of them is banned, or an end token."""
-    is_asked = jnp.arange(SHORTLIST, dtype=jnp.float32)[None] < loop.settings[:, :1]
+    is_asked = jnp.arange(SHORTLIST, dtype=jnp.float32)[None] < loop.settings[0, :, :1]
     totals = jnp.where(is_asked, loop.beam_scores[:, None] + scores, -jnp.inf)
     best, picks = jax.lax.top_k(totals.ravel(), len(ids))
     tokens = ids.ravel()[picks]

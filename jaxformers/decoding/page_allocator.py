@@ -8,11 +8,13 @@ class PageAllocator:
     """A page that nobody holds is free, or is kept for its contents until the room is needed.
 
     A page takes memory once it has been used. So those that were used are handed out again before any other, and
-    beyond `enough` pages, even kept ones are.
+    beyond `enough` pages, even kept ones are. Each page that was given up too soon, and had to be computed again,
+    raises that number, up to `most_kept`. So memory goes to prefixes only for callers who come back to them.
     """
 
-    def __init__(self, count: int, enough: int) -> None:
+    def __init__(self, count: int, enough: int, most_kept: int = 0) -> None:
         self.count, self.enough = count, min(enough, count)
+        self.most_kept = min(max(most_kept, enough), count)
         self.touched = 0
         """The pages below this number have been used."""
         self._free: list[int] = []
@@ -21,6 +23,7 @@ class PageAllocator:
         """Least recently held first."""
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
+        self._given_up: collections.OrderedDict[bytes, bool] = collections.OrderedDict()
 
     @property
     def held(self) -> int:
@@ -31,6 +34,9 @@ class PageAllocator:
             page = self._free.pop()
         elif self._kept and self.touched >= self.enough:
             page, _ = self._kept.popitem(last=False)
+            self._given_up[self._hashes[page]] = True
+            if len(self._given_up) > self.most_kept:
+                self._given_up.popitem(last=False)
             self._forget(page)
         elif self.touched < self.count:
             page, self.touched = self.touched, self.touched + 1
@@ -65,6 +71,8 @@ class PageAllocator:
 
     def register(self, page: int, content: bytes) -> None:
         """Let others find a page by the hash of its `content`. It must never be written again."""
+        if self._given_up.pop(content, False):
+            self.enough = min(max(self.enough, self.touched) + 1, self.most_kept)
         if content not in self._by_hash and page not in self._hashes:
             self._by_hash[content], self._hashes[page] = page, content
 

@@ -28,7 +28,8 @@ from jaxformers.programs.program import donating
 _BUDGET_BYTES = 2 * 10**9
 # One request cannot take turns with itself, so on a CPU it may pass the default budget: up to this, or one window.
 _LONE_BYTES = 4 * 10**9
-_KEPT_BYTES = 512 * 10**6
+# For the prefixes of ended sequences: at first, and once callers have come back for more.
+_FIRST_KEPT_BYTES, _KEPT_BYTES = 96 * 10**6, 512 * 10**6
 # A step's page tables have room for this many pages for each sequence, or for the longest text.
 _USUAL_PAGES = 512
 
@@ -57,7 +58,8 @@ class Pool:
         shared, lone = (max(size // self.shards // self.page_bytes, 1) for size in (shared, lone))
         self.count = min(lone, (MOST_BEAMS + sequences) * (self.longest + 1))
         kept = max(_KEPT_BYTES // self.shards // self.page_bytes, shared // 4)
-        self._enough = self.count if on_accelerator() else kept
+        first_kept = _FIRST_KEPT_BYTES // self.shards // self.page_bytes if budget is None else kept
+        self._kept = (self.count, self.count) if on_accelerator() else (first_kept, kept)
 
         width, inner = model.config.hidden_size, blocks[0].inner * (2 + blocks[0].gated)
         # A product with a key or a value runs at about half the rate of one with a weight.
@@ -66,7 +68,7 @@ class Pool:
         self.limits = Limits(tokens, sequences, entries, min(shared, self.count), keys_a_token)
 
     def new_scheduler(self) -> Scheduler:
-        allocator = PageAllocator(self.count, self._enough)
+        allocator = PageAllocator(self.count, *self._kept)
         return Scheduler(PageTables(allocator, PAGE_TOKENS, self._window, self.limits.tokens), self.limits)
 
     def layout(self) -> Any:

@@ -41,7 +41,7 @@ class StepInputs(NamedTuple):
     """Each token sees all of its source, so its index here is the source's last."""
     selected: Int[Array, "lines rows"]
     """The tokens that get logits."""
-    live: Int[Array, "2"]
+    live: tuple[Int[Array, ""], Int[Array, ""]]
     """How many of the tokens, and of the selected, are not padding."""
 
 

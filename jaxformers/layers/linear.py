@@ -75,7 +75,7 @@ class Embedding(nnx.Module):
         self.weight = placeholder(count, width)
 
     def __call__(self, ids: Int[Array, "*ids"], context: Context) -> Float[Array, "*ids width"]:
-        return look_up(self.weight.get_value(), ids, self.sides, context.mesh)
+        return look_up(self.weight.get_value(), ids, self.sides, context)
 
     def project(
         self, x: Float[Array, "*rows width"], bias: Float[Array, " count"] | None, context: Context

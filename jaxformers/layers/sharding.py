@@ -16,6 +16,7 @@ from jaxtyping import Array
 
 from jaxformers.kernels.activations import ACTIVATIONS
 from jaxformers.kernels.linear import linear
+from jaxformers.kernels.look_up import take_rows
 from jaxformers.kernels.matrices import Weight, as_matrix
 from jaxformers.layers.context import Context
 from jaxformers.layers.tokens import Size
@@ -97,21 +98,22 @@ def product(
     return on_shards(on_shard, mesh, specs, _spec(mesh, x.shape, outputs))(x, weight, bias)
 
 
-def look_up(table: Weight, ids: Array, sides: tuple[Side, ...], mesh: Mesh | None) -> Array:
-    def take_rows(table: Weight, ids: Array) -> Array:
-        return as_matrix(table).take_rows(ids)
+def look_up(table: Weight, ids: Array, sides: tuple[Side, ...], context: Context) -> Array:
+    mesh, take_any = context.mesh, functools.partial(take_rows, implementation=context.implementation)
 
     def take_own_rows(table: Weight, ids: Array) -> Array:
         own = ids - jax.lax.axis_index("model") * table.shape[0]
         is_here = (own >= 0) & (own < table.shape[0])
-        return jax.lax.psum(jnp.where(is_here[..., None], take_rows(table, own), 0), "model")
+        return jax.lax.psum(jnp.where(is_here[..., None], take_any(table, own), 0), "model")
 
-    side, take = split_side(table, sides, mesh), take_rows
+    side = split_side(table, sides, mesh)
     if side == "panels":
         ids = jnp.clip(ids, 0, table.shape[0] - 1)
-        table, take = as_matrix(table).with_padding_as_outputs(), take_own_rows
+        table = as_matrix(table).with_padding_as_outputs()
     rows = _spec(mesh, (*ids.shape, 1), _model_axes(side)[1])
-    return on_shards(take, mesh, (matrix_spec(table, side), P(*rows[:-1])), rows)(table, ids)
+    return on_shards(
+        take_own_rows if side == "panels" else take_any, mesh, (matrix_spec(table, side), P(*rows[:-1])), rows
+    )(table, ids)
 
 
 def by_lines(norm: Callable[..., Array], mesh: Mesh | None, x: Array) -> Callable[..., Array]:

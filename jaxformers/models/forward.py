@@ -115,7 +115,7 @@ def run_step(
     tokens: Tokens,
     own: Sequence[PagedLayer],
     selected: Int[Array, "lines rows"],
-    live: Int[Array, "2"],
+    live: tuple[Int[Array, ""], Int[Array, ""]],
     hooks: Mapping[str, Hook],
 ) -> Float[Array, "lines rows vocab"]:
     """A step of generation: the logits after each line's `selected` tokens. `live` counts the tokens, and those."""

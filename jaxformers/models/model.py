@@ -18,7 +18,6 @@ from jaxformers.kernels.backends import Implementation
 from jaxformers.kernels.matrices.int4 import Int4Matrix
 from jaxformers.layers.cache import Cache
 from jaxformers.layers.context import Hook, Watch
-from jaxformers.layers.linear import Linear
 from jaxformers.layers.stack import Stack
 from jaxformers.layers.tokens import Tokens
 from jaxformers.models.config import Config
@@ -90,10 +89,8 @@ class Model(nnx.Module):
     def dtype(self) -> str:
         """The type of the weight matrices. An int4 model keeps some of them in int8."""
         dtype = str(self.backbone.words.weight.get_value().dtype)
-        products = (module for _, module in nnx.iter_modules(self) if isinstance(module, Linear))
-        if dtype == "int8" and any(isinstance(product.weight.get_value(), Int4Matrix) for product in products):
-            return "int4"
-        return dtype
+        weights = jax.tree.leaves(self, lambda node: type(node) is Int4Matrix) if dtype == "int8" else ()
+        return "int4" if Int4Matrix in map(type, weights) else dtype
 
     def __repr__(self) -> str:
         return summarize(self)

@@ -37,13 +37,13 @@ def check_mesh(mesh: Any, config: Config) -> None:
 
 def placer(model: Model) -> Callable[[str, Any], Any]:
     """`place(path, value)`, which gives each device of the model's mesh only its shard of a weight."""
+    if (mesh := model.mesh) is None:
+        return lambda path, value: jax.device_put(value)
     sides: dict[str, tuple[Side, ...]] = {
         module_name((*path, "weight")): getattr(module, "sides", ()) for path, module in nnx.iter_modules(model)
     }
 
     def place(path: str, value: Any) -> Any:
-        if (mesh := model.mesh) is None:
-            return jax.device_put(value)
         specs = P()
         if len(value.shape) == 2:
             side = split_side(value, sides.get(path, ()), mesh)

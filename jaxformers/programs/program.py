@@ -13,7 +13,9 @@ from jax.extend.core import get_opaque_trace_state
 from jaxformers.kernels.backends import only_for_cpu
 from jaxformers.kernels.cpu.library import why_unavailable
 from jaxformers.programs import store
+from jaxformers.programs.heap import trimmed_heap
 from jaxformers.programs.signatures import FlatModel, Signature, are_on_first_device, signature_of
+from jaxformers.progress import waiting
 
 with jax.core.eval_context():
     _NO_TRACE = get_opaque_trace_state()
@@ -69,7 +71,8 @@ class Program:
         slot = _new_slot.eval_shape(self, signature, tuple(static.items()))
         with slot.lock:
             if slot.compiled is None:
-                slot.compiled = self._load_or_compile(given, signature, static)
+                with trimmed_heap(), waiting("Compiling"):
+                    slot.compiled = self._load_or_compile(given, signature, static)
         return slot.compiled
 
     def _load_or_compile(self, given: tuple, signature: Signature, static: dict[str, Any]) -> Any:

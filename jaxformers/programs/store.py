@@ -24,7 +24,7 @@ from jaxformers.kernels.cpu.library import why_unavailable
 from jaxformers.kernels.gpu import cards
 
 # Taken as the code is imported, so that it tells what runs and not what an upgrade has put on the disk since.
-_PACKAGE = fingerprints.package()
+_PACKAGE, _PACKAGE_TIMES = fingerprints.package(), fingerprints.package_times()
 # Later imports add settings of their own, which none of these programs reads.
 _SETTINGS = sorted(jax.config.values)
 _FLAGS = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
@@ -35,7 +35,9 @@ _KNOWN_CODE = ("builtins", "collections", "flax.", "jax._src.tree_util", "jaxfor
 class _KeyPickler(pickle.Pickler):
     """Unlike a `repr`, a pickle leaves no field out. But it holds only the name of a class or a function."""
 
-    fast = True  # Or the bytes would depend on which equal values are one object.
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.fast = True  # Or the bytes would depend on which equal values are one object.
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | types.FunctionType) and not value.__module__.startswith(_KNOWN_CODE):
@@ -81,7 +83,7 @@ def load(file: Path, arguments: Any) -> Any:
 
 def save(file: Path, compiled: Any) -> None:
     cache = user_cache()
-    if cache is None or fingerprints.package_now() != _PACKAGE:  # A notebook may have reloaded edited code.
+    if cache is None or fingerprints.package_times() != _PACKAGE_TIMES:  # A notebook may have reloaded edited code.
         return
     with contextlib.suppress(ValueError, NotImplementedError, jax.errors.JaxRuntimeError):  # Not all can be kept.
         executable, _, results = serialize(compiled)

@@ -32,9 +32,12 @@ def shell_of(model: Model) -> Model:
     return shell
 
 
+def is_matrix(path: str, weight: nnx.Param) -> bool:
+    return path.endswith(".weight") and len(weight.get_value().shape) == 2
+
+
 def matrices_of(module: nnx.Module) -> dict[str, nnx.Param]:
-    weights = named_weights(module).items()
-    return {path: weight for path, weight in weights if path.endswith(".weight") and len(weight.get_value().shape) == 2}
+    return {path: weight for path, weight in named_weights(module).items() if is_matrix(path, weight)}
 
 
 def batches_of(rows: Rows, model: Model) -> list[Packed]:

@@ -15,12 +15,14 @@ from jaxformers.kernels.cpu.library import why_unavailable
 from jaxformers.kernels.matrices.int8 import Int8Matrix, to_int8
 from jaxformers.kernels.matrices.quantized import by_rows
 from jaxformers.layers.stack import Stack
+from jaxformers.models.forward import stacks
 from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
 from jaxformers.models.placement import on_mesh, own_mesh, placer, with_mesh
 from jaxformers.models.weights import QUANTIZED, Unread, copy_model, is_quantized, named_weights
+from jaxformers.progress import progress
 from jaxformers.quantization.calibration import Calibration, Channels, added, calibration_rows
-from jaxformers.quantization.flows import matrices_of
+from jaxformers.quantization.flows import is_matrix, matrices_of
 from jaxformers.quantization.narrowing import narrowed
 from jaxformers.text.tokenizer import Tokenizer
 
@@ -69,10 +71,11 @@ def _to_int8(model: Model, rows: Rows) -> Model:
 
     tables = {path: read(path) for path in matrices if ".blocks." not in path}
     calibration = Calibration(model, rows)
-    _quantize_blocks("backbone", model.backbone, calibration, read)
-    if model.decoder is not None:
-        calibration.begin_decoder()
-        _quantize_blocks("decoder", model.decoder, calibration, read)
+    with progress(sum(len(stack.spec.schedule) for stack in stacks(model).values()), "block", "Calibrating") as advance:
+        for name, stack in stacks(model).items():
+            if stack is model.decoder:
+                calibration.begin_decoder()
+            _quantize_blocks(name, stack, calibration, read, advance)
 
     scoring = None
     if isinstance(model.head, LanguageHead):
@@ -85,7 +88,13 @@ def _to_int8(model: Model, rows: Rows) -> Model:
     return model
 
 
-def _quantize_blocks(name: str, stack: Stack, calibration: Calibration, read: Callable[[str], nnx.Param]) -> None:
+def _quantize_blocks(
+    name: str,
+    stack: Stack,
+    calibration: Calibration,
+    read: Callable[[str], nnx.Param],
+    advance: Callable[[int], object],
+) -> None:
     """Each block is read when it first runs, and quantized once it has run for the last time."""
     schedule = stack.spec.schedule
     totals: dict[int, dict[str, Channels]] = {}
@@ -99,16 +108,17 @@ def _quantize_blocks(name: str, stack: Stack, calibration: Calibration, read: Ca
         if index not in schedule[step + 1 :]:
             for point, weight in matrices.items():
                 weight.set_value(_calibrated(weight.get_value(), totals[index][point], f"{name}.blocks.{step}.{point}"))
+        advance(1)
+
+
+def becomes_int8(path: str, weight: nnx.Param) -> bool:
+    """Position tables and the small products of heads stay float32: they are few, and every output depends on them."""
+    is_table = path in ("backbone.words.weight", "head.decoder.weight")
+    return is_table or (".blocks." in path and is_matrix(path, weight))
 
 
 def quantized_weights(model: Model) -> dict[str, nnx.Param]:
-    """The matrices that become int8.
-
-    Position tables and the small products of heads stay float32: they are few, and every output
-    depends on them directly.
-    """
-    tables = ("backbone.words.weight", "head.decoder.weight")
-    return {path: weight for path, weight in matrices_of(model).items() if ".blocks." in path or path in tables}
+    return {path: weight for path, weight in named_weights(model).items() if becomes_int8(path, weight)}
 
 
 def _calibrated(weight: jax.Array, channels: Channels | None, name: str) -> Int8Matrix:

@@ -1,6 +1,9 @@
 """From a checkpoint's files to a tokenizer that gives transformers' ids."""
 
+import contextlib
+import gc
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import tokenizers
@@ -76,7 +79,8 @@ def tokenizer_from(files: ModelFiles, lowercase: bool | None = None) -> Tokenize
             "or a SentencePiece model."
         )
     try:
-        return _build(files, stage, names, lowercase)
+        with _without_collections():
+            return _build(files, stage, names, lowercase)
     except (OSError, MemoryError):
         raise
     except Exception as error:  # tokenizers 0.x raises plain Exception.
@@ -87,6 +91,18 @@ def tokenizer_from(files: ModelFiles, lowercase: bool | None = None) -> Tokenize
             f"The tokenizer of {files.name} ({' and '.join(names)}) cannot be used with "
             f"tokenizers {tokenizers.__version__}: {reason}."
         ) from error
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Parsing makes a list for each merge. They would set off a full collection, which beside JAX takes as long again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _vocabulary_files(files: ModelFiles, prefix: str) -> tuple[str, ...]:

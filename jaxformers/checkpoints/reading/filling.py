@@ -17,7 +17,7 @@ from jaxformers.models.architecture import Architecture
 from jaxformers.models.model import Model
 from jaxformers.models.placement import placer
 from jaxformers.models.weights import QUANTIZED, Unread, check_dtype, in_storage_dtype, named_weights
-from jaxformers.quantization.quantize import quantized_weights
+from jaxformers.quantization.quantize import becomes_int8
 
 _WEIGHT_TYPES = ("float64", "float32", "float16", "bfloat16", *CALIBRATED)
 
@@ -59,7 +59,8 @@ def fill(
         unknown=[tensor.name for name, tensor in tensors.items() if name not in wanted],
     )
     place = placer(model)
-    quantized = quantized_weights(model) if dtype in QUANTIZED else {}
+    weights = named_weights(model)
+    quantized = {path for path, weight in weights.items() if dtype in QUANTIZED and becomes_int8(path, weight)}
 
     def read(path: str) -> Any:
         stored = plan[path]
@@ -75,7 +76,7 @@ def fill(
         return value
 
     # Largest first: the passing second copy of a big table is gone before the rest has arrived.
-    for path, weight in sorted(named_weights(model).items(), key=lambda item: -item[1].get_value().size):
+    for path, weight in sorted(weights.items(), key=lambda item: -item[1].get_value().size):
         if path in quantized and (path in fresh or tensors[plan[path].names[0]].dtype not in CALIBRATED):
             weight.set_value(Unread(plan[path].shape, functools.partial(read, path)))
         else:

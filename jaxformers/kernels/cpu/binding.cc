@@ -160,6 +160,19 @@ ffi::Error float_product(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<1> bia
                     [&](const Kernels& k) { k.float_product(p, weight.untyped_data(), type, PoolWorkers(pool)); });
 }
 
+ffi::Error int8_rows(ffi::ThreadPool pool, S32<1> ids, Values values, F32<3> scales, F32<1> gain, int32_t outputs,
+                     ffi::Result<F32<2>> out) {
+  const int64_t count = ids.element_count(), inputs = gain.element_count();
+  const int64_t panels = values.dimensions()[0], blocks = parts_of(inputs, kBlock);
+  Checks check;
+  check.that(0 < outputs && outputs <= panels * kPanel, "the table must hold its rows");
+  check.shape("values", values, {panels, blocks, kBlock / 4, kPanel, 4});
+  check.shape("scales", scales, {panels, blocks, kPanel});
+  check.shape("the result", *out, {count, inputs});
+  const LookUp t{count, outputs, inputs, ids.typed_data(), values.typed_data(), scales.typed_data(), gain.typed_data(), out->typed_data()};
+  return check.then(out->element_count(), [&](const Kernels& k) { k.int8_rows(t, PoolWorkers(pool)); });
+}
+
 // Each of query, key and value is [batch, tokens, kv_heads, parts * depth]. It stands alone, or is joined with
 // the other two: a key head's queries, then its key, then its value.
 ffi::Error attention(ffi::ThreadPool pool, F32<4> query, F32<4> key, F32<4> value, S32<2> query_rows,
@@ -304,6 +317,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_int4_product, int4_product,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_float_product, float_product,
                               of_product().Arg<ffi::AnyBuffer>()
                                   .Attr<int32_t>("activation").Ret<F32<2>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_int8_rows, int8_rows,
+                              on_pool().Arg<S32<1>>().Arg<Values>().Arg<F32<3>>().Arg<F32<1>>().Attr<int32_t>("outputs").Ret<F32<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_attention, attention,
                               on_pool().Arg<F32<4>>().Arg<F32<4>>().Arg<F32<4>>()
                                   .Arg<S32<2>>().Arg<S32<2>>().Arg<S32<2>>().Arg<S32<2>>().Arg<F32<2>>()

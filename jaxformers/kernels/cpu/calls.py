@@ -12,6 +12,7 @@ from jaxtyping import Array
 from jaxformers.kernels.activations import ACTIVATIONS
 from jaxformers.kernels.mask import Mask
 from jaxformers.kernels.matrices import Weight, as_matrix
+from jaxformers.kernels.matrices.int8 import Int8Matrix
 from jaxformers.kernels.pages import PageMap, Pages
 
 FUSED_ACTIVATIONS = ("identity", "relu", "gelu", "gelu_tanh", "silu")  # In the order of kernels.h.
@@ -68,6 +69,16 @@ def linear(
         return y.reshape(*x.shape[:-1], weight.shape[0])
 
     return (_by_rows(product) if live is None else product)((x, residual), weight, bias)
+
+
+def int8_rows(table: Int8Matrix, ids: Array) -> Array:
+    outputs, inputs = table.shape
+
+    def rows(ids: Array, table: Int8Matrix) -> Array:
+        operands = (ids.ravel().astype(jnp.int32), table.values, table.scales, table.gain)
+        return _call("int8_rows", (ids.size, inputs), *operands, outputs=np.int32(outputs)).reshape(*ids.shape, inputs)
+
+    return _by_rows(rows)(ids, table)
 
 
 def attention(

@@ -40,6 +40,15 @@ struct Int4Matrix {
   Smoothing smoothing;
 };
 
+// Some rows of an int8 matrix, as floats.
+struct LookUp {
+  int64_t count, outputs, inputs;
+  const int32_t* ids;
+  const uint8_t* values;
+  const float *scales, *gain;
+  float* out;
+};
+
 // [batch, tokens, kv_heads, ...], with `step` floats from one key head's part to the next.
 // The queries that share a key head lie side by side in that part.
 struct Heads {
@@ -143,6 +152,7 @@ struct Kernels {
   void (*int8_product)(const Product&, const Int8Matrix&, const Workers&);
   void (*int4_product)(const Product&, const Int4Matrix&, const Workers&);
   void (*float_product)(const Product&, const void* weight, FloatType, const Workers&);
+  void (*int8_rows)(const LookUp&, const Workers&);
   void (*attention)(const Attention&, const Workers&);
   void (*paged_attention)(const PagedAttention&, const Workers&);
   void (*layer_norm)(const Norm&, const Workers&);

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 _PRODUCTS = ("int8_product", "int4_product", "float_product")
-_TARGETS = (*_PRODUCTS, "attention", "paged_attention", "layer_norm", "gate", "rotate_heads", "sample")
+_TARGETS = (*_PRODUCTS, "int8_rows", "attention", "paged_attention", "layer_norm", "gate", "rotate_heads", "sample")
 # A plain shared library needs no CPython ABI, so one build serves every Python.
 _PATH = Path(__file__).with_name("libjaxformers.so")
 _HEADER = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")

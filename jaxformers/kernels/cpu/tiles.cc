@@ -3,6 +3,7 @@
 #include "float_product.h"
 #include "gating.h"
 #include "layer_norm.h"
+#include "look_up.h"
 #include "paged_attention.h"
 #include "quantized_product.h"
 #include "rotary.h"
@@ -13,5 +14,5 @@
 
 namespace jaxformers {
 const Kernels INSTRUCTION_SET = {NAME_OF(INSTRUCTION_SET), quantized_product<Int8Matrix>, quantized_product<Int4Matrix>,
-                                 float_product, attention, paged_attention, layer_norm, gate, rotate_heads, sample};
+                                 float_product, int8_rows, attention, paged_attention, layer_norm, gate, rotate_heads, sample};
 }
