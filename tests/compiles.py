@@ -47,3 +47,11 @@ def compiled_programs():
         yield compiled
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def equations(jaxpr):
+    """In order, with those of each call after it, as often as it is made."""
+    for equation in jaxpr.eqns:
+        yield equation
+        if "jaxpr" in equation.params:
+            yield from equations(equation.params["jaxpr"])

@@ -33,7 +33,7 @@ def _started(*command: object) -> Iterator[Server]:
             while not _is_healthy(port):
                 if process.poll() is not None:
                     raise RuntimeError(f"{command[0]} ended with status {process.returncode}")
-                time.sleep(0.2)
+                time.sleep(0.05)
             yield Server(port, process, time.perf_counter() - start)
         finally:
             process.terminate()

@@ -59,7 +59,7 @@ class Pool:
         self.count = min(lone, (MOST_BEAMS + sequences) * (self.longest + 1))
         kept = max(_KEPT_BYTES // self.shards // self.page_bytes, shared // 4)
         first_kept = _FIRST_KEPT_BYTES // self.shards // self.page_bytes if budget is None else kept
-        self._kept = (self.count, self.count) if on_accelerator() else (first_kept, kept)
+        self._kept = (self.count, self.count) if on_accelerator() else (min(first_kept, kept), kept)
 
         width, inner = model.config.hidden_size, blocks[0].inner * (2 + blocks[0].gated)
         # A product with a key or a value runs at about half the rate of one with a weight.

@@ -1,8 +1,8 @@
 """What one forward pass carries besides its activations: back end, mesh, compute type, dropout and hooks."""
 
 import copy
+import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -35,6 +35,20 @@ class Watch:
         return x
 
 
+@dataclasses.dataclass
+class Draws:
+    """Dropout's keys, numbered through the whole pass. A stored training run resumes with the same ones."""
+
+    key: Array
+    earlier: Any = 0
+    """How many were taken before the program that is being traced."""
+    count: int = 0
+
+    def next_key(self) -> Array:
+        self.count += 1
+        return jax.random.fold_in(self.key, self.earlier + self.count)
+
+
 class Context:
     """Lives for one call. Without hooks or a key it adds nothing to the compiled program.
 
@@ -57,7 +71,7 @@ class Context:
         self.one_row = one_row
         """Whether hooks see activations without the batch axis, which is then 1."""
         self.implementation, self.mesh, self.compute_type = implementation, automatic(mesh), compute_type
-        self._key, self._draws = key, itertools.count(1)
+        self.draws = None if key is None else Draws(key)
         self._hooks, self._prefix = hooks or {}, ""
 
     @property
@@ -69,9 +83,6 @@ class Context:
         inner = copy.copy(self)
         inner._prefix = f"{self._prefix}{name}."
         return inner
-
-    def next_key(self) -> Array | None:
-        return None if self._key is None else jax.random.fold_in(self._key, next(self._draws))
 
     @property
     def has_hooks(self) -> bool:
@@ -97,7 +108,7 @@ class Context:
         return (hook(shown[0])[None] if self.one_row else hook(shown)).astype(x.dtype)
 
     def drops(self, rate: float) -> bool:
-        return self._key is not None and rate > 0
+        return self.draws is not None and rate > 0
 
     def dropout(self, x: Array, rate: float) -> Array:
         drop = self.next_dropout(rate)
@@ -105,8 +116,9 @@ class Context:
 
     def next_dropout(self, rate: float) -> Callable[[Array, Array | None], Array] | None:
         """`drop(x, part)`, or None if dropout is off. Each numbered part of an array gets draws of its own."""
-        if rate == 0 or (key := self.next_key()) is None:
+        if self.draws is None or rate == 0:
             return None
+        key = self.draws.next_key()
 
         def drop(x: Array, part: Array | None) -> Array:
             kept = jax.random.bernoulli(key if part is None else jax.random.fold_in(key, part), 1 - rate, x.shape)

@@ -5,15 +5,18 @@ such blocks share too. It returns what hooks watch, and it stops at any other ho
 is then run again, and told what that hook returned. So no program holds a user's code.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import jax
+import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxformers.kernels.backends import Implementation
-from jaxformers.layers.context import Context, Hook, Watch
+from jaxformers.layers.context import Context, Draws, Watch
 from jaxformers.programs.program import Program, is_eager
 
 T = TypeVar("T")
@@ -34,36 +37,41 @@ class _Stopped(Exception):
     """Carries a point and its activation out of a stage."""
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Drawn:
+    count: int
+
+
 def run_stage(function: Callable[..., T], context: Context, *arguments: Any, repeats: bool = False) -> T:
     """`function(*arguments, context)`. `repeats` says that a trace will meet its like again."""
-    hooks, key = context.hooks_here(), context.next_key()
+    hooks, draws = context.hooks_here(), context.draws
     watched = tuple(point for point, hook in hooks.items() if isinstance(hook, Watch))
     stops = tuple(point for point in hooks if point not in watched)
-    setting = _Setting(context.implementation, context.mesh, context.compute_type, context.one_row, watched, stops)
     if not is_eager() and (stops or not repeats):
-        return function(*arguments, _context(setting, key, hooks, context.live))
+        return function(*arguments, context)
 
-    told: dict[str, Array] = {}
-    while True:
-        result, seen = _stage(arguments, key, context.live, told, function=function, setting=setting)
-        for point, x in seen.items():
-            returned = hooks[point](x)
-            if point in stops:
-                told[point] = returned
-        if result is not None:
-            return result
+    setting = _Setting(context.implementation, context.mesh, context.compute_type, context.one_row, watched, stops)
+    dropout = None if draws is None else (draws.key, np.uint32(draws.count))
+    result, told = None, dict[str, Array]()
+    while result is None:
+        result, seen, drawn = _stage(arguments, dropout, context.live, told, function=function, setting=setting)
+        told |= {point: hooks[point](x) for point, x in seen.items()}
+    if draws is not None:
+        draws.count += drawn.count
+    return result
 
 
 @Program
 def _stage(
     arguments: tuple,
-    key: Array | None,
+    dropout: tuple[Array, Array] | None,
     live: Array | None,
     told: dict[str, Array],
     *,
     function: Callable[..., Any],
     setting: _Setting,
-) -> tuple[Any, dict[str, Array]]:
+) -> tuple[Any, dict[str, Array], _Drawn]:
     """The result and the watched activations. Or else None, and the activation at the first stop that is not `told`."""
 
     def stop(point: str, x: Array) -> Array:
@@ -73,12 +81,11 @@ def _stage(
 
     watches = {point: Watch() for point in setting.watched}
     hooks: dict[str, Any] = {**watches, **{point: functools.partial(stop, point) for point in setting.stops}}
+    context = Context(setting.implementation, setting.mesh, setting.compute_type, None, hooks, live, setting.one_row)
+    context.draws = None if dropout is None else Draws(*dropout)
     try:
-        result = function(*arguments, _context(setting, key, hooks, live))
+        result = function(*arguments, context)
     except _Stopped as stopped:
-        return None, dict([stopped.args])
-    return result, {point: watch.value for point, watch in watches.items() if watch.value is not None}
-
-
-def _context(setting: _Setting, key: Array | None, hooks: dict[str, Hook], live: Array | None) -> Context:
-    return Context(setting.implementation, setting.mesh, setting.compute_type, key, hooks, live, setting.one_row)
+        return None, dict([stopped.args]), _Drawn(0)
+    seen = {point: watch.value for point, watch in watches.items() if watch.value is not None}
+    return result, seen, _Drawn(0 if context.draws is None else context.draws.count)

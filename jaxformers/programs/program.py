@@ -44,6 +44,7 @@ class Program:
         parameters = inspect.signature(function).parameters.values()
         self._static = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
         self._name = f"{function.__module__}.{function.__qualname__}"
+        functools.update_wrapper(self, function)
         self.jitted = jax.jit(function, static_argnames=self._static, donate_argnames=donates)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:

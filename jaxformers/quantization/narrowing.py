@@ -16,7 +16,9 @@ from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
 from jaxformers.models.placement import placer
 from jaxformers.models.weights import named_weights, with_weights
+from jaxformers.progress import progress, waiting
 from jaxformers.quantization.continuations import with_continuations
+from jaxformers.quantization.flows import matrices_of
 from jaxformers.quantization.gptq import to_int4
 from jaxformers.quantization.sensitivity import Sensitivity, in_floats, sensitivities
 
@@ -36,13 +38,17 @@ class _Candidate(NamedTuple):
 def narrowed(model: Model, rows: Rows) -> Model:
     """The int8 `model` with its blocks' matrices in int4, but for those where that does most harm for each byte."""
     weights = {path: weight.get_value() for path, weight in named_weights(model).items()}
-    rows, candidates = with_continuations(model, rows), []
-    for path, sensitivity in sensitivities(model, rows):
-        matrix, harm = _narrow(weights[path], sensitivity)
-        if not jnp.isfinite(harm):
-            raise InputError(f"{path} has no finite slopes on the calibration data. Check the model's weights.")
-        saved_bytes = weights[path].nbytes - matrix.nbytes
-        candidates.append(_Candidate(path, matrix, float(harm) / len(rows.ids), saved_bytes))
+    with waiting("Making texts to calibrate on"):
+        rows, candidates = with_continuations(model, rows), []
+    count = sum(".blocks." in path for path in matrices_of(model))
+    with progress(count, "matrix", "Calibrating int4") as advance:
+        for path, sensitivity in sensitivities(model, rows):
+            matrix, harm = _narrow(weights[path], sensitivity)
+            if not jnp.isfinite(harm):
+                raise InputError(f"{path} has no finite slopes on the calibration data. Check the model's weights.")
+            saved_bytes = weights[path].nbytes - matrix.nbytes
+            candidates.append(_Candidate(path, matrix, float(harm) / len(rows.ids), saved_bytes))
+            advance(1)
     # Without a language head, harms can be ranked but have no unit.
     harmless = _HARMLESS_DIVERGENCE if isinstance(model.head, LanguageHead) else 0
     place = placer(model)

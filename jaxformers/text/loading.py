@@ -95,7 +95,7 @@ def tokenizer_from(files: ModelFiles, lowercase: bool | None = None) -> Tokenize
 
 @contextlib.contextmanager
 def _without_collections() -> Iterator[None]:
-    """Parsing makes a list for each merge. They would set off a full collection, which beside JAX takes as long again."""
+    """Parsing makes a list for each merge. Those would set off a full collection, which is slow beside JAX."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -10,16 +10,19 @@ import scipy.special
 
 from jaxformers.kernels.attention import attention
 from jaxformers.kernels.cpu import library
+from jaxformers.kernels.gating import gate
 from jaxformers.kernels.linear import linear
+from jaxformers.kernels.look_up import take_rows
 from jaxformers.kernels.mask import Mask
 from jaxformers.kernels.matrices.int4 import Int4Matrix
 from jaxformers.kernels.matrices.int8 import to_int8
 from jaxformers.kernels.norm import layer_norm
 from jaxformers.kernels.paged_attention import paged_attention
 from jaxformers.kernels.pages import PAGE_TOKENS, PageMap, Pages
+from jaxformers.kernels.rotary import Rotation, rotate_heads
 from jaxformers.kernels.sampling import Settings, sample
 
-ACTIVATIONS = ("identity", "relu", "gelu", "gelu_tanh")
+ACTIVATIONS = ("identity", "relu", "gelu", "gelu_tanh", "silu")
 QUANTIZED = ("int8", "int4")
 needs_native = pytest.mark.skipif(bool(library.why_unavailable()), reason="the native kernels are not built")
 each_back_end = pytest.mark.parametrize("implementation", ["xla", pytest.param("native", marks=needs_native)])
@@ -43,6 +46,11 @@ def normal(rng, *shape):
     return rng.normal(size=shape).astype(np.float32)
 
 
+def summands(rng, rows, outputs):
+    """A bias and a residual, either of which may be left out."""
+    return normal(rng, outputs) if rows % 2 else None, normal(rng, rows, outputs) if rows % 3 else None
+
+
 def quantized_case(rng, rows, inputs, outputs, activation, dtype, extreme=False):
     # Small integers and powers of two keep the rotation exact, so that no last bit can flip a rounding.
     x = rng.integers(-500, 500, (rows, inputs)).astype(np.float32) / 64
@@ -60,13 +68,13 @@ def quantized_case(rng, rows, inputs, outputs, activation, dtype, extreme=False)
         values = np.zeros(matrix.values.shape, np.uint8)
         values[:, :, :, ::2] = 255
         matrix = type(matrix)(values, matrix.scales, matrix.center, matrix.gain, matrix.offset)
-    return Case(linear, (x, matrix, normal(rng, outputs) if rows % 2 else None), {"activation": activation})
+    return Case(linear, (x, matrix, *summands(rng, rows, outputs)), {"activation": activation})
 
 
 def float_case(rng, rows, inputs, outputs, activation, dtype):
     x = normal(rng, rows, inputs).astype(jnp.dtype(dtype)).astype(np.float32) * 4
     weight = (normal(rng, outputs, inputs) / np.float32(inputs**0.5)).astype(jnp.dtype(dtype))
-    return Case(linear, (x, weight, normal(rng, outputs) if rows % 2 else None), {"activation": activation})
+    return Case(linear, (x, weight, *summands(rng, rows, outputs)), {"activation": activation})
 
 
 def line_mask(rows, **options):
@@ -182,8 +190,15 @@ def joined_case(rng, lengths, depth, group, causal, cached):
 
 def norm_case(rng, rows, width, centres=True):
     residual = normal(rng, rows, width) if rows % 2 else None
-    operands = (normal(rng, rows, width), normal(rng, width), normal(rng, width), residual)
+    operands = (normal(rng, rows, width), normal(rng, width), normal(rng, width) if centres else None, residual)
     return Case(layer_norm, operands, {"epsilon": 1e-5, "centres": centres})
+
+
+def rotating_case(rng, tokens, parts, depth, pairs, has_norms):
+    angles = 3 * normal(rng, 1, tokens, pairs)
+    scales = (normal(rng, depth), normal(rng, depth)) if has_norms else None
+    operands = (normal(rng, 1, tokens, 2, parts, depth), Rotation(np.cos(angles), np.sin(angles)), scales)
+    return Case(rotate_heads, operands, {"epsilon": 1e-5})
 
 
 @functools.cache
@@ -198,7 +213,7 @@ def all_cases():
     # A last half block, and enough rows that each thread has its own.
     cases |= {f"{dtype}-bands": quantized_case(rng, 300, 192, 130, "relu", dtype) for dtype in QUANTIZED}
     for index, size in enumerate(sizes):
-        activation, dtype = ACTIVATIONS[index % 4], ("float32", "bfloat16", "float16")[index % 3]
+        activation, dtype = ACTIVATIONS[index % 5], ("float32", "bfloat16", "float16")[index % 3]
         cases |= {f"{kind}-{size}": quantized_case(rng, *size, activation, kind) for kind in QUANTIZED}
         cases[f"{dtype}-{size}"] = float_case(rng, *size, activation, dtype)
     for size in [(1, 1, 1, 1), (1, 129, 12, 64), (2, 50, 3, 7), (9, 31, 2, 80), (127, 127, 3, 20), (129, 129, 4, 32)]:
@@ -236,6 +251,15 @@ def all_cases():
     for size in [(1, 1), (2, 127), (129, 769)]:
         cases[f"norm-{size}"] = norm_case(rng, *size)
     cases["rms-norm"] = norm_case(rng, 3, 77, centres=False)
+    for activation, size in zip(ACTIVATIONS, (1, 17, 32, 7, 192), strict=True):
+        cases[f"gate-{activation}"] = Case(
+            gate, (4 * normal(rng, 50, 6 * size),), {"groups": 3, "activation": activation}
+        )
+    for size in [(1, 3, 2, 1, False), (70, 5, 80, 10, False), (130, 4, 64, 32, True)]:
+        cases[f"rotate-{size}"] = rotating_case(rng, *size)
+    for outputs, inputs in [(1, 1), (130, 192), (70, 385)]:
+        table = to_int8(normal(rng, outputs, inputs), normal(rng, inputs), np.exp(normal(rng, inputs) / 2))
+        cases[f"rows-{inputs}"] = Case(take_rows, (table, np.arange(-1, outputs + 1, dtype=np.int32)), {})
     return {name: (case, case.run("xla")) for name, case in cases.items()}
 
 

@@ -72,8 +72,15 @@ int main(int count, char** arguments) {
         out[row * 5 * each + at] = at < 3 * each ? values[row * 3 * each + at] : ids[row * 2 * each + at - 3 * each];
   } else if (kernel == "layer_norm") {
     kernels.layer_norm({size(0), size(1), floats(0), floats(3), floats(1), floats(2), float(n[2]), n[3] != 0, out.data()}, workers);
+  } else if (kernel == "gate") {
+    kernels.gate({size(0), size(1), size(2), floats(0), Activation(size(3)), out.data()}, workers);
+  } else if (kernel == "rotate_heads") {
+    kernels.rotate_heads({size(0), size(1), size(2), size(3), size(4), floats(0), floats(1), floats(2), floats(3), floats(files.size() - 1),
+                          float(n[5]), out.data()}, workers);
+  } else if (kernel == "int8_rows") {
+    kernels.int8_rows({size(0), size(1), size(2), ints(5), files[0].data(), floats(1), floats(3), out.data()}, workers);
   } else {
-    const Product p{size(0), size(1), size(2), floats(0), floats(files.size() - 1), Activation(size(3)), out.data()};
+    const Product p{size(0), size(1), size(2), floats(0), floats(files.size() - 2), floats(files.size() - 1), Activation(size(3)), out.data()};
     auto smoothing = [&] { return Smoothing{floats(3), floats(4), floats(5)}; };
     if (kernel == "int8") kernels.int8_product(p, {files[1].data(), floats(2), smoothing()}, workers);
     else if (kernel == "int4") kernels.int4_product(p, {files[1].data(), (const uint16_t*)floats(2), smoothing()}, workers);

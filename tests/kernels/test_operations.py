@@ -10,9 +10,12 @@ import pytest
 import scipy.special
 
 from jaxformers.kernels.cpu import calls, library
+from jaxformers.kernels.gating import gate
 from jaxformers.kernels.linear import linear
+from jaxformers.kernels.look_up import take_rows
 from jaxformers.kernels.matrices.int8 import to_int8
 from jaxformers.kernels.norm import layer_norm
+from jaxformers.kernels.rotary import Rotation, rotate_heads
 from tests.kernels.cases import all_cases, assert_matches, each_back_end, needs_native, normal
 from tests.tiny import assert_close
 
@@ -94,15 +97,33 @@ def test_int8_hides_no_nan_at_a_real_models_width(implementation, rng):
 def test_the_live_rows_are_as_they_would_be_among_all(matrices, rng):
     x, ones = normal(rng, 40, 200), np.ones(200, np.float32)
     for weight in matrices:
-        assert_close(linear(x, weight, None, np.int32(3))[:3], linear(x, weight, implementation="xla")[:3], 1e-4)
+        assert_close(linear(x, weight, None, None, np.int32(3))[:3], linear(x, weight, implementation="xla")[:3], 1e-4)
     expected = layer_norm(x, ones, ones, epsilon=1e-5, implementation="xla")
     assert_close(layer_norm(x, ones, ones, None, np.int32(17), epsilon=1e-5)[:17], expected[:17], 1e-5)
 
 
-def test_int8_rows_are_the_tables(matrices):
+@each_back_end
+def test_int8_rows_are_the_tables(implementation, matrices):
     weight, matrix = matrices
-    ids = np.array([[0, 63], [64, 69]])
-    assert_close(matrix.take_rows(ids), weight[ids], 0.01)
+    ids, take = np.array([[0, 63], [64, 69]]), functools.partial(take_rows, matrix, implementation=implementation)
+    assert_close(take(ids), weight[ids], 0.01)
+    assert_close(jax.vmap(take)(ids), weight[ids], 0.01)
+
+
+@each_back_end
+def test_gating_and_rotating_follow_their_formulas(implementation, rng):
+    x = normal(rng, 3, 2, 2, 5)
+    gated = gate(x.reshape(3, 20), groups=2, activation="silu", implementation=implementation)
+    assert_close(gated, (x[:, :, 0] * scipy.special.expit(x[:, :, 0]) * x[:, :, 1]).reshape(3, 10), 1e-5)
+
+    qkv, angles, scales = normal(rng, 2, 3, 2, 4, 10), normal(rng, 2, 3, 4), normal(rng, 2, 10)
+    expected = qkv.astype(float)
+    heads = expected[:, :, :, :3]
+    heads *= scales[[0, 0, 1]] / np.sqrt(np.square(heads).mean(-1, keepdims=True) + 0.1)
+    turned = (heads[..., :4] + 1j * heads[..., 4:8]) * np.exp(1j * angles)[:, :, None, None]
+    heads[..., :4], heads[..., 4:8] = turned.real, turned.imag
+    rotation = Rotation(np.cos(angles), np.sin(angles))
+    assert_close(rotate_heads(qkv, rotation, tuple(scales), epsilon=0.1, implementation=implementation), expected, 1e-5)
 
 
 @each_back_end
@@ -144,11 +165,19 @@ def _valid_calls():
     live = np.array([2], np.int32)
     norming = {"epsilon": np.float32(1), "centres": np.bool_(True)}
     return [
-        ("int8_product", (2, 4), [zeros(2, 8), live, zeros(4), *int8], product),
-        ("int4_product", (2, 4), [zeros(2, 8), live, zeros(4), *int4], product),
-        ("float_product", (2, 4), [zeros(2, 8), live, zeros(4), zeros(4, 8)], product),
+        ("int8_product", (2, 4), [zeros(2, 8), live, zeros(4), zeros(2, 4), *int8], product),
+        ("int4_product", (2, 4), [zeros(2, 8), live, zeros(4), zeros(2, 4), *int4], product),
+        ("float_product", (2, 4), [zeros(2, 8), live, zeros(4), zeros(2, 4), zeros(4, 8)], product),
         ("attention", (1, 2, 2, 4), [*heads, *mask, zeros(2, 5)], masking),
         ("layer_norm", (2, 8), [zeros(2, 8), live, zeros(2, 8), zeros(8), zeros(8)], norming),
+        ("gate", (2, 3, 4), [zeros(2, 3, 2, 4), live], product),
+        (
+            "rotate_heads",
+            (2, 1, 3, 8),
+            [zeros(2, 1, 3, 8), live, *[zeros(2, 4)] * 2, *[zeros(8)] * 2],
+            {"epsilon": np.float32(1)},
+        ),
+        ("int8_rows", (2, 8), [zeros(2, dtype=np.int32), *int8[:2], zeros(8)], {"outputs": np.int32(4)}),
     ]
 
 

@@ -12,7 +12,10 @@ import pytest
 
 from jaxformers.kernels.attention import attention
 from jaxformers.kernels.cpu import library
+from jaxformers.kernels.gating import gate
+from jaxformers.kernels.look_up import take_rows
 from jaxformers.kernels.norm import layer_norm
+from jaxformers.kernels.rotary import rotate_heads
 from tests.kernels.cases import ACTIVATIONS, all_cases, assert_matches, attend_in_pages, sampled
 
 SOURCES = Path(library.__file__).parent
@@ -29,7 +32,14 @@ def build(folder, compiler, name, flags):
 
 def describe(case, expected):
     """The kernel's name and numbers, as run_tiles.cc reads them."""
+    if case.kernel is gate:
+        groups, activation = case.options["groups"], ACTIVATIONS.index(case.options["activation"])
+        return "gate", [len(expected), groups, expected.shape[1] // groups, activation]
     first, second = case.operands[:2]
+    if case.kernel is rotate_heads:
+        return "rotate_heads", [*first.shape[1:], second.cos.shape[-1], case.options["epsilon"]]
+    if case.kernel is take_rows:
+        return "int8_rows", [len(second), *first.shape]
     if case.kernel is attention:
         mask, joined = case.operands[3], [int(operand.ndim == 5) for operand in case.operands[:3]]
         sizes = [*first.shape[:2], second.shape[1], expected.shape[2], second.shape[2], first.shape[-1]]

@@ -9,7 +9,7 @@ import jaxformers as jf
 from jaxformers.batching.packing import pack
 from jaxformers.batching.rows import make_rows
 from jaxformers.runners import encoder as encoder_module
-from tests.compiles import compiled_programs
+from tests.compiles import compiled_programs, equations
 from tests.stand_ins import state_of
 from tests.tiny import VOCAB, WIDTH, WINDOW, assert_close, random_rows, torch_outputs
 
@@ -43,8 +43,8 @@ def test_poolings_match_pytorch_row_by_row(checkpoint, model_type, use_pooler, p
 def test_only_pooled_tokens_go_through_the_last_feed_forward_layer(checkpoint, pooling, rows_fed):
     encoder = jf.Encoder(checkpoint("bert", None, intermediate_size=72).folder)
     packed = next(pack(make_rows(encoder.model.config, random_rows([30, 30])), 64)).packed
-    program = encoder_module._encode.trace(encoder._flat, packed, pooling, False).jaxpr
-    products = [step.outvars[0].aval.shape for step in program.eqns if step.params.get("name") == "linear"]
+    program = encoder_module._encode.jitted.trace(encoder._flat, packed, pooling=pooling, use_pooler=False).jaxpr
+    products = [step.outvars[0].aval.shape for step in equations(program) if step.params.get("name") == "linear"]
     assert [shape[1] for shape in products if shape[-1] == 72] == rows_fed
 
 

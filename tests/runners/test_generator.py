@@ -3,6 +3,7 @@
 import gc
 import math
 import re
+import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -56,7 +57,10 @@ def test_no_program_copies_the_cache(checkpoint, family, dtype, implementation):
     model = jf.load(checkpoint(family).folder, dtype=dtype, implementation=implementation)
     engine = jf.Generator(model, cache_mb=2)._engine
     shape, checked = ",".join(map(str, engine._pool.layout().stored.shape)), set()
-    for program in engine._runner.lowered(32):
+    for compilation in engine.compilations(32):
+        if not isinstance(getattr(compilation, "func", None), types.MethodType):
+            continue
+        program = compilation.func.__self__.jitted.lower(*compilation.args, **compilation.keywords)
         name = program.as_text().split()[1], len(jax.tree.leaves(program.args_info))
         if name not in checked and f"<{shape.replace(',', 'x')}x" in program.as_text():
             made_by = re.findall(rf"= \w+\[{shape}\]\S* ([a-z-]+)\(", program.compile().as_text())

@@ -77,7 +77,7 @@ def test_top_k_and_the_bar_of_a_terminal(checkpoint, monkeypatch):
 
     reranker = jf.Reranker(checkpoint("bert", "sequence-classification", num_labels=1).folder)
     monkeypatch.setattr(sys, "stderr", Terminal())
-    monkeypatch.setattr("jaxformers.runners.progress._QUIET_SECONDS", 0)
+    monkeypatch.setattr("jaxformers.progress._QUIET_SECONDS", 1e-6)
     documents = ["a", "b", "the cat"]
     assert reranker.rerank("cat", documents, top_k=2) == reranker.rerank("cat", documents)[:2]
     assert "/3 " in sys.stderr.getvalue()

@@ -14,6 +14,7 @@ from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import named_weights
 from tests import tiny
 from tests.answers import recorded
+from tests.compiles import equations
 from tests.resources import has_pytorch, reference
 
 IDS, MASK = tiny.pad(tiny.random_rows([9, 4, 12, 7]))
@@ -133,9 +134,8 @@ def shapes_that_pytorch_drops(model, ids):
     return shapes
 
 
-def test_distilbert_drops_what_pytorch_drops(checkpoint, monkeypatch):
+def test_distilbert_drops_what_pytorch_drops(checkpoint):
     theirs, folder = checkpoint("distilbert", None)
-    shapes, bernoulli = [], jax.random.bernoulli
-    monkeypatch.setattr(jax.random, "bernoulli", lambda key, p, shape: shapes.append(shape) or bernoulli(key, p, shape))
-    jax.eval_shape(lambda model: model(IDS[:3, :5], key=jax.random.key(0)), jf.load(folder))
+    traced = jax.make_jaxpr(lambda model: model(IDS[:3, :5], key=jax.random.key(0)))(jf.load(folder))
+    shapes = [step.params["shape"] for step in equations(traced) if step.primitive.name == "random_bits"]
     assert list(map(list, shapes)) == shapes_that_pytorch_drops(theirs, IDS[:3, :5]) != []
