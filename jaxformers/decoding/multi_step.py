@@ -139,8 +139,9 @@ def _with_token(changes: Float[Array, "rows 4 room"], tokens: Int[Array, " rows"
     """Each row's new token has now been seen, and generated once more."""
     token = tokens.astype(jnp.float32)[:, None, None]
     place = jax.lax.argmax((changes[:, :1] == token) | (changes[:, :1] < 0), 2, jnp.int32)
-    field, places = (jax.lax.broadcasted_iota(jnp.int32, changes.shape, axis) for axis in (1, 2))
-    new = jax.lax.select_n(field, jnp.broadcast_to(token, changes.shape), changes, jnp.ones_like(changes), changes + 1)
+    is_id, _, is_seen, is_times = np.eye(4, dtype=bool)[:, None, :, None]
+    new = jnp.where(is_id, token, jnp.where(is_seen, 1, changes + is_times.astype(np.float32)))
+    places = jax.lax.broadcasted_iota(jnp.int32, changes.shape, 2)
     return jnp.where(places == place[..., None], new, changes)
 
 

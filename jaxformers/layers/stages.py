@@ -72,7 +72,7 @@ def _stage(
     function: Callable[..., Any],
     setting: _Setting,
 ) -> tuple[Any, dict[str, Array], _Drawn]:
-    """The result and the watched activations. Or else None, and the activation at the first stop that is not `told`."""
+    """The result, or None if a stop that is not `told` came first. Then the activations that are not yet in `told`."""
 
     def stop(point: str, x: Array) -> Array:
         if point not in told:
@@ -84,8 +84,8 @@ def _stage(
     context = Context(setting.implementation, setting.mesh, setting.compute_type, None, hooks, live, setting.one_row)
     context.draws = None if dropout is None else Draws(*dropout)
     try:
-        result = function(*arguments, context)
+        result, seen = function(*arguments, context), {}
     except _Stopped as stopped:
-        return None, dict([stopped.args]), _Drawn(0)
-    seen = {point: watch.value for point, watch in watches.items() if watch.value is not None}
+        result, seen = None, dict([stopped.args])
+    seen |= {point: watch.value for point, watch in watches.items() if watch.value is not None and point not in told}
     return result, seen, _Drawn(0 if context.draws is None else context.draws.count)

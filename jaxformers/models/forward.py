@@ -31,10 +31,10 @@ class Pass(NamedTuple):
     """All that a pass can give. Whatever a compiled caller leaves unread, XLA does not compute."""
 
     hidden: Hidden
-    selected: Float[Array, "rows width"]
-    """One vector for each row, by the pooling that `select` names, or else its first token's."""
+    selected: Float[Array, "rows width"] | None
+    """One vector for each row, by the pooling that `select` names."""
     pooled: Float[Array, "rows width"] | None
-    """The pooler's output for `selected`, or the state at the family's own token."""
+    """The pooler's output for `selected` or else the first tokens, or the state at the family's own token."""
     outputs: dict[str, Array]
     """The head's, under the names that `Output` has for them."""
     cache: tuple[LayerCache, ...]
@@ -86,7 +86,7 @@ def run(
 
 def _read_out(
     model: "Model", x: Hidden, tokens: Tokens, context: Context, select: str | None = None
-) -> tuple[Hidden, Array, Array | None, dict[str, Array]]:
+) -> tuple[Hidden, Array | None, Array | None, dict[str, Array]]:
     """From the last block's output to the first four fields of a `Pass`."""
     stack = last_stack(model)[1]
     hidden = stack.finish(x, context)
@@ -97,7 +97,7 @@ def _read_out(
     outputs = {}
     if model.head is not None and select is None:
         outputs = model.head(Features(hidden, pooled, tokens, model.backbone.words), context.at("head"))
-    return hidden, selected, pooled, outputs
+    return hidden, selected if select else None, pooled, outputs
 
 
 def _reads_first_tokens(model: "Model", select: str | None) -> bool:

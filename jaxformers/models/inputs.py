@@ -3,6 +3,7 @@
 import re
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -13,7 +14,7 @@ from jaxformers.layers.cache import Cache
 from jaxformers.layers.tokens import Tokens
 from jaxformers.models.config import Config
 from jaxformers.models.registry import ARCHITECTURES
-from jaxformers.programs.program import Program
+from jaxformers.programs.program import is_eager
 
 if TYPE_CHECKING:
     from jaxformers.models.model import Model
@@ -143,20 +144,19 @@ def _check_room(config: Config, real: Any, cache: Cache | None, counts_positions
         )
 
 
-@Program
-def to_tokens(inputs: Inputs, cache: Cache | None, *, config: Config) -> Tokens:
-    real, batch = inputs.real, inputs.ids.shape[0]
-    rows = jnp.where(real, jnp.arange(batch, dtype=jnp.int32)[:, None], -1)
+def to_tokens(config: Config, inputs: Inputs, cache: Cache | None) -> Tokens:
+    xp: Any = np if is_eager() else jnp  # NumPy compiles nothing for a new length.
+    ids, real, types, positions = jax.tree.map(xp.asarray, inputs[:4])
+    rows = xp.where(real, xp.arange(real.shape[0], dtype=np.int32)[:, None], -1)
     # Counting real tokens only makes padding, on either side, change nothing.
-    indices = jnp.cumsum(real, -1, dtype=jnp.int32) - 1
+    indices = xp.cumsum(real, -1, dtype=np.int32) - 1
     if cache is not None:
-        indices += cache.lengths[:, None]
-    positions = indices + config.first_position if inputs.positions is None else inputs.positions
+        indices += xp.asarray(cache.lengths)[:, None]
+    positions = indices + config.first_position if positions is None else positions
 
-    outside = jnp.zeros_like(real) if cache is None else indices >= cache.capacity
-    for values, (limit, _) in zip((inputs.ids, inputs.types, positions), id_limits(config).values(), strict=True):
+    outside = xp.zeros_like(real) if cache is None else indices >= cache.capacity
+    for values, (limit, _) in zip((ids, types, positions), id_limits(config).values(), strict=True):
         if values is not None:
             outside |= (values < 0) | (values >= limit)
     embeds = None if inputs.embeds is None else jnp.where(real[..., None], inputs.embeds, 0)
-    invalid = (outside & real).any(-1)
-    return Tokens(inputs.ids, positions, rows, indices, batch, inputs.types, embeds, invalid, one_row=True)
+    return Tokens(ids, positions, rows, indices, real.shape[0], types, embeds, (outside & real).any(-1), one_row=True)

@@ -192,9 +192,9 @@ def run_padded(
     states = watch("input", steps) if wanted.hidden_states else []
     last = watch("output", steps[-1:]) if states and not stack.spec.reports_normed_last else []
     weights = watch("attention.weights", steps) if wanted.attentions else []
-    first = to_tokens(inputs, cache, config=model.config)
+    first = to_tokens(model.config, inputs, cache)
     tokens, source = (
-        (first, None) if inputs.decoder is None else (to_tokens(inputs.decoder, None, config=model.config), first)
+        (first, None) if inputs.decoder is None else (to_tokens(model.config, inputs.decoder, None), first)
     )
     layers, one_row = cache.layers if cache else None, wanted.one_row and bool(hooks)
     result = run(

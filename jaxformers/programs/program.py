@@ -13,7 +13,7 @@ from jax.extend.core import get_opaque_trace_state
 from jaxformers.kernels.backends import only_for_cpu
 from jaxformers.kernels.cpu.library import why_unavailable
 from jaxformers.programs import store
-from jaxformers.programs.heap import trimmed_heap
+from jaxformers.programs.heap import trim_heap
 from jaxformers.programs.signatures import FlatModel, Signature, are_on_first_device, signature_of
 from jaxformers.progress import waiting
 
@@ -72,8 +72,9 @@ class Program:
         slot = _new_slot.eval_shape(self, signature, tuple(static.items()))
         with slot.lock:
             if slot.compiled is None:
-                with trimmed_heap(), waiting("Compiling"):
+                with waiting("Compiling"):
                     slot.compiled = self._load_or_compile(given, signature, static)
+                trim_heap()
         return slot.compiled
 
     def _load_or_compile(self, given: tuple, signature: Signature, static: dict[str, Any]) -> Any:
@@ -84,8 +85,10 @@ class Program:
         arguments, dynamic = jax.tree.map(_without_place, given)
         with only_for_cpu(jax.default_backend() == "cpu"):
             lowered = self.jitted.lower(*arguments, **dynamic, **static)
+        trim_heap()
         compiled = lowered.compile()
         if file is not None:
+            trim_heap()
             store.save(file, compiled)
         return compiled
 

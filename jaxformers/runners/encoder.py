@@ -77,7 +77,7 @@ class Encoder(Runner):
 
 
 @Program
-def _encode(flat: FlatModel, packed: Packed, *, pooling: str | None, use_pooler: bool) -> Array:
+def _encode(flat: FlatModel, packed: Packed, *, pooling: str | None, use_pooler: bool) -> Array | None:
     result = run(flat.model, packed.tokens(), select=pooling, reads_hidden=pooling is None)
     if pooling is None:
         return result.hidden
