@@ -18,6 +18,7 @@ from jaxformers.layers.tokens import Tokens
 _LINE = 512
 # A row counts as at least this long, which bounds the rows in a batch, and so the size of its result.
 _SHORTEST = 4
+_HARMLESS_PADDING = 0.02
 
 
 class Packed(NamedTuple):
@@ -74,10 +75,12 @@ def pack(rows: Rows, limit: int, *, shards: int = 1, full_lines_only: bool = Fal
     if on_accelerator() and not full_lines_only:
         yield from _in_batches(rows, fill_lines(sizes, full), sizes, limit, shards)
         return
-    full_lines = []
-    for line in fill_lines(sizes, full):
-        length = bucket(int(sizes[line].sum()), limit)
-        if full_lines_only:
+    lines, full_lines = fill_lines(sizes, full), []
+    lengths = [bucket(int(sizes[line].sum()), limit) for line in lines]
+    # Otherwise the odd lines of a long file would meet every shape in the end, each with a program that takes memory.
+    pads_odd_lines = sum(max(full - length, 0) for length in lengths) <= _HARMLESS_PADDING * sum(lengths)
+    for line, length in zip(lines, lengths, strict=True):
+        if full_lines_only or (pads_odd_lines and length < full):
             yield _batch(rows, [line], max(length, full))
         elif length == full:
             full_lines.append(line)

@@ -71,12 +71,17 @@ def each_result(
 ) -> Iterator[tuple[T, Any]]:
     """Each input with its result. `method` gets a chunk at a time, so that memory stays flat on a file of any size."""
     from jaxformers.batching.running import chunks
+    from jaxformers.programs.heap import trim_heap
 
     def characters(item: Any) -> int:
         return len(item) if isinstance(item, str) else sum(map(len, item))
 
-    parts = chunks(inputs, characters, _CHUNK_CHARACTERS, most)
-    return with_progress((pair for part in parts for pair in zip(part, method(part), strict=True)), source)
+    def pairs() -> Iterator[tuple[T, Any]]:
+        for part in chunks(inputs, characters, _CHUNK_CHARACTERS, most):
+            yield from zip(part, method(part), strict=True)
+            trim_heap()
+
+    return with_progress(pairs(), source)
 
 
 def with_progress(results: Iterable[T], source: str, unit: str = "text") -> Iterator[T]:
