@@ -193,12 +193,15 @@ def test_parity_table(checkpoint, load):
     assert load("measures.parity_table").row(str(checkpoint("gpt2").folder), "float32").endswith("| passes |")
 
 
-def test_startup(load, tmp_path, capfd):
-    module = load("measures.startup")
-    usage = module.contenders(sys.executable)[0]
-    usage.runs += [module.run_once(usage, tmp_path) for _ in range(2)]
-    module.print_table([usage])
-    assert "| `--help` | jaxformers |" in capfd.readouterr().out
+def test_startup(checkpoint, load, capfd, tmp_path):
+    folder = str(checkpoint("gpt2", n_layer=4, n_head=8, n_positions=256).folder)
+    module = load("measures.startup", TASKS={folder: "Generator"}, PROMPT="a", NEW_TOKENS=2, FLOOR="pass")
+    jf.save(jf.load(folder), tmp_path / "saved", tokenizer=jf.load_tokenizer(folder))
+    module.prepared = lambda python, engine, model: str(tmp_path / "saved")
+    module.first_results(module.rows_for(folder, None)[1:], rounds=1)
+    module.notebook({"tiny": folder}, rounds=1)
+    printed = capfd.readouterr().out
+    assert "| The command |" in printed and "| A call | tiny |" in printed
 
 
 def test_tokenizing(checkpoint, load, text, capfd):

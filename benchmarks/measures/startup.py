@@ -30,15 +30,19 @@ _CHECKOUT = Path(__file__).parents[2]
 # What starts this is small, since on Linux a child's peak memory begins at its parent's.
 _MEASURE = """
 import os, subprocess, sys, time
-start = time.perf_counter()
-_, status, usage = os.wait4(subprocess.Popen(sys.argv[1:]).pid, 0)
-print(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6)
+start, output = time.perf_counter(), b""
+with subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE) as process:
+    while block := process.stdout.read1():
+        output, end = output + block, time.perf_counter()
+    _, status, usage = os.wait4(process.pid, 0)
+print(output.decode(), (end if output else time.perf_counter()) - start, usage.ru_maxrss * 1024 / 1e6, sep="\\0")
 sys.exit(bool(status))
 """
 _NOTEBOOK = """
 import sys, time, jax, jaxformers as jf
 model, tok, compiled = jf.load(sys.argv[1]), jf.load_tokenizer(sys.argv[1]), []
-jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiled.append("backend_compile" in event))
+count = lambda event, seconds, **details: compiled.append("backend_compile" in event)
+jax.monitoring.register_event_duration_secs_listener(count)
 silenced = {"blocks.3.attention.heads": lambda heads: heads.at[..., 7, :].set(0)}
 calls = {
     "A call": lambda batch: model(**batch),
@@ -63,21 +67,21 @@ class Run(NamedTuple):
 
 
 def run(command: list[str], cache: Path | str = "off") -> Run:
-    """The whole process is timed, to its exit, as the floor is."""
+    """Timed until all of its result has come. The floor has none, and is timed until it exits."""
     with _environment(cache):
         measured = [sys.executable, "-S", "-c", _MEASURE, *command]
         ran = subprocess.run(measured, input=f"{LINE}\n", capture_output=True, text=True, cwd=_CHECKOUT)
     if ran.returncode:
         raise SystemExit(f"{command} failed:\n{ran.stderr[-2000:]}")
-    output, _, figures = ran.stdout.rstrip().rpartition("\n")
-    return Run(*map(float, figures.split()), output)
+    output, seconds, peak_mb = ran.stdout.split("\0")
+    return Run(float(seconds), float(peak_mb), output)
 
 
 @contextlib.contextmanager
 def _environment(cache: Path | str) -> Iterator[None]:
     unwanted = ("JAX_COMP", "JAXFORMERS_", "PYTHONDONTWRITEBYTECODE")
     settings = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
-    settings |= {"HF_HUB_OFFLINE": "1", "JAXFORMERS_CACHE": str(cache), "JAX_PLATFORMS": "cpu"}
+    settings |= {"HF_HUB_OFFLINE": "1", "JAXFORMERS_CACHE": str(cache), "JAX_PLATFORMS": "cpu", "PYTHONUNBUFFERED": "1"}
     with mock.patch.dict(os.environ, settings, clear=True):
         yield
 
@@ -145,9 +149,7 @@ def _median(runs: list[Run], figure: str = "seconds") -> float:
 
 def first_results(rows: list[Row], rounds: int) -> None:
     """The host's speed drifts, so each model has the floors that were measured among its own turns."""
-    print(
-        "| Model | Engine | Floor, s | Cold, s (floors) | Warm, s (floors) | Peak MB: cold, warm | Over floor and weights |"
-    )
+    print("| Model | Engine | Floor, s | Cold, s (floors) | Warm, s (floors) | Peak MB: cold, warm | Extra MB |")
     print("|---|---|---|---|---|---|---|")
     for model in dict.fromkeys(row.model for row in rows):
         floors, own = [], [row for row in rows if row.model == model]
@@ -170,7 +172,7 @@ def first_results(rows: list[Row], rounds: int) -> None:
                 over,
             ]
             print(f"| {' | '.join(cells)} |", flush=True)
-    print(f"\nThe floor's peak is {floor_mb:.0f} MB.\n")
+    print(f"\nExtra is the higher peak, less the weights and the floor's {floor_mb:.0f} MB.\n")
 
 
 def server(model: str, rounds: int) -> None:

@@ -70,7 +70,7 @@ def serve(models: tuple[str, ...], host: str, port: int, dtype: str | None, cach
         # A full collection would stall every request while it walks all that JAX has made so far.
         gc.collect()
         gc.freeze()
-        # uvicorn raises the signal again once it has finished, which would skip the cache's upkeep.
+        # uvicorn raises the signal again once it has finished, which would then end the process with an error's status.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         held.listen()
         note(f"Serving on {url_of(held)}")

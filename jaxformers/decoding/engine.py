@@ -21,6 +21,7 @@ from jaxformers.decoding.scheduler import Chunk, Plan
 from jaxformers.errors import InputError
 from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh
+from jaxformers.programs.program import Preparation
 from jaxformers.programs.signatures import FlatModel
 
 # A stream gets the tokens of as many steps at once as last this long, for each caller.
@@ -76,9 +77,9 @@ class Engine:
             if (needed := tables.peak_pages(request, request.limit)) > pool.count:
                 raise _refusal(request, needed * pool.page_bytes, pool.count * pool.page_bytes)
 
-    def compilations(self, longest_source: int) -> list[Callable[[], object]]:
+    def preparations(self, longest_source: int) -> Iterator[Preparation]:
         """They compute nothing, so they may run beside other callers."""
-        return list(self._runner.compilations(longest_source))
+        return self._runner.preparations(longest_source)
 
     def _take_turn(self) -> None:
         self._tidy()

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +20,7 @@ from jaxformers.decoding.scheduler import Chunk, LogitRow, Plan
 from jaxformers.decoding.step import StepInputs, edited_lines, encode_sources, padded, rows_spec, step
 from jaxformers.kernels.pages import PageMap, Pages
 from jaxformers.models.model import Model
-from jaxformers.programs.program import Program
+from jaxformers.programs.program import Preparation, Program
 from jaxformers.programs.signatures import FlatModel
 
 
@@ -76,14 +76,14 @@ class ModelRunner:
         )
         return multi_step.Record._make(map(np.asarray, record))
 
-    def compilations(self, longest_source: int) -> Iterator[Callable[[], object]]:
-        """For every program that a call without edits may need, a function that compiles it."""
+    def preparations(self, longest_source: int) -> Iterator[Preparation]:
+        """For every program that a call without edits may need."""
         model, pool, pages = self._model, self._pool, self._pool.layout()
 
-        def of_model(program: Program, *arguments: Any) -> Callable[[], None]:
-            return functools.partial(program.compile, self._flat, pages, *arguments, {}, spelled_out=False)
+        def of_model(program: Program, *arguments: Any) -> Preparation:
+            return functools.partial(program.prepare, self._flat, pages, *arguments, {}, spelled_out=False)
 
-        yield pool.new_pages
+        pool.new_pages()
         for rows, has_beams in () if model.mesh else ((1, False), (8, False), (8, True)):
             yield of_model(multi_step.decode, self._flat_inputs([[]], rows)[0], multi_step.empty_loop(rows, has_beams))
         for length in sorted(set(map(padded, range(8, pool.limits.tokens + 1)))):
@@ -92,9 +92,9 @@ class ModelRunner:
             if length <= pool.limits.sequences:
                 sharding = NamedSharding(model.mesh, rows_spec(model.mesh)) if model.mesh else None
                 logits = jax.ShapeDtypeStruct((len(owners), model.config.vocab_size), np.float32, sharding=sharding)
-                yield functools.partial(sampler.compile_for, model, logits)
-        yield functools.partial(sampler.uniforms.compile, np.zeros(5, np.uint32))
-        yield functools.partial(copy_pages.compile, pages, self._copies([[]] * pool.shards), mesh=model.mesh)
+                yield functools.partial(sampler.prepare_for, model, logits)
+        yield functools.partial(sampler.uniforms.prepare, np.zeros(5, np.uint32))
+        yield functools.partial(copy_pages.prepare, pages, self._copies([[]] * pool.shards), mesh=model.mesh)
         batches = usual_batches(model.config.max_length, longest_source, shards=pool.shards) if model.decoder else ()
         for packed in {one.ids.shape: one for one in map(self._widened, batches)}.values():
             yield of_model(encode_sources, packed, self._source_map(packed, []))

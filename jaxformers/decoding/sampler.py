@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -76,9 +76,9 @@ def choose(
     return chosen
 
 
-def compile_for(model: Model, logits: Any) -> None:
+def prepare_for(model: Model, logits: Any) -> Callable[[], object]:
     """The program that `choose` needs for logits of that layout, short of over 32 beams or sampled ones."""
-    sample_step.compile(logits, logits, *as_arrays({}, logits.shape[0], _ROOM), **_static(model, SHORTLIST))
+    return sample_step.prepare(logits, logits, *as_arrays({}, logits.shape[0], _ROOM), **_static(model, SHORTLIST))
 
 
 def _static(model: Model, count: int) -> dict[str, Any]:

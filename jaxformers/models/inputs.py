@@ -159,4 +159,5 @@ def to_tokens(config: Config, inputs: Inputs, cache: Cache | None) -> Tokens:
         if values is not None:
             outside |= (values < 0) | (values >= limit)
     embeds = None if inputs.embeds is None else jnp.where(real[..., None], inputs.embeds, 0)
-    return Tokens(ids, positions, rows, indices, real.shape[0], types, embeds, (outside & real).any(-1), one_row=True)
+    tokens = Tokens(ids, positions, rows, indices, real.shape[0], types, embeds, (outside & real).any(-1), one_row=True)
+    return jax.device_put(tokens) if xp is np else tokens

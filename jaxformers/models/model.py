@@ -193,9 +193,7 @@ def run_padded(
     last = watch("output", steps[-1:]) if states and not stack.spec.reports_normed_last else []
     weights = watch("attention.weights", steps) if wanted.attentions else []
     first = to_tokens(model.config, inputs, cache)
-    tokens, source = (
-        (first, None) if inputs.decoder is None else (to_tokens(model.config, inputs.decoder, None), first)
-    )
+    tokens, source = (first, None) if inputs.decoder is None else (to_tokens(model.config, inputs.decoder, None), first)
     layers, one_row = cache.layers if cache else None, wanted.one_row and bool(hooks)
     result = run(
         model, tokens, cache=layers, source=source, key=key, hooks=hooks or watches, one_row=one_row, compute=compute

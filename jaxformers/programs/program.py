@@ -3,22 +3,27 @@
 import dataclasses
 import functools
 import inspect
+import os
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import get_opaque_trace_state
 
 from jaxformers.kernels.backends import only_for_cpu
-from jaxformers.kernels.cpu.library import why_unavailable
 from jaxformers.programs import store
 from jaxformers.programs.heap import trim_heap
 from jaxformers.programs.signatures import FlatModel, Signature, are_on_first_device, signature_of
-from jaxformers.progress import waiting
+from jaxformers.progress import progress, waiting
 
 with jax.core.eval_context():
     _NO_TRACE = get_opaque_trace_state()
+
+Preparation = Callable[[], Callable[[], object]]
+"""A `Program.prepare` that has its arguments."""
 
 
 def is_eager() -> bool:
@@ -33,69 +38,112 @@ class _Slot:
     lock: Any = dataclasses.field(default_factory=threading.Lock)
 
 
-# Only ever traced. So JAX's own cache holds the slots: it knows which settings matter, and `clear_caches` empties it.
-_new_slot = jax.jit(lambda *key: _Slot(), static_argnums=(0, 1, 2))
+class _Call(NamedTuple):
+    given: tuple[tuple, dict[str, Any]]
+    """The arguments that are not static: by position, and by name."""
+    signature: Signature
+    static: tuple[tuple[str, Any], ...]
 
 
 class Program:
     """Keyword-only arguments are static. Under a trace, or off JAX's first device, this is plain `jax.jit`."""
 
-    def __init__(self, function: Callable[..., Any], donates: str | None = None) -> None:
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        """`options` are for `jax.jit`."""
         parameters = inspect.signature(function).parameters.values()
         self._static = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
-        self._name = f"{function.__module__}.{function.__qualname__}"
+        self._identity = (function.__module__, function.__qualname__, options)
+        self.jitted = jax.jit(function, static_argnames=self._static, **options)
+        # Only ever traced. So JAX's own cache holds the slots: it knows which settings matter, and users can clear it.
+        self._new_slot = jax.jit(lambda signature, static: _Slot(), static_argnums=(0, 1))
         functools.update_wrapper(self, function)
-        self.jitted = jax.jit(function, static_argnames=self._static, donate_argnames=donates)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
-        compiled = self._find(arguments, named)
-        if compiled is None:
+        call = self._describe(arguments, named)
+        if call is None:
             return self.jitted(*arguments, **named)
-        return compiled(*arguments, **self._dynamic(named))
-
-    def compile(self, *arguments: Any, **named: Any) -> None:
-        """Get ready for such a call, and run nothing. A `jax.ShapeDtypeStruct` may stand for an array."""
-        if self._find(arguments, named) is None:
-            self.jitted.lower(*arguments, **named).compile()
-
-    def _dynamic(self, named: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in named.items() if name not in self._static}
-
-    def _find(self, arguments: tuple, named: dict[str, Any]) -> Any:
-        if not _runs_plainly():
-            return None
-        given = (arguments, self._dynamic(named))
-        signature = _signature_on_first_device(*given)
-        if signature is None:
-            return None
-        static = {name: named[name] for name in self._static if name in named}
-        slot = _new_slot.eval_shape(self, signature, tuple(static.items()))
+        slot = self._slot(call)
         with slot.lock:
             if slot.compiled is None:
                 with waiting("Compiling"):
-                    slot.compiled = self._load_or_compile(given, signature, static)
+                    slot.compiled = self._begin(call)()
                 trim_heap()
-        return slot.compiled
+        return slot.compiled(*arguments, **call.given[1])
 
-    def _load_or_compile(self, given: tuple, signature: Signature, static: dict[str, Any]) -> Any:
-        why_unavailable()  # Registers the native kernels, without which a program that calls them cannot load.
-        file = store.file_for(self._name, signature, static)
-        if file is not None and (compiled := store.load(file, jax.tree.structure(given))) is not None:
-            return compiled
-        arguments, dynamic = jax.tree.map(_without_place, given)
+    def prepare(self, *arguments: Any, **named: Any) -> Callable[[], object]:
+        """Trace such a call now, under the caller's settings. Any thread may then compile it, with what is returned.
+
+        A `jax.ShapeDtypeStruct` may stand for an array.
+        """
+        call = self._describe(arguments, named)
+        if call is None:
+            return self.jitted.lower(*arguments, **named).compile
+        slot = self._slot(call)
+        finish = self._begin(call) if slot.compiled is None else lambda: slot.compiled
+        return lambda: setattr(slot, "compiled", finish())
+
+    def _describe(self, arguments: tuple, named: dict[str, Any]) -> _Call | None:
+        if not _runs_plainly():
+            return None
+        dynamic = {name: value for name, value in named.items() if name not in self._static}
+        signature = _signature_on_first_device(arguments, dynamic)
+        static = tuple((name, named[name]) for name in self._static if name in named)
+        return None if signature is None else _Call((arguments, dynamic), signature, static)
+
+    def _slot(self, call: _Call) -> _Slot:
+        return self._new_slot.eval_shape(call.signature, call.static)
+
+    def _begin(self, call: _Call) -> Callable[[], Any]:
+        """Load or lower. What is returned gives the compiled program."""
+        file = store.file_for(self._identity, call.signature, call.static)
+        loaded = store.load(file, call.given)
+        return (lambda: loaded) if loaded else functools.partial(_compile, self._lower(call), file)
+
+    def _lower(self, call: _Call) -> Any:
+        arguments, dynamic = jax.tree.map(_without_place, call.given)
         with only_for_cpu(jax.default_backend() == "cpu"):
-            lowered = self.jitted.lower(*arguments, **dynamic, **static)
-        trim_heap()
-        compiled = lowered.compile()
-        if file is not None:
-            trim_heap()
-            store.save(file, compiled)
-        return compiled
+            return self.jitted.lower(*arguments, **dynamic, **dict(call.static))
+
+
+class OpenProgram(Program):
+    """For a function that runs a user's code, such as an optimizer. Each process traces it, and goes by its text."""
+
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        super().__init__(function, keep_unused=True, **options)  # Or the text would not say which arguments it reads.
+
+    def _begin(self, call: _Call) -> Callable[[], Any]:
+        lowered = self._lower(call)
+        text = lowered.as_text()
+        file = None if "callback" in text else store.file_for(self._identity, text)
+        loaded = store.load(file, call.given, jax.tree.structure(lowered.out_info))
+        return (lambda: loaded) if loaded else functools.partial(_compile, lowered, file)
 
 
 def donating(name: str) -> Callable[[Callable[..., Any]], Program]:
     """A `Program` that may write into the argument of this name."""
-    return functools.partial(Program, donates=name)
+    return functools.partial(Program, donate_argnames=name)
+
+
+def compile_all(preparations: Sequence[Preparation]) -> None:
+    """XLA compiles on other threads while this one traces."""
+    threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 4))
+    with progress(len(preparations), "program", "Compiling") as advance, threads:
+        compiling = []
+        for prepare in preparations:
+            compiling.append(threads.submit(prepare()))
+            compiling[-1].add_done_callback(lambda _: advance(1))
+        for one in compiling:
+            one.result()
+    trim_heap()
+
+
+def _compile(lowered: Any, file: Path | None) -> Any:
+    trim_heap()
+    compiled = lowered.compile()
+    if file is not None:
+        trim_heap()
+        store.save(file, compiled)
+    return compiled
 
 
 def _runs_plainly() -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import threading
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -23,6 +24,7 @@ class Signature:
 
 
 _signature = functools.lru_cache(maxsize=4096)(Signature)
+_lock = threading.RLock()
 
 
 def _described(structure: Any, types: tuple[tuple, ...]) -> Signature:
@@ -30,7 +32,9 @@ def _described(structure: Any, types: tuple[tuple, ...]) -> Signature:
 
 
 def signature_of(structure: Any, leaves: list[Any]) -> Signature:
-    return _signature(structure, tuple(map(jax.typeof, leaves)))
+    types = tuple(map(jax.typeof, leaves))
+    with _lock:
+        return _signature(structure, types)
 
 
 def are_on_first_device(leaves: list[Any]) -> bool:

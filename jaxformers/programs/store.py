@@ -29,7 +29,8 @@ _PACKAGE, _PACKAGE_TIMES = fingerprints.package(), fingerprints.package_times()
 _SETTINGS = sorted(jax.config.values)
 _FLAGS = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 # The modules whose code the key covers. JAX's traced functions are not among them, so neither is any `replace=`.
-_KNOWN_CODE = ("builtins", "collections", "flax.", "jax._src.tree_util", "jaxformers.", "jaxlib.", "numpy")
+_KNOWN_CODE = ("builtins", "collections", "flax.", "jax._src.tree_util", "jaxformers.", "jaxlib.", "ml_dtypes", "numpy")
+_NOT_PICKLED = (pickle.PicklingError, TypeError, AttributeError, ValueError)
 
 
 class _KeyPickler(pickle.Pickler):
@@ -54,7 +55,7 @@ def file_for(*program: object) -> Path | None:
     described = io.BytesIO()
     try:
         _KeyPickler(described).dump(program)
-    except (pickle.PicklingError, TypeError, AttributeError, ValueError):
+    except _NOT_PICKLED:
         return None
     return cache.entry("program", hashlib.sha256(described.getbuffer()).hexdigest(), _environment())
 
@@ -65,18 +66,21 @@ def _environment() -> tuple[object, ...]:
     settings = ([values[name] for name in _SETTINGS], [os.environ.get(name) for name in _FLAGS])
     # XLA splits a loop by the number of cores.
     hardware = (fingerprints.processor(), fingerprints.cores(), device.id, device.device_kind, cards.card())
+    # Asking also registers the native kernels, without which a program that calls them cannot load.
     return software, settings, hardware, device.client.platform_version, why_unavailable()
 
 
-def load(file: Path, arguments: Any) -> Any:
-    """None unless the file holds a program that loads. `arguments` is their pytree's structure."""
-    content = read_private(file)
+def load(file: Path | None, arguments: Any, results: Any = None) -> Any:
+    """None unless the file holds a program that loads. `results` is their pytree's structure, if not the stored one."""
+    content = None if file is None else read_private(file)
     if content is None:
         return None
     device = jax.local_devices()[0]
     try:
-        executable, results = pickle.loads(zlib.decompress(content))
-        return deserialize_and_load(executable, arguments, results, device.client, [device])
+        executable, stored_results = pickle.loads(zlib.decompress(content))
+        return deserialize_and_load(
+            executable, jax.tree.structure(arguments), results or stored_results, device.client, [device]
+        )
     except Exception:  # Whatever JAX has against it, compiling again mends.
         return None
 
@@ -85,7 +89,7 @@ def save(file: Path, compiled: Any) -> None:
     cache = user_cache()
     if cache is None or fingerprints.package_times() != _PACKAGE_TIMES:  # A notebook may have reloaded edited code.
         return
-    with contextlib.suppress(ValueError, NotImplementedError, jax.errors.JaxRuntimeError):  # Not all can be kept.
+    with contextlib.suppress(*_NOT_PICKLED, NotImplementedError, jax.errors.JaxRuntimeError):
         executable, _, results = serialize(compiled)
         write_private(file, zlib.compress(pickle.dumps((executable, results)), 1))
     cache.trim()

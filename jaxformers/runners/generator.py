@@ -169,7 +169,7 @@ class Generator(Scorer):
         >>> generator = jf.Generator("distilbert/distilgpt2", max_length=16, cache_mb=1)
         >>> generator.warm_up()
         """
-        self._compile(self._engine.compilations(longest_source=WARM_TOKENS))
+        self._compile(self._engine.preparations(longest_source=WARM_TOKENS))
 
     def _options(self, given: Mapping[str, Any]) -> Options:
         options = call_options(given, self._model.config, self.tokenizer, self._follows_settings)

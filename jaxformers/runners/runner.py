@@ -4,9 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 import jax.numpy as jnp
@@ -28,7 +26,7 @@ from jaxformers.models.forward import run
 from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh, with_mesh
 from jaxformers.models.weights import copy_model
-from jaxformers.programs.program import Program
+from jaxformers.programs.program import Preparation, Program, compile_all
 from jaxformers.programs.signatures import FlatModel
 from jaxformers.progress import progress
 from jaxformers.runners.inputs import Pair, in_chunks, texts_or_rows, types_of
@@ -145,26 +143,18 @@ class Runner:
     def warm_up(self) -> None:
         """Compile now what calls with the default options would stop to compile, for up to 2,048 tokens a row."""
         limit, shards = self._model.config.max_length, axis_size(self._model.mesh, "data")
-        longest, compilations = min(token_limit(self), WARM_TOKENS), []
+        longest, preparations = min(token_limit(self), WARM_TOKENS), []
         for call, is_paired in self._usual_programs():
             has_types = is_paired and self._model.config.type_vocab_size > 1
             for packed in usual_batches(limit, longest, shards=shards, has_types=has_types):
-                compilations.append(
-                    functools.partial(cast(Program, call.func).compile, *call.args, packed, **call.keywords)
+                preparations.append(
+                    functools.partial(cast(Program, call.func).prepare, *call.args, packed, **call.keywords)
                 )
-        self._compile(compilations)
+        self._compile(preparations)
 
-    def _compile(self, compilations: Sequence[Callable[[], object]]) -> None:
-        """On several threads, since XLA compiles one program while Python traces the next."""
-
-        def under_mesh(compilation: Callable[[], object]) -> None:
-            with own_mesh(self._model):
-                compilation()
-
-        threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 4))
-        with threads, progress(len(compilations), "program", "Compiling") as advance:
-            for _ in threads.map(under_mesh, compilations):
-                advance(1)
+    def _compile(self, preparations: Iterable[Preparation]) -> None:
+        with own_mesh(self._model):
+            compile_all(list(preparations))
 
     def _usual_programs(self) -> list[tuple[functools.partial, bool]]:
         """Each with whether its rows come with segment ids."""

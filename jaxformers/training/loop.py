@@ -22,6 +22,7 @@ from jaxformers.layers.sharding import axis_size
 from jaxformers.models.model import Model
 from jaxformers.models.placement import on_mesh, with_mesh
 from jaxformers.models.weights import check_model, with_weights
+from jaxformers.programs.program import OpenProgram, Program
 from jaxformers.text.tokenizer import Tokenizer
 from jaxformers.training.batches import Batcher, in_batches
 from jaxformers.training.columns import Data
@@ -97,7 +98,7 @@ def fit(
     elif learning_rate is not None:
         raise InputError("An optimizer has its own rate. Pass learning_rate or optimizer, not both.")
     update = make_update(batch_loss, optimizer, accumulate, remat, compute_dtype)
-    run_group = compile_update(over_group(update), remat)
+    run_group = compile_update(over_group(update), remat, OpenProgram)
 
     model, given_mesh = with_mesh(model, mesh), mesh or model.mesh
     weights, frozen = split(model)
@@ -159,7 +160,7 @@ def _default_optimizer(peak: float, steps: int) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(1.0), adamw)
 
 
-@jax.jit
+@Program
 def _all_finite(weights: Weights) -> Array:
     return jnp.stack([jnp.isfinite(weight).all() for weight in weights.values()]).all()
 

@@ -134,12 +134,12 @@ def make_update(
     return update
 
 
-def compile_update(update: Callable[..., Any], remat: bool) -> Any:
-    """`jax.jit` for a function whose first arguments are the weights and the optimizer's state."""
+def compile_update(update: Callable[..., Any], remat: bool, jit: Callable[..., Any] = jax.jit) -> Any:
+    """`jit` for a function whose first arguments are the weights and the optimizer's state."""
     # On a CPU, XLA drops the barriers that hold each recomputation back, does them all early, and saves nothing.
     keeps_barriers = remat and jax.default_backend() == "cpu"
     options = {"xla_disable_hlo_passes": "cse_barrier_expander"} if keeps_barriers else None
-    return jax.jit(update, donate_argnums=(0, 1), compiler_options=options)
+    return jit(update, donate_argnums=(0, 1), compiler_options=options)
 
 
 def _round_matrices(model: Model, dtype: str) -> None:

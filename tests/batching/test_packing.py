@@ -54,3 +54,9 @@ def test_prefetch_keeps_order_and_reads_one_ahead():
 
 def test_chunks_close_on_size_or_count():
     assert list(chunks(["aaaa", "b", "c", "d", "e"], len, 4, 3)) == [["aaaa"], ["b", "c", "d"], ["e"]]
+
+
+def test_a_long_list_of_short_rows_has_one_shape():
+    for seed in range(5):
+        rows = numbered(np.random.default_rng(seed).integers(4, 30, 2000))
+        assert {batch.packed.ids.shape for batch in pack(rows, 512)} == {(1, 512)}

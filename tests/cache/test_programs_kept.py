@@ -20,8 +20,10 @@ from jax.experimental.compilation_cache.compilation_cache import reset_cache
 import jaxformers as jf
 from jaxformers.cache import fingerprints
 from jaxformers.cache.private_files import read_private, write_private
-from jaxformers.programs import program, store
-from jaxformers.programs.program import Program
+from jaxformers.decoding.step import step
+from jaxformers.models import model as model_module
+from jaxformers.programs import store
+from jaxformers.programs.program import OpenProgram, Program
 from tests import tiny
 from tests.cache.damage import flip, replace_folder_by_file, truncate
 from tests.compiles import compiled_programs
@@ -50,8 +52,9 @@ def without_jaxs_cache(cache, monkeypatch):
 
 def forget():
     """As a new process has."""
-    program._new_slot.clear_cache()
-    scaled.jitted.clear_cache()
+    for program in (scaled, model_module._compiled, step):
+        program._new_slot.clear_cache()
+        program.jitted.clear_cache()
 
 
 def is_a_hit(x=THREE, by=2):
@@ -234,6 +237,17 @@ def test_the_same_shapes_with_another_config_value_get_another_program(checkpoin
         tiny.assert_close(model(ids).logits, jax.jit(lambda model: model(ids).logits)(model), 1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "dtype"), [("llama", "int4"), ("t5", "bfloat16"), ("modernbert", "float16")])
+def test_every_type_and_an_adapter_are_kept(checkpoint, family, dtype):
+    model = jf.training.add_lora(jf.load(checkpoint(family).folder, dtype=dtype), key=jax.random.key(0))
+    more = {"decoder_input_ids": [[0]]} if family == "t5" else {}
+    first = model([[1, 2, 3]], **more).logits
+    forget()
+    with compiled_programs() as compiled:
+        assert np.array_equal(model([[1, 2, 3]], **more).logits, first) and not compiled
+
+
 def test_a_users_own_module_is_never_kept(cache):
     class Head(nnx.Module):
         def __call__(self, features, context):
@@ -255,8 +269,24 @@ def test_an_edited_replacement_is_never_served_from_the_cache(checkpoint):
     assert scores[0] == pytest.approx(generator.generate([1, 2, 3], max_new_tokens=1).score, abs=1e-5) != scores[1]
 
 
+def test_a_program_with_a_users_code_is_found_by_what_that_code_does():
+    def result_and_miss(function):
+        with compiled_programs() as compiled:
+            return jax.tree.map(float, OpenProgram(function)(THREE, THREE + 1)), bool(compiled)
+
+    assert result_and_miss(lambda a, b: {"x": a * 2}) == ({"x": 6}, True)
+    assert result_and_miss(lambda a, b: {"x": a * 2}) == ({"x": 6}, False)
+    assert result_and_miss(lambda a, b: {"x": b * 2}) == ({"x": 8}, True)
+    assert result_and_miss(lambda a, b: {"x": a * 5}) == ({"x": 15}, True)
+    assert result_and_miss(lambda a, b: [a * 2])[0] == [6]
+    for seen in ([], []):
+        result_and_miss(lambda a, b, seen=seen: jax.debug.callback(seen.append, a) or b)
+        jax.effects_barrier()
+        assert seen == [3]
+
+
 @pytest.mark.slow
-def test_two_processes_fill_the_cache_at_once_and_a_third_compiles_nothing(checkpoint):
+def test_two_processes_fill_the_cache_at_once_and_a_third_finds_their_programs(checkpoint):
     code = f"""
 import sys, jax, jaxformers as jf
 compiled = []
@@ -267,7 +297,8 @@ print(jf.Embedder({str(EMBEDDER)!r}).embed("the cat").tolist())
 generator = jf.Generator({str(checkpoint("llama").folder)!r})
 print(generator.generate([1, 2, 3], max_new_tokens=5, do_sample=True, seed=0))
 print(jf.inspection.probe(generator.model, [1, 2, 3], capture="attention.weights")[0].logits.tolist())
-print(*compiled)
+print(jf.training.fit(generator.model, {{"text": [[1, 2, 3]] * 2}}, batch_size=1, progress=False).losses)
+print(*set(compiled) & {{f"jit({{name}})" for name in ("_embed", "step", "decode", "sample_step", "_stage", "run")}})
 """
 
     def start(_=None):
@@ -280,6 +311,4 @@ print(*compiled)
         first, second = threads.map(start, range(2))
     third = start()
     assert first[0] == second[0] == third[0]
-    assert len(first[1] + second[1]) > 5 and third[1] == [
-        "jit(_unwritten)"
-    ]  # It holds a callback, and computes nothing.
+    assert len({*first[1], *second[1]}) == 6 and not third[1]

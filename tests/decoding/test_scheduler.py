@@ -244,3 +244,22 @@ def test_beside_a_decoding_caller_prefill_takes_small_steps_that_shrink_with_its
     toy.add([[2] * 60], max_new_tokens=1)
     plans = [[chunk.end - chunk.start for chunk in toy.step().chunks] for _ in range(4)]
     assert plans == [[1, 12], [1, 7], [1, 6], [1, 5]]  # An allowance of 80 / 10 + 4, at 1 + index / 20 a token.
+
+
+def test_more_prefixes_are_kept_only_for_callers_who_come_back_to_them():
+    def found_and_touched(prompts):
+        allocator, found = PageAllocator(100, enough=4, most_kept=10), []
+        for prompt in prompts:
+            contents = [f"{prompt}{place}".encode() for place in range(3)]
+            found.append(None not in map(allocator.find, contents))
+            if not found[-1]:
+                pages = [allocator.allocate() for _ in contents]
+                for page, content in zip(pages, contents, strict=True):
+                    allocator.register(page, content)
+                allocator.release(pages)
+        return found, allocator.touched
+
+    assert found_and_touched("abcdefgh") == ([False] * 8, 4)
+    found, touched = found_and_touched("ab" * 6)
+    assert found[-4:] == [True] * 4 and touched <= 10
+    assert found_and_touched("abcde" * 9)[1] <= 10

@@ -15,7 +15,7 @@ import scipy.special
 
 import jaxformers as jf
 from tests.decoding.expected import assert_same_generations, torch_scores, transformers_generate
-from tests.kernels.cases import each_back_end
+from tests.kernels.cases import each_back_end, needs_native
 from tests.rounding import plainly_rounded
 from tests.tiny import END, VOCAB, WINDOW, assert_close, random_rows
 
@@ -57,10 +57,10 @@ def test_no_program_copies_the_cache(checkpoint, family, dtype, implementation):
     model = jf.load(checkpoint(family).folder, dtype=dtype, implementation=implementation)
     engine = jf.Generator(model, cache_mb=2)._engine
     shape, checked = ",".join(map(str, engine._pool.layout().stored.shape)), set()
-    for compilation in engine.compilations(32):
-        if not isinstance(getattr(compilation, "func", None), types.MethodType):
+    for prepare in engine.preparations(32):
+        if not isinstance(prepare.func, types.MethodType):
             continue
-        program = compilation.func.__self__.jitted.lower(*compilation.args, **compilation.keywords)
+        program = prepare.func.__self__.jitted.lower(*prepare.args, **prepare.keywords)
         name = program.as_text().split()[1], len(jax.tree.leaves(program.args_info))
         if name not in checked and f"<{shape.replace(',', 'x')}x" in program.as_text():
             made_by = re.findall(rf"= \w+\[{shape}\]\S* ([a-z-]+)\(", program.compile().as_text())
@@ -228,3 +228,21 @@ def test_ten_thousand_calls_leave_memory_flat(gpt2):
 
     before = megabytes_after(300)
     assert megabytes_after(10_000) - before < 5
+
+
+@needs_native
+@pytest.mark.optimized
+@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
+def test_a_block_leaves_xla_nothing_to_compile(checkpoint, family):
+    def fusions(layers):
+        config = jf.load(checkpoint(family).folder).config.to_dict()
+        config = {key: value for key, value in config.items() if key != "layer_types"}
+        model = jf.init(
+            config | {"n_layer" if family == "gpt2" else "num_hidden_layers": layers},
+            head="causal-lm",
+            key=jax.random.key(0),
+        )
+        decode = next(jf.Generator(model, cache_mb=2)._engine.preparations(32))
+        return decode.func.__self__.jitted.lower(*decode.args, **decode.keywords).compile().as_text().count(" fusion(")
+
+    assert fusions(2) == fusions(5)
