@@ -11,13 +11,13 @@ void normalize_row(const Norm& n, int64_t row) {
   const float* residual = n.residual ? n.residual + row * n.width : nullptr;
   float* out = n.out + row * n.width;
   Floats sum = {}, squares = {};
-  each_vector(n.width, [&](int64_t at, int64_t count) {
+  each_vector(n.width, [&](int64_t at, int64_t count) INLINED {
     Floats value = load(x + at, count) + (residual ? load(residual + at, count) : Floats{});
     store(out + at, value, count);
     sum += value;
   });
   const float mean = n.centres ? total(sum) / n.width : 0;
-  each_vector(n.width, [&](int64_t at, int64_t count) {
+  each_vector(n.width, [&](int64_t at, int64_t count) INLINED {
     // These passes leave memory idle, so they fetch the next row.
     __builtin_prefetch(x + n.width + at);
     if (residual) __builtin_prefetch(residual + n.width + at);
@@ -25,9 +25,10 @@ void normalize_row(const Norm& n, int64_t row) {
     squares += load(out + at, count) * load(out + at, count);
   });
   const float inverse = 1 / __builtin_sqrtf(total(squares) / n.width + n.epsilon);
-  each_vector(n.width, [&](int64_t at, int64_t count) {
+  const float *scale = n.scale, *bias = n.bias;
+  each_vector(n.width, [&](int64_t at, int64_t count) INLINED {
     __builtin_prefetch(out + n.width + at, 1);
-    store(out + at, load(out + at, count) * inverse * load(n.scale + at, count) + (n.bias ? load(n.bias + at, count) : Floats{}), count);
+    store(out + at, load(out + at, count) * inverse * load(scale + at, count) + (bias ? load(bias + at, count) : Floats{}), count);
   });
 }
 

@@ -11,8 +11,10 @@ void int8_row(const LookUp& t, int64_t id, float* out) {
   for (int64_t block = 0; block < blocks; ++block) {
     const int64_t index = id / kPanel * blocks + block, start = block * kBlock;
     const uint8_t* stored = t.values + index * kBlock * kPanel + 4 * column;
+    uint8_t bytes[kBlock];
+    UNROLL for (int at = 0; at < kBlock; at += 4) store(bytes + at, load<int32_t>(stored + at * kPanel));
     float levels[kBlock];
-    for (int at = 0; at < kBlock; ++at) levels[at] = stored[at / 4 * 4 * kPanel + at % 4] - 128;
+    for (int at = 0; at < kBlock; ++at) levels[at] = bytes[at] - 128;
     Floats x[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) x[v] = load(levels + v * kLanes);
     rotate(x);

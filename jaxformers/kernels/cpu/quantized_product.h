@@ -159,10 +159,9 @@ void quantized_product(const Product& p, const Matrix& w, const Workers& workers
         for (int64_t block = 0; block < blocks; ++block) {
           // Or the stores at the end would wait for memory.
           for (int r = block; r < rows; r += blocks)
-            UNROLL for (int at = 0; at < kPanel; at += 16) {
-              __builtin_prefetch(p.out + (row + r) * p.outputs + column + at, 1, 2);
-              if (p.residual) __builtin_prefetch(p.residual + (row + r) * p.outputs + column + at, 0, 2);
-            }
+            UNROLL for (int at = 0; at < kPanel; at += 16) __builtin_prefetch(p.out + (row + r) * p.outputs + column + at, 1, 2);
+          for (int r = block; p.residual && r < rows; r += blocks)
+            UNROLL for (int at = 0; at < kPanel; at += 16) __builtin_prefetch(p.residual + (row + r) * p.outputs + column + at, 0, 2);
           const int size = 2 * block + 1 < halves ? kBlock : kHalf;
           prefetcher.allow(block_bytes * size / kBlock / groups);
           const uint8_t* values = w.values + panel * panel_bytes + block * block_bytes;
