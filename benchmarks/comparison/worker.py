@@ -43,7 +43,7 @@ class Worker:
         self._process = subprocess.Popen(
             [python if os.sep not in python else Path(python).absolute(), "-m", "benchmarks.comparison.worker"],
             cwd=Path(__file__).parents[2],
-            env={**os.environ, **threads, "JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1"},
+            env={**os.environ, **threads, "JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1", "JAXFORMERS_CACHE": "off"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

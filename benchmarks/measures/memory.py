@@ -65,7 +65,7 @@ def main() -> None:
         os.environ["JAXFORMERS_CACHE"] = f"{scratch}/cache"
         for script, which in ((LOADING_INT8, "first"), (LOADING_INT8, "second"), (ENCODING, "")):
             subprocess.run([sys.executable, "-c", script, f"{scratch}/saved", which], check=True)
-        for lines in (20_000, 200_000):
+        for lines in (1, 3_000, 30_000, 90_000):  # The first run calibrates.
             embed(lines, Path(scratch))
 
 

@@ -111,9 +111,8 @@ def look_up(table: Weight, ids: Array, sides: tuple[Side, ...], context: Context
         ids = jnp.clip(ids, 0, table.shape[0] - 1)
         table = as_matrix(table).with_padding_as_outputs()
     rows = _spec(mesh, (*ids.shape, 1), _model_axes(side)[1])
-    return on_shards(
-        take_own_rows if side == "panels" else take_any, mesh, (matrix_spec(table, side), P(*rows[:-1])), rows
-    )(table, ids)
+    take = take_own_rows if side == "panels" else take_any
+    return on_shards(take, mesh, (matrix_spec(table, side), P(*rows[:-1])), rows)(table, ids)
 
 
 def by_lines(norm: Callable[..., Array], mesh: Mesh | None, x: Array) -> Callable[..., Array]:
