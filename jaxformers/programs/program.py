@@ -53,7 +53,8 @@ class Program:
         parameters = inspect.signature(function).parameters.values()
         self._static = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
         self._identity = (function.__module__, function.__qualname__, options)
-        self.jitted = jax.jit(function, static_argnames=self._static, **options)
+        self._jit = functools.partial(jax.jit, static_argnames=self._static, **options)
+        self._function, self.jitted = function, self._jit(function)
         # Only ever traced. So JAX's own cache holds the slots: it knows which settings matter, and users can clear it.
         self._new_slot = jax.jit(lambda signature, static: _Slot(), static_argnums=(0, 1))
         functools.update_wrapper(self, function)
@@ -101,8 +102,10 @@ class Program:
 
     def _lower(self, call: _Call) -> Any:
         arguments, dynamic = jax.tree.map(_without_place, call.given)
+        # JAX keeps a trace for as long as its function lives, which for a deep model is megabytes.
+        passing = functools.wraps(self._function)(lambda *arguments, **named: self._function(*arguments, **named))
         with only_for_cpu(jax.default_backend() == "cpu"):
-            return self.jitted.lower(*arguments, **dynamic, **dict(call.static))
+            return self._jit(passing).lower(*arguments, **dynamic, **dict(call.static))
 
 
 class OpenProgram(Program):
