@@ -42,7 +42,6 @@ def package_times() -> list[int]:
     return [path.stat().st_mtime_ns if path.exists() else 0 for path in _package_files()]
 
 
-@functools.cache
 def _package_files() -> list[Path]:
     return sorted(path for path in Path(jaxformers.__file__).parent.rglob("*") if path.suffix in (".py", ".so", ".txt"))
 
