@@ -20,7 +20,7 @@ class Stream(io.StringIO):
 
 @pytest.mark.parametrize("place", ["terminal", "notebook", "file"])
 def test_calibrating_and_compiling(checkpoint, monkeypatch, place):
-    model = jf.load(checkpoint("bert", None, max_position_embeddings=16).folder)
+    model = jf.load(checkpoint("bert", None).folder)
     monkeypatch.setattr(sys, "stderr", Stream(place == "terminal"))
     monkeypatch.setitem(sys.modules, "ipykernel", None)
     if place != "notebook":

@@ -39,7 +39,7 @@ def signature_of(structure: Any, leaves: list[Any]) -> Signature:
 
 def are_on_first_device(leaves: list[Any]) -> bool:
     """NumPy's arrays count, since they go there."""
-    home = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    home = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
     return all(getattr(leaf, "sharding", None) in (home, None) for leaf in leaves)
 
 

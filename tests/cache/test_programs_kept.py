@@ -7,6 +7,7 @@ import shutil
 import stat
 import subprocess
 import sys
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -195,7 +196,9 @@ def test_a_reader_beside_two_writers_sees_whole_files(tmp_path):
 def test_the_programs_used_longest_ago_make_room(cache, monkeypatch):
     is_a_hit()
     monkeypatch.setenv("JAXFORMERS_CACHE_MB", str(2.5 * cache.size() / 1e6))
-    assert [is_a_hit(by=by) for by in (3, 2, 5, 2, 3)] == [False, True, False, True, False]
+    for by, is_kept in ((3, False), (2, True), (5, False), (2, True), (3, False)):
+        time.sleep(0.02)  # A file's time is coarse.
+        assert is_a_hit(by=by) == is_kept
 
 
 def test_nothing_is_kept_once_the_packages_files_have_changed(cache, monkeypatch):
