@@ -29,7 +29,7 @@ _BUDGET_BYTES = 2 * 10**9
 # One request cannot take turns with itself, so on a CPU it may pass the default budget: up to this, or one window.
 _LONE_BYTES = 4 * 10**9
 # For the prefixes of ended sequences: at first, and once callers have come back for more.
-_FIRST_KEPT_BYTES, _KEPT_BYTES = 96 * 10**6, 512 * 10**6
+_FIRST_KEPT_BYTES, _KEPT_BYTES = 64 * 10**6, 512 * 10**6
 # A step's page tables have room for this many pages for each sequence, or for the longest text.
 _USUAL_PAGES = 512
 
