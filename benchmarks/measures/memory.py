@@ -56,7 +56,7 @@ def embed(lines: int, folder: Path) -> None:
     if status or len(np.load(folder / "out.npy", mmap_mode="r")) != lines:
         raise SystemExit("embed failed")
     seconds = time.perf_counter() - start
-    print(f"Embedding {lines} short lines in int8: {seconds:.0f} s, peak {usage.ru_maxrss // 1024} MB.")
+    print(f"Embedding {lines} short lines in int8: {seconds:.0f} s, peak {usage.ru_maxrss * 1024 / 1e6:.0f} MB.")
 
 
 def main() -> None:
