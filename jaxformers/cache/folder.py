@@ -1,7 +1,7 @@
 """The cache folder, with one limit on everything in it.
 
-An entry is a compiled program's file, or a folder with quantized matrices or a file's digest. There is no lock. Files
-are checked before each use, so the worst that another process can cause is a miss.
+An entry is a file with a compiled program or a card's tuning, or a folder with quantized matrices or a file's digest.
+There is no lock. Files are checked before each use, so the worst that another process can cause is a miss.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from jaxformers.errors import InputError
 
 _DEFAULT_MEGABYTES = "4000"
 # The folder may be one that the user keeps other things in, so nothing but these names is ever removed.
-_OURS = re.compile(r"\.?(programs?|int8|int4|digest)-[0-9a-f]{64}(\.\w+\.partial)?")
+_OURS = re.compile(r"\.?(programs?|int8|int4|digest|tuning)-[0-9a-f]{64}(\.\w+\.partial)?")
 
 
 @dataclass(frozen=True)

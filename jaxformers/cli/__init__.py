@@ -20,13 +20,14 @@ from jaxformers.cli.parity import parity
 from jaxformers.cli.serve import serve
 from jaxformers.cli.tasks import answer, classify, fill, rerank, tag
 from jaxformers.cli.tokenize import detokenize, tokenize
+from jaxformers.cli.tune import tune
 from jaxformers.errors import TextsCut
 
 _TASKS = [embed, generate, chat, score, classify, rerank, tag, answer, fill]
 
 
 @click.group(
-    commands=[*_TASKS, serve, tokenize, detokenize, convert, parity, info],
+    commands=[*_TASKS, serve, tokenize, detokenize, convert, parity, tune, info],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="jaxformers")

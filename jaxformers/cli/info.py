@@ -21,10 +21,7 @@ def info() -> None:
     lines |= {name: metadata.version(name) for name in ("jax", "jaxlib", "flax", "tokenizers")}
     lines["devices"] = ", ".join(f"{device.device_kind} {device.id}" for device in jax.devices())
     if cards.card():
-        chosen = [f"Pallas for {', '.join(cards.default_kernels())}"] if cards.default_kernels() else []
-        if cards.has_cudnn_attention() and "attention" not in cards.default_kernels():
-            chosen.append("cuDNN for 16-bit attention")
-        lines["kernels"] = "; ".join([*chosen, "XLA for the rest"]) if chosen else "XLA"
+        lines["kernels"] = _describe_winners()
     elif jax.default_backend() != "cpu":
         lines["kernels"] = "XLA"
     elif reason := library.why_unavailable():
@@ -35,11 +32,24 @@ def info() -> None:
     if reason := cards.why_no_pallas():
         lines["pallas"] = f"no kernels: {reason}"
     else:
-        measured = "" if cards.default_kernels() else "; none is the default, since none has measured faster here"
-        lines["pallas"] = f'implementation="pallas" takes every kernel{measured}'
+        lines["pallas"] = 'implementation="pallas" takes every kernel'
     lines["cache"] = _describe_cache()
     for name, value in lines.items():
         click.echo(f"{name + ':':12}{value}")
+
+
+def _describe_winners() -> str:
+    from jaxformers.kernels.gpu import cards
+    from jaxformers.kernels.gpu.winners import winners
+
+    if not (chosen := winners()):
+        untuned = "cuDNN for 16-bit attention; XLA for the rest" if cards.has_cudnn_attention() else "XLA"
+        return f"{untuned}. `jaxformers tune` has not been run for this card and these versions"
+    parts = []
+    for back_end, title in (("pallas", "Pallas"), ("cudnn", "cuDNN")):
+        if won := [kernel for kernel, winner in chosen.items() if winner == back_end]:
+            parts.append(f"{title} for {', '.join(won)}")
+    return "; ".join([*parts, "XLA for the rest"]) if parts else "XLA"
 
 
 def _describe_cache() -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental.buffer_callback import buffer_callback
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Int
 
@@ -19,8 +19,8 @@ from jaxformers.decoding.page_tables import PageTables
 from jaxformers.decoding.scheduler import Limits, Scheduler
 from jaxformers.kernels.device import accelerator_bytes, on_accelerator
 from jaxformers.kernels.pages import PAGE_TOKENS, Pages
-from jaxformers.layers.sharding import axis_size, on_shards, pages_spec
-from jaxformers.models.forward import activation_type, last_stack
+from jaxformers.layers.sharding import as_returned, axis_size, on_shards, pages_spec
+from jaxformers.models.forward import activation_types, last_stack
 from jaxformers.models.model import Model
 from jaxformers.models.weights import is_quantized
 from jaxformers.programs.program import donating
@@ -44,7 +44,8 @@ class Pool:
         attention, windows = blocks[0].attention, [block.attention.window for block in blocks]
         self._window = None if None in windows else max(filter(None, windows))
         self._shape = (len(blocks), PAGE_TOKENS, attention.kv_heads, 2, attention.depth)
-        self._dtype = jnp.dtype("int16" if is_quantized(model) else activation_type(model))
+        dtype = activation_types(model, in_pages=True).heads
+        self._dtype = jnp.dtype("int16" if is_quantized(model) and dtype == "float32" else dtype)
         scale_bytes = 4 * (self._dtype == jnp.int16)
         self.page_bytes = math.prod(self._shape[:-1]) * (attention.depth * self._dtype.itemsize + scale_bytes)
 
@@ -74,7 +75,7 @@ class Pool:
     def layout(self) -> Any:
         """The shapes, types and shardings of the pages."""
         shape = (self.shards * self.count, *self._shape)
-        sharding = NamedSharding(self._mesh, pages_spec(self._mesh)) if self._mesh else None
+        sharding = as_returned(self._mesh, pages_spec(self._mesh))
         stored: Any = jax.ShapeDtypeStruct(shape, self._dtype, sharding=sharding)
         scales: Any = jax.ShapeDtypeStruct(shape[:-1], jnp.float32, sharding=sharding)
         return Pages(stored, scales if self._dtype == jnp.int16 else None)

@@ -4,27 +4,17 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from jaxformers.kernels.attention_xla import Keys, Queries, RelativeBias, attend, keep_nan_in_its_row
+from jaxformers.kernels.attention_xla import Joined, Keys, Queries, RelativeBias, attend, keep_nan_in_its_row, part_of
 from jaxformers.kernels.backends import Implementation, dispatch
 from jaxformers.kernels.cpu import calls
 from jaxformers.kernels.gpu import cudnn
 from jaxformers.kernels.gpu.cards import DEEPEST_HEAD, PallasKernel
 from jaxformers.kernels.mask import Mask
 
-Joined = Float[Array, "batch tokens kv_heads parts depth"]
-"""As one product gives them: for each key head its queries, its key and its value.
-
-Passed for any of the three, it spares a copy of that part.
-"""
-
 # The fused kernels work on tiles of queries, which a decoding step would leave nearly empty.
 _FEWEST_FUSED_QUERIES = 16
-
-
-def split_joined(qkv: Joined) -> tuple[Queries, Keys, Keys]:
-    return jax.lax.collapse(qkv[:, :, :, :-2], 2, 4), qkv[:, :, :, -2], qkv[:, :, :, -1]
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "coarse", "implementation"))
@@ -48,18 +38,15 @@ def attention(
     queries, depth, dtype = query.shape[1], query.shape[-1], query.dtype.name
     has_fixed_sizes = isinstance(queries, int) and isinstance(key.shape[1], int)
     fusing_pays = has_fixed_sizes and queries >= _FEWEST_FUSED_QUERIES and depth <= DEEPEST_HEAD
+    native = functools.partial(calls.attention, scale=scale, coarse=coarse) if query.dtype == jnp.float32 else None
     pallas = fused = None
     if dtype in ("bfloat16", "float16"):
-        pallas = PallasKernel("attention", {"scale": scale}, fusing_pays)
-        fused = cudnn.kernel_for(dtype, depth, mask, scale) if fusing_pays else None
+        pallas = PallasKernel("attention" if mask.one_row else "packed_attention", {"scale": scale}, fusing_pays)
+        fused = cudnn.kernel_for(dtype, depth, mask, scale) if bias is None else None
+    reference = functools.partial(_reference, scale=scale)
+    return dispatch(implementation, reference, query, key, value, mask, bias, native=native, pallas=pallas, cudnn=fused)
 
-    def from_parts(query: Array, key: Array, value: Array, mask: Mask, bias: Array | None) -> Array:
-        query, key, value = (split_joined(x)[part] if x.ndim == 5 else x for part, x in enumerate((query, key, value)))
-        key, value = keep_nan_in_its_row(key, value, mask)
-        reference = functools.partial(attend, scale=scale)
-        if bias is not None:  # No fused kernel for a card takes one.
-            return reference(query, key, value, mask, bias)
-        return dispatch(implementation, reference, query, key, value, mask, pallas=pallas, cudnn=fused)
 
-    native = functools.partial(calls.attention, scale=scale, coarse=coarse) if query.dtype == jnp.float32 else None
-    return dispatch(implementation, from_parts, query, key, value, mask, bias, native=native)
+def _reference(query: Array, key: Array, value: Array, mask: Mask, bias: Array | None, *, scale: float) -> Array:
+    key, value = keep_nan_in_its_row(part_of(key, 1), part_of(value, 2), mask)
+    return attend(part_of(query, 0), key, value, mask, bias, scale=scale)

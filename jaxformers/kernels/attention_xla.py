@@ -11,6 +11,11 @@ from jaxformers.kernels.mask import Mask
 
 Queries = Float[Array, "batch queries heads depth"]
 Keys = Float[Array, "batch keys kv_heads depth"]
+Joined = Float[Array, "batch tokens kv_heads parts depth"]
+"""As one product gives them: for each key head its queries, its key and its value.
+
+Passed for any of the three, it spares a copy of that part.
+"""
 Weights = Float[Array, "batch heads queries keys"]
 RelativeBias = Float[Array, "heads distances"]
 """Added to the scores, by a query's index less the key's. The middle entry is for 0, and the ends hold beyond."""
@@ -19,6 +24,15 @@ _FULL = jax.lax.Precision.HIGHEST
 # Up to this length, all the scores of a head take 4 MB. Longer rows go a block of queries at a time.
 _LONGEST_AT_ONCE = 1024
 _BLOCK = 64
+
+
+def split_joined(qkv: Joined) -> tuple[Queries, Keys, Keys]:
+    return jax.lax.collapse(qkv[:, :, :, :-2], 2, 4), qkv[:, :, :, -2], qkv[:, :, :, -1]
+
+
+def part_of(x: Queries | Keys | Joined, part: int) -> Array:
+    """The queries (0), keys (1) or values (2), whether or not they came joined."""
+    return split_joined(x)[part] if x.ndim == 5 else x
 
 
 def attend(
@@ -77,14 +91,15 @@ def _at_most(size: Any, limit: int) -> bool:
 
 
 def keep_nan_in_its_row(key: Keys, value: Keys, mask: Mask) -> tuple[Keys, Keys]:
-    """Move any NaN or infinity from the values to their keys.
+    return (key, value) if mask.cached else move_nan_to_keys(key, value)
 
-    A hidden value is multiplied by zero, which would carry its NaN to every row of the line. A hidden key's
-    score is replaced outright, so only the queries that see it become NaN.
+
+def move_nan_to_keys(key: Keys, value: Keys) -> tuple[Keys, Keys]:
+    """A hidden value is multiplied by zero, which would carry its NaN or infinity to every query.
+
+    A hidden key's score is replaced outright, so only the queries that see it become NaN.
     """
-    if mask.cached:
-        return key, value
-    finite = jnp.isfinite(value).all(-1, keepdims=True)
+    finite = jnp.isfinite(value)
     return jnp.where(finite, key, jnp.nan), jnp.where(finite, value, 0)
 
 

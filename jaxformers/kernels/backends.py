@@ -8,6 +8,7 @@ import jax
 from jaxformers.errors import InputError, check_choice
 from jaxformers.kernels.cpu.library import why_unavailable
 from jaxformers.kernels.gpu import cards
+from jaxformers.kernels.gpu.winners import winners
 
 T = TypeVar("T")
 Implementation = Literal["xla", "native", "pallas"]
@@ -51,10 +52,11 @@ def dispatch(
     if implementation is None:
         if native and native_pays and not why_unavailable():
             by_platform["cpu"] = native
-        if pallas and pallas.pays and pallas.name in cards.default_kernels():
-            by_platform["cuda"] = pallas
-        elif cudnn:
-            by_platform["cuda"] = cudnn
+        if pallas and pallas.pays:
+            # Until the card has been tuned, no Pallas kernel is known to be right on it.
+            winner = winners().get(pallas.name, "cudnn")
+            if kernel := {"pallas": pallas, "cudnn": cudnn}.get(winner):
+                by_platform["cuda"] = kernel
     if only_for_cpu.value:
         named, by_platform = named or by_platform.get("cpu"), {}
     if not named and not by_platform:

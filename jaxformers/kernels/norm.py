@@ -1,6 +1,7 @@
 """Layer and RMS normalisation, with the residual sum that precedes them."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jaxformers.kernels.cpu import calls
 from jaxformers.kernels.gpu.cards import PallasKernel
 
 
-@functools.partial(jax.jit, static_argnames=("epsilon", "centres", "implementation"))
+@functools.partial(jax.jit, static_argnames=("epsilon", "centres", "dtype", "implementation"))
 def layer_norm(
     x: Float[Array, "*rows width"],
     scale: Float[Array, " width"],
@@ -21,17 +22,23 @@ def layer_norm(
     *,
     epsilon: float,
     centres: bool = True,
+    dtype: str | None = None,
     implementation: Implementation | None = None,
 ) -> Float[Array, "*rows width"]:
     """Normalise `x + residual` along the last axis. An RMS norm is one that does not centre.
 
-    With `live`, rows past so many may come out as anything.
+    The result has `dtype`, or else that of `x`. With `live`, rows past so many may come out as anything.
     """
-    pallas = PallasKernel("layer_norm", {"epsilon": epsilon}) if centres else None
+    options: dict[str, Any] = {"epsilon": epsilon, "centres": centres}
     operands = (x, scale.astype(x.dtype), None if bias is None else bias.astype(x.dtype), residual)
-    reference = functools.partial(_reference, epsilon=epsilon, centres=centres)
-    native = functools.partial(calls.layer_norm, live=live, epsilon=epsilon, centres=centres)
-    return dispatch(implementation, reference, *operands, native=native, pallas=pallas)
+    dtype, native = dtype or x.dtype.name, functools.partial(calls.layer_norm, live=live, **options)
+    return dispatch(
+        implementation,
+        lambda *operands: _reference(*operands, **options).astype(dtype),
+        *operands,
+        native=lambda *operands: native(*operands).astype(dtype),
+        pallas=PallasKernel("layer_norm", {**options, "dtype": jnp.dtype(dtype)}),
+    )
 
 
 def _reference(

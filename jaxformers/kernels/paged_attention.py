@@ -6,17 +6,26 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxformers.kernels.attention import Joined, split_joined
-from jaxformers.kernels.attention_xla import Keys, Queries, RelativeBias, bias_by_pair, products, weighted_values
+from jaxformers.kernels.attention_xla import (
+    Joined,
+    Keys,
+    Queries,
+    RelativeBias,
+    bias_by_pair,
+    part_of,
+    products,
+    weighted_values,
+)
 from jaxformers.kernels.backends import Implementation, dispatch
 from jaxformers.kernels.cpu import calls
+from jaxformers.kernels.gpu.cards import DEEPEST_HEAD, PallasKernel
 from jaxformers.kernels.pages import PAGE_TOKENS, PageMap, Pages, read, write
 
 # The reference gathers this many keys at a time, for a tile of one sequence's queries.
 _KEYS, _TILE = 8 * PAGE_TOKENS, 32
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "implementation"))
+@functools.partial(jax.jit, static_argnames=("scale", "window", "is_short", "implementation"))
 def paged_attention(
     pages: Pages,
     layer: Int[Array, ""],
@@ -28,17 +37,23 @@ def paged_attention(
     *,
     scale: float = 1.0,
     window: int | None = None,
+    is_short: bool = False,
     implementation: Implementation | None = None,
 ) -> tuple[Queries | None, Pages]:
     """Write each token's key and value, if given. Then each query, if given, attends to its sequence up to its index.
 
     The result is in float32, and zero for padding. With a `window`, a query sees only so many keys, and the pages
-    before those are never read.
+    before those are never read. `is_short` hints that sequences are too short to be worth splitting among cores.
     """
     reference = functools.partial(_reference, scale=scale, window=window)
     has_kernel = pages.stored.dtype in (jnp.float32, jnp.int16) and pages.stored.shape[-1] % 2 == 0
     native = functools.partial(calls.paged_attention, scale=scale, window=window) if has_kernel else None
-    return dispatch(implementation, reference, pages, layer, query, key, value, where, bias, native=native)
+    pallas, (kv_heads, _, depth) = None, pages.stored.shape[-3:]
+    fits = pages.stored.dtype in (jnp.bfloat16, jnp.float16) and depth % 16 == 0 and depth <= DEEPEST_HEAD
+    if fits and query is not None and part_of(query, 0).shape[2] <= 64 * kv_heads:
+        pallas = PallasKernel("paged_attention", {"scale": scale, "window": window, "is_short": is_short})
+    operands = (pages, layer, query, key, value, where, bias)
+    return dispatch(implementation, reference, *operands, native=native, pallas=pallas)
 
 
 def visible_keys(
@@ -60,9 +75,7 @@ def _reference(
     scale: float,
     window: int | None,
 ) -> tuple[Array | None, Pages]:
-    query, key, value = (
-        x if x is None or x.ndim == 4 else split_joined(x)[part] for part, x in enumerate((query, key, value))
-    )
+    query, key, value = (None if x is None else part_of(x, part) for part, x in enumerate((query, key, value)))
     if key is not None and value is not None:
         pages = write(pages, layer, key, value, where)
     if query is None:

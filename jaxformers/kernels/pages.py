@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
+from jaxformers.kernels.attention_xla import move_nan_to_keys
+
 PAGE_TOKENS = 16
 # In int16, each key and value is scaled to this length. So no sum of products passes 32 bits.
 _LENGTH = 32000
@@ -37,11 +39,11 @@ def write(
     value: Float[Array, "lines length kv_heads depth"],
     where: PageMap,
 ) -> Pages:
-    # A hidden value is multiplied by zero, which would not hide a NaN. A hidden key's score is replaced.
-    finite = jnp.isfinite(value).all(-1, keepdims=True)
-    new = jnp.stack([jnp.where(finite, key, jnp.nan), jnp.where(finite, value, 0)], -2)
+    new = jnp.stack(move_nan_to_keys(key, value), -2)
     page = where.table.at[where.starts + where.indices // PAGE_TOKENS].get(mode="clip")
-    place = (jnp.where(where.starts < 0, len(pages.stored), page), layer, where.indices % PAGE_TOKENS)
+    page, slot = jnp.where(where.starts < 0, len(pages.stored), page), where.indices % PAGE_TOKENS
+    # With an index for each head, even one token's write is a scatter. A card would otherwise read the place first.
+    place = (page[..., None], layer, slot[..., None], jnp.arange(key.shape[2], dtype=jnp.int32)[None, None])
     if pages.scales is None:
         return Pages(pages.stored.at[place].set(new, mode="drop"), None)
     scales = jnp.sqrt(jnp.square(new).sum(-1) + 1e-30) / _LENGTH

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxformers.kernels.attention import Joined
+from jaxformers.kernels.attention_xla import Joined
 from jaxformers.kernels.backends import Implementation, dispatch
 from jaxformers.kernels.cpu import calls
-from jaxformers.kernels.norm import layer_norm
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -86,18 +85,12 @@ def rotate_heads(
 
 
 def _reference(qkv: Array, rotation: Rotation, scales: tuple[Array, Array] | None, *, epsilon: float) -> Array:
+    """All the parts are treated alike, and the values then put back, so that XLA needs few kernels."""
+    x, parts = qkv.astype(jnp.float32), qkv.shape[3]
+    if scales is not None:
+        by_part = jnp.where((np.arange(parts) < parts - 2)[:, None], scales[0][None], scales[1][None])
+        x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon) * by_part[None, None, None]
     cos, sin = (table[:, :, None, None] for table in rotation)
-    pairs = cos.shape[-1]
-
-    def turned(x: Array, scale: Array | None) -> Array:
-        if scale is not None:
-            normed = layer_norm(
-                x.astype(jnp.float32), scale, None, epsilon=epsilon, centres=False, implementation="xla"
-            )
-            x = normed.astype(x.dtype)
-        first, second, rest = jnp.split(x.astype(jnp.float32), (pairs, 2 * pairs), -1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1).astype(x.dtype)
-
-    query_scale, key_scale = scales or (None, None)
-    query, key, value = qkv[:, :, :, :-2], qkv[:, :, :, -2:-1], qkv[:, :, :, -1:]
-    return jnp.concatenate([turned(query, query_scale), turned(key, key_scale), value], 3)
+    first, second, rest = jnp.split(x, (cos.shape[-1], 2 * cos.shape[-1]), -1)
+    turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1).astype(qkv.dtype)
+    return jnp.where(jax.lax.broadcasted_iota(jnp.int32, qkv.shape, 3) < parts - 1, turned, qkv)

@@ -153,7 +153,8 @@ def _draw(weights: Float[Array, "rows count"], uniform: Float[Array, " rows"]) -
 
 def _locate(weights: Array, target: Array) -> tuple[Array, Array]:
     """The last entry of some weight that starts at or before `target`, and how far into it that lies."""
-    starts = jnp.cumsum(jnp.pad(weights, ((0, 0), (1, 0)))[:, :-1], -1)
+    # Without the barrier, jaxlib 0.10 fuses this sum with the total into a kernel that it cannot compile for a card.
+    starts = jnp.cumsum(jax.lax.optimization_barrier(jnp.pad(weights, ((0, 0), (1, 0)))[:, :-1]), -1)
     reached = (starts <= target[:, None]) & (weights > 0)
     index = jnp.where(reached, jnp.arange(weights.shape[-1], dtype=jnp.int32)[None], 0).max(-1)
     return index, target - jnp.take_along_axis(starts, index[:, None], -1)[:, 0]

@@ -6,12 +6,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxformers.kernels.attention import attention, split_joined
+from jaxformers.kernels.attention import attention
 from jaxformers.kernels.attention_xla import (
     attend,
     attention_weights,
     bias_by_pair,
     keep_nan_in_its_row,
+    split_joined,
     weighted_values,
 )
 from jaxformers.kernels.mask import Mask
@@ -51,7 +52,7 @@ class Attention(nnx.Module):
     ) -> tuple[Float[Array, "batch length width"], LayerCache]:
         """Attend, and also return the new keys and values: with those of a `LayerCache`, or else alone."""
         spec, (batch, length, _) = self.spec, x.shape
-        qkv = self.qkv(x, context.at("qkv")).astype(context.compute_type)
+        qkv = self.qkv(x, context.at("qkv"), dtype=context.types.heads)
         qkv = qkv.reshape(batch, length, spec.kv_heads, spec.heads // spec.kv_heads + 2, spec.depth)
         if spec.rotary is not None:
             qkv = self._rotated(qkv, places.rotations[spec.rotary], context)
@@ -67,7 +68,7 @@ class Attention(nnx.Module):
             mask = dataclasses.replace(places.mask, causal=spec.causal, window=spec.window)
             heads = attend_to(spec, query, seen, mask, places.bias, context, self.qkv.is_quantized, qkv)
         heads = context.tap("heads", heads).reshape(batch, length, spec.heads * spec.depth)
-        return self.out(heads, context.at("out"), residual=residual), seen
+        return self.out(heads.astype(context.types.inner), context.at("out"), residual=residual), seen
 
     def _rotated(self, qkv: Array, rotation: Rotation, context: Context) -> Array:
         scales, epsilon = None, self.spec.head_norm_epsilon or 0.0

@@ -3,6 +3,7 @@
 import functools
 import math
 
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -37,13 +38,13 @@ class FeedForward(nnx.Module):
 
     def __call__(self, x: Hidden, context: Context, residual: Hidden | None = None) -> Hidden:
         spec, hook = self.spec, context.hook("before_activation")
-        inner = self.up(x, context.at("up"), None if spec.gated else hook)
+        inner = self.up(x, context.at("up"), None if spec.gated else hook, dtype=context.types.inner)
         if spec.gated and hook is not None:
             inner = gated_by(lambda half: ACTIVATIONS[spec.activation](hook(half)), inner, gate_groups(spec.inner))
         elif spec.gated:
             options = {"groups": gate_groups(spec.inner), "activation": spec.activation}
-            inner = gate(inner, context.live, **options, implementation=context.elementwise)
-        inner = context.dropout(inner, spec.inner_dropout).astype(context.compute_type)
+            inner = gate(inner.astype(jnp.float32), context.live, **options, implementation=context.elementwise)
+        inner = context.dropout(inner, spec.inner_dropout).astype(context.types.inner)
         return self.down(inner, context.at("down"), residual=residual)
 
 
@@ -75,7 +76,7 @@ class Block(nnx.Module):
         spec = self.spec
 
         def before(norm: LayerNorm | None, x: Hidden) -> Hidden:
-            return x if norm is None or spec.order == "post" else norm(x, context)
+            return x if norm is None or spec.order == "post" else norm(x, context, dtype=context.types.inner)
 
         def fused(norm: LayerNorm | None, x: Hidden, dropout: float) -> Hidden | None:
             """The residual, if a branch's last product can add it: neither a norm nor dropout comes between."""

@@ -1,4 +1,4 @@
-"""What one forward pass carries besides its activations: back end, mesh, compute type, dropout and hooks."""
+"""What one forward pass carries besides its activations: back end, mesh, compute types, dropout and hooks."""
 
 import copy
 import dataclasses
@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxformers.kernels.backends import Implementation
+from jaxformers.kernels.compute_type import ComputeTypes
 
 Hook = Callable[[Array], Array]
 
@@ -60,7 +61,7 @@ class Context:
         self,
         implementation: Implementation | None = None,
         mesh: Mesh | None = None,
-        compute_type: str = "float32",
+        types: ComputeTypes = ComputeTypes(),  # noqa: B008
         key: Array | None = None,
         hooks: Mapping[str, Hook] | None = None,
         live: Array | None = None,
@@ -70,7 +71,7 @@ class Context:
         """How many of the first tokens are not padding, so that kernels may skip the others."""
         self.one_row = one_row
         """Whether hooks see activations without the batch axis, which is then 1."""
-        self.implementation, self.mesh, self.compute_type = implementation, automatic(mesh), compute_type
+        self.implementation, self.mesh, self.types = implementation, automatic(mesh), types
         self.draws = None if key is None else Draws(key)
         self._hooks, self._prefix = hooks or {}, ""
 

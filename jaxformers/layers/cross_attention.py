@@ -33,7 +33,7 @@ class CrossAttention(nnx.Module):
 
     def read(self, encoded: Float[Array, "batch slots width"], context: Context) -> LayerCache:
         """The source's keys and values, which serve every step and every beam."""
-        kv = self.kv(encoded, context.at("kv")).astype(context.compute_type)
+        kv = self.kv(encoded, context.at("kv"), dtype=context.types.heads)
         kv = kv.reshape(*encoded.shape[:2], self.spec.kv_heads, 2, self.spec.depth)
         return LayerCache(context.tap("key", kv[..., 0, :]), context.tap("value", kv[..., 1, :]))
 
@@ -46,12 +46,12 @@ class CrossAttention(nnx.Module):
         residual: Float[Array, "batch length width"] | None = None,
     ) -> Float[Array, "batch length width"]:
         spec, (batch, length, _) = self.spec, x.shape
-        query = self.q(x, context.at("q")).astype(context.compute_type)
+        query = self.q(x, context.at("q"), dtype=context.types.heads)
         query = context.tap("query", query.reshape(batch, length, spec.heads, spec.depth))
         if isinstance(source, PagedLayer):
             heads = source.attend(spec, (query, None, None), None, context)
         else:
             assert mask is not None
             heads = attend_to(spec, query, source, mask, None, context, self.q.is_quantized)
-        heads = context.tap("heads", heads)
+        heads = context.tap("heads", heads).astype(context.types.inner)
         return self.out(heads.reshape(batch, length, spec.heads * spec.depth), context.at("out"), residual=residual)

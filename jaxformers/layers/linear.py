@@ -51,6 +51,7 @@ class Linear(nnx.Module):
         context: Context,
         before_activation: Hook | None = None,
         residual: Float[Array, "*rows outputs"] | None = None,
+        dtype: str = "float32",
     ) -> Float[Array, "*rows outputs"]:
         """A `residual` is added to the output, by the product itself unless a hook comes between."""
         x = context.tap("input", x)
@@ -59,13 +60,15 @@ class Linear(nnx.Module):
         elif context.is_hooked("output"):
             y = self._product(x, self.activation, context)
         else:
-            return self._product(x, self.activation, context, residual)
+            return self._product(x, self.activation, context, residual, dtype)
         y = context.tap("output", y)
-        return y if residual is None else y + residual
+        return (y if residual is None else y + residual).astype(dtype)
 
-    def _product(self, x: Array, activation: str, context: Context, residual: Array | None = None) -> Array:
+    def _product(
+        self, x: Array, activation: str, context: Context, residual: Array | None = None, dtype: str = "float32"
+    ) -> Array:
         bias = None if self.bias is None else self.bias.get_value()
-        return product(x, self.weight.get_value(), bias, activation, self.sides, context, residual)
+        return product(x, self.weight.get_value(), bias, activation, self.sides, context, residual, dtype)
 
 
 class Embedding(nnx.Module):
@@ -95,9 +98,10 @@ class LayerNorm(nnx.Module):
         x: Float[Array, "*rows width"],
         context: Context,
         residual: Float[Array, "*rows width"] | None = None,
+        dtype: str | None = None,
     ) -> Float[Array, "*rows width"]:
         options = {"epsilon": self.epsilon, "centres": not self.rms, "implementation": context.implementation}
-        norm = functools.partial(layer_norm, live=context.live, **options)
+        norm = functools.partial(layer_norm, live=context.live, dtype=dtype, **options)
         bias = None if self.bias is None else self.bias.get_value()
         return by_lines(norm, context.mesh, x)(x, self.weight.get_value(), bias, residual)
 

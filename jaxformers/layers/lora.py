@@ -41,12 +41,14 @@ class LoraLinear(Linear):
         _copy_attributes(base, self)
         self.lora_down, self.lora_up, self.spec = nnx.Param(down), nnx.Param(up), spec
 
-    def _product(self, x: Array, activation: str, context: Context, residual: Array | None = None) -> Array:
+    def _product(
+        self, x: Array, activation: str, context: Context, residual: Array | None = None, dtype: str = "float32"
+    ) -> Array:
         y = super()._product(x, "identity", context)
         narrow = linear(context.dropout(x, self.spec.dropout), self.lora_down.get_value(), implementation="xla")
         y += linear(narrow, self._scaled_up(), implementation="xla")
         y = ACTIVATIONS[activation](y)
-        return y if residual is None else y + residual
+        return (y if residual is None else y + residual).astype(dtype)
 
     def _scaled_up(self) -> Float[Array, "outputs rank"]:
         """Zero between an adapter and the other kinds of output, so that training keeps them apart too."""

@@ -26,6 +26,8 @@ class PagedCache:
 
     pages: Pages
     implementation: Implementation | None = dataclasses.field(metadata={"static": True})
+    is_short: bool = dataclasses.field(metadata={"static": True})
+    """Whether sequences seldom pass a thousand tokens."""
 
     def layers(self, where: PageMap, source: PageMap | None = None) -> tuple["PagedLayer", ...]:
         return tuple(PagedLayer(self, number, where, source) for number in range(self.pages.stored.shape[1]))
@@ -51,7 +53,8 @@ class PagedLayer(NamedTuple):
         """`parts` are the queries, and the keys and values that are to be written first."""
         heads = heads_spec(context.mesh, len(parts[0]))
         if not (context.is_hooked("scores") or context.is_hooked("weights")):
-            return self._run(context, heads, parts, bias, scale=spec.scale, window=spec.window)
+            is_short = self.cache.is_short
+            return self._run(context, heads, parts, bias, scale=spec.scale, window=spec.window, is_short=is_short)
         self._run(context, heads, (None, *parts[1:]))
         return self._spelled_out(spec, parts[0], bias, context)
 

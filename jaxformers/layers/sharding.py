@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
@@ -61,6 +61,14 @@ def _spec(mesh: Mesh | None, shape: tuple[Size, ...], last: str | None = None) -
     return P(*lines, last)
 
 
+def as_returned(mesh: Mesh | None, spec: P) -> NamedSharding | None:
+    """As a program's result has it, with no None at the end. JAX compiles again for any other spelling."""
+    axes = list(spec)
+    while axes and axes[-1] is None:
+        axes.pop()
+    return NamedSharding(mesh, P(*axes)) if mesh else None
+
+
 def on_shards(function: Callable[..., Any], mesh: Mesh | None, inputs: tuple, output: Any) -> Callable[..., Any]:
     # Custom calls cannot say how their results vary over the mesh, so that check is off.
     return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=output, check_vma=False) if mesh else function
@@ -74,25 +82,27 @@ def product(
     sides: tuple[Side, ...],
     context: Context,
     residual: Array | None = None,
+    dtype: str = "float32",
 ) -> Array:
     mesh, run = context.mesh, functools.partial(linear, live=context.live, implementation=context.implementation)
     if mesh is None:
-        return run(x, weight, bias, residual, activation=activation)
+        return run(x, weight, bias, residual, activation=activation, dtype=dtype)
     if residual is not None:
-        return residual + product(x, weight, bias, activation, sides, context)
+        return (residual + product(x, weight, bias, activation, sides, context)).astype(dtype)
     side = split_side(weight, sides, mesh)
     outputs, inputs = _model_axes(side)
     if side == "panels":
         padded = as_matrix(weight).with_padding_as_outputs()
         bias = None if bias is None else jnp.pad(bias, (0, padded.shape[0] - len(bias)))
-        return product(x, padded, bias, activation, ("outputs",), context)[..., : weight.shape[0]]
+        return product(x, padded, bias, activation, ("outputs",), context, dtype=dtype)[..., : weight.shape[0]]
 
     def on_shard(x: Array, weight: Weight, bias: Array | None) -> Array:
         if side != "inputs":
-            return run(x, weight, bias, activation=activation)
+            return run(x, weight, bias, activation=activation, dtype=dtype)
         weight = as_matrix(weight).as_summand(axis_size(mesh, "model"))
         total = jax.lax.psum(run(x, weight), "model")
-        return ACTIVATIONS[activation](total if bias is None else total + jnp.broadcast_to(bias, total.shape))
+        total = total if bias is None else total + jnp.broadcast_to(bias, total.shape)
+        return ACTIVATIONS[activation](total).astype(dtype)
 
     specs = (_spec(mesh, x.shape, inputs), matrix_spec(weight, side), P(outputs))
     return on_shards(on_shard, mesh, specs, _spec(mesh, x.shape, outputs))(x, weight, bias)

@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxformers.kernels.backends import Implementation
+from jaxformers.kernels.compute_type import ComputeTypes
 from jaxformers.layers.context import Context, Draws, Watch
 from jaxformers.programs.program import Program, is_eager
 
@@ -27,7 +28,7 @@ class _Setting(NamedTuple):
 
     implementation: Implementation | None
     mesh: Mesh | None
-    compute_type: str
+    types: ComputeTypes
     one_row: bool
     watched: tuple[str, ...]
     stops: tuple[str, ...]
@@ -51,7 +52,7 @@ def run_stage(function: Callable[..., T], context: Context, *arguments: Any, rep
     if not is_eager() and (stops or not repeats):
         return function(*arguments, context)
 
-    setting = _Setting(context.implementation, context.mesh, context.compute_type, context.one_row, watched, stops)
+    setting = _Setting(context.implementation, context.mesh, context.types, context.one_row, watched, stops)
     dropout = None if draws is None else (draws.key, np.uint32(draws.count))
     result, told = None, dict[str, Array]()
     while result is None:
@@ -81,7 +82,7 @@ def _stage(
 
     watches = {point: Watch() for point in setting.watched}
     hooks: dict[str, Any] = {**watches, **{point: functools.partial(stop, point) for point in setting.stops}}
-    context = Context(setting.implementation, setting.mesh, setting.compute_type, None, hooks, live, setting.one_row)
+    context = Context(setting.implementation, setting.mesh, setting.types, None, hooks, live, setting.one_row)
     context.draws = None if dropout is None else Draws(*dropout)
     try:
         result, seen = function(*arguments, context), {}

@@ -9,7 +9,7 @@ from flax import nnx
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Float, Int
 
-from jaxformers.kernels.compute_type import compute_type
+from jaxformers.kernels.compute_type import ComputeTypes, compute_types
 from jaxformers.layers.block import Hidden
 from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.context import Context, Hook, module_name
@@ -69,7 +69,8 @@ def run(
         reads_hidden: False from a caller that wants only the head's outputs or the pooled vectors. Where those come
             from first tokens, the others then skip the last feed-forward layer.
     """
-    context = Context(model.implementation, model.mesh, compute or activation_type(model), key, hooks, one_row=one_row)
+    types = ComputeTypes(compute, compute) if compute else activation_types(model)
+    context = Context(model.implementation, model.mesh, types, key, hooks, one_row=one_row)
     name, stack = last_stack(model)
     given, encoded, read = tokens, None, None
     if model.decoder is not None:
@@ -123,7 +124,9 @@ def run_step(
     def select(x: Array) -> Array:
         return jnp.take_along_axis(x, selected[..., None], 1, mode="clip")
 
-    context = Context(model.implementation, model.mesh, activation_type(model), hooks=hooks, live=live[0])
+    context = Context(
+        model.implementation, model.mesh, activation_types(model, in_pages=True), hooks=hooks, live=live[0]
+    )
     name, stack = last_stack(model)
     # The other tokens can skip the last feed-forward layer, unless a hook is to see them there.
     keep = select if selected.size < tokens.ids.size and not hooks else None
@@ -137,7 +140,7 @@ def encode(
     model: "Model", tokens: Tokens, into: Sequence[PagedLayer], live: Array | None, hooks: Mapping[str, Hook]
 ) -> None:
     """An encoder-decoder's first half, whose keys and values then serve every step."""
-    context = Context(model.implementation, model.mesh, activation_type(model), hooks=hooks, live=live)
+    context = Context(model.implementation, model.mesh, activation_types(model, in_pages=True), hooks=hooks, live=live)
     for layer, new in zip(into, _encode(model, tokens, context)[1].layers, strict=True):
         layer.write(new, context)
 
@@ -182,14 +185,16 @@ def empty_cache(model: "Model", lines: int, slots: int) -> tuple[LayerCache, ...
     layers = []
     for block in last_stack(model)[1].spec.steps:
         shape = (lines, slots, block.attention.kv_heads, block.attention.depth)
-        layers.append(LayerCache._make(jnp.zeros(shape, activation_type(model), device=sharding) for _ in range(2)))
+        layers.append(
+            LayerCache._make(jnp.zeros(shape, activation_types(model).heads, device=sharding) for _ in range(2))
+        )
     return tuple(layers)
 
 
-def activation_type(model: "Model") -> str:
+def activation_types(model: "Model", *, in_pages: bool = False) -> ComputeTypes:
     # Not `model.dtype`: training may round the blocks' matrices and leave the word table as it is.
     weight = model.backbone.blocks[0].attention.qkv.weight.get_value()
-    return compute_type(str(weight.dtype), model.implementation)
+    return compute_types(str(weight.dtype), model.implementation, model.backbone.spec.causal, in_pages)
 
 
 def activation_points(model: "Model") -> list[str]:

@@ -22,6 +22,7 @@ from jaxformers.cache.folder import user_cache
 from jaxformers.cache.private_files import read_private, write_private
 from jaxformers.kernels.cpu.library import why_unavailable
 from jaxformers.kernels.gpu import cards
+from jaxformers.kernels.gpu.winners import winners
 
 # Taken as the code is imported, so that it tells what runs and not what an upgrade has put on the disk since.
 _PACKAGE, _PACKAGE_TIMES = fingerprints.package(), fingerprints.package_times()
@@ -67,7 +68,7 @@ def _environment() -> tuple[object, ...]:
     # XLA splits a loop by the number of cores.
     hardware = (fingerprints.processor(), fingerprints.cores(), device.id, device.device_kind, cards.card())
     # Asking also registers the native kernels, without which a program that calls them cannot load.
-    return software, settings, hardware, device.client.platform_version, why_unavailable()
+    return software, settings, hardware, device.client.platform_version, why_unavailable(), winners()
 
 
 def load(file: Path | None, arguments: Any, results: Any = None) -> Any:

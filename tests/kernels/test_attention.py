@@ -6,7 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxformers.kernels.attention import attention, split_joined
+from jaxformers.kernels.attention import attention
+from jaxformers.kernels.attention_xla import split_joined
 from tests.kernels.cases import (
     all_cases,
     attention_case,

@@ -12,14 +12,19 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from benchmarks.gpu.simulation import HOPPER, pretend_card
+from benchmarks.gpu.simulation import pretend_card
 from jaxformers import kernels
 from jaxformers.cli.info import info
 from jaxformers.kernels.attention import attention
 from jaxformers.kernels.backends import check_model_implementation
-from jaxformers.kernels.gpu import cards
+from jaxformers.kernels.gpu import cards, winners
+from jaxformers.kernels.linear import linear
 from jaxformers.kernels.mask import Mask
+from jaxformers.kernels.matrices.int4 import Int4Matrix
+from jaxformers.kernels.matrices.int8 import Int8Matrix
 from jaxformers.kernels.norm import layer_norm
+from jaxformers.kernels.paged_attention import paged_attention
+from jaxformers.kernels.pages import PageMap, Pages
 
 AMPERE = cards.Card("NVIDIA A100", 8)
 
@@ -38,13 +43,22 @@ def attending(length, depth=64, dtype="bfloat16", **options):
 
 def calls(length, dtype="float32"):
     x, ids = shaped(4, length, dtype=dtype), shaped(4, 9, dtype="int32")
+    qkv, matrix = shaped(1, length, 2, 5, 32, dtype="bfloat16"), shaped(8, 64, dtype="bfloat16")
+    pages = Pages(shaped(9, 2, 16, 2, 2, 32, dtype="bfloat16"), None)
+    where = PageMap(shaped(9, dtype="int32"), *[shaped(1, length, dtype="int32")] * 2)
     return {
         "strided_fill": (functools.partial(kernels.strided_fill, value=1, stride=2, count=1), (x,)),
         "indexed_fill": (lambda x, ids, **named: kernels.indexed_fill(x, 1, ids, **named), (x, ids)),
         "logsumexp": (kernels.logsumexp, (x,)),
         "penalize_previous_tokens": (functools.partial(kernels.penalize_previous_tokens, penalty=2), (x, ids)),
         "layer_norm": (functools.partial(layer_norm, epsilon=1e-5), (x, shaped(length), shaped(length), x)),
-        "attention": attending(length),
+        "attention": attending(length, one_row=True),
+        "packed_attention": attending(length),
+        "paged_attention": (paged_attention, (pages, shaped(dtype="int32"), qkv, qkv, qkv, where)),
+        "product_of_few_rows": (linear, (shaped(3, 64), matrix)),
+        "product_of_many_rows": (linear, (shaped(300 + length, 64), matrix)),
+        "int8_product": (linear, (x, Int8Matrix(**Int8Matrix.layout(70, length)))),
+        "int4_product": (linear, (x, Int4Matrix(**Int4Matrix.layout(70, length)))),
     }
 
 
@@ -61,7 +75,7 @@ def taken(*call, **options):
 @pytest.mark.parametrize("name", cards.KERNELS)
 def test_each_kernel_lowers_for_cuda(name):
     with pretend_card():
-        for length, dtype in [(1, "bfloat16"), (127, "float16"), (129, "float32"), (2560, "float32")]:
+        for length, dtype in [(1, "bfloat16"), (127, "float16"), (2561, "float32")]:
             assert taken(*calls(length, dtype)[name], implementation="pallas") == "pallas"
 
 
@@ -96,16 +110,19 @@ def test_mapped_deep_and_narrow_forms_lower_for_cuda():
             assert taken(*calls(5, "bool")[name], implementation="pallas") == "pallas"
 
 
-def test_the_default_takes_pallas_only_where_it_was_measured(monkeypatch):
-    monkeypatch.setitem(cards.MEASURED, HOPPER.kind, ("attention", "logsumexp"))
-    with pretend_card(cards.Card("Another Hopper", 9)):
-        assert [taken(*calls(64)[name]) for name in cards.KERNELS] == ["xla"] * 5 + ["cudnn"]
+def test_the_default_takes_pallas_only_where_it_has_won(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAXFORMERS_CACHE", str(tmp_path))
+    with pretend_card():
+        untuned = {name: taken(*calls(64)[name]) for name in cards.KERNELS}
+        assert untuned == dict.fromkeys(cards.KERNELS, "xla") | {"attention": "cudnn", "packed_attention": "cudnn"}
         assert "cuDNN for 16-bit attention; XLA" in CliRunner().invoke(info).output
         for call in (attending(1), attending(64, 20), attending(64, dtype="float16"), attending(64, dtype="float32")):
             assert taken(*call) == "xla"
     with pretend_card():
-        assert [name for name in cards.KERNELS if taken(*calls(64)[name]) == "pallas"] == ["logsumexp", "attention"]
-        assert "Pallas for attention, logsumexp; XLA" in CliRunner().invoke(info).output
+        chosen = untuned | {"logsumexp": "pallas", "packed_attention": "pallas"}
+        winners.store(winners.record_file(), chosen)
+        assert {name: taken(*calls(64)[name]) for name in cards.KERNELS} == chosen
+        assert "Pallas for logsumexp, packed_attention; cuDNN for attention; XLA" in CliRunner().invoke(info).output
         assert taken(*attending(64), platform="tpu") == taken(*attending(64), implementation="xla") == "xla"
         assert taken(*attending(64, dtype="float32"), implementation="pallas") == taken(*attending(64, 256)) == "xla"
 

@@ -9,38 +9,26 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 
+from benchmarks.gpu import shapes
 from benchmarks.gpu.simulation import pretend_card
 from jaxformers.batching.packing import Packed
-from jaxformers.checkpoints.reading.assembly import empty_model, read_config
 from jaxformers.decoding import multi_step
 from jaxformers.decoding.model_runner import ModelRunner
 from jaxformers.decoding.pool import Pool
 from jaxformers.kernels.gpu.cards import Card
 from jaxformers.kernels.linear import linear
-from jaxformers.kernels.matrices.int4 import Int4Matrix
-from jaxformers.kernels.matrices.int8 import Int8Matrix
 from jaxformers.models.forward import empty_cache, run
 from jaxformers.models.registry import ARCHITECTURES
-from jaxformers.models.weights import DTYPES, QUANTIZED, cast, named_weights
+from jaxformers.models.weights import DTYPES, QUANTIZED
 from jaxformers.programs.signatures import FlatModel
-from jaxformers.quantization.quantize import quantized_weights
 from tests.tiny import CONFIGS, LANGUAGE_MODELS, VOCAB, inputs, main_head
 
 IDS = jax.ShapeDtypeStruct((2, 20), np.int32)
 
 
 def shapes_of(model_type, dtype, implementation=None, **config):
-    config = read_config(
-        {"model_type": model_type, "vocab_size": VOCAB} | CONFIGS[model_type] | config, None, "the test"
-    )
-    model = empty_model(config, main_head(model_type), None, True, implementation)
-    if dtype not in QUANTIZED:
-        return jax.eval_shape(lambda model: cast(model, dtype), model)
-    for path in quantized_weights(model):
-        weight = named_weights(model)[path]
-        kind = Int4Matrix if dtype == "int4" and ".blocks." in path else Int8Matrix
-        weight.set_value(kind(**kind.layout(*weight.get_value().shape)))
-    return model
+    config = {"vocab_size": VOCAB} | CONFIGS[model_type] | config
+    return shapes.shapes_of(model_type, main_head(model_type), dtype, implementation, **config)
 
 
 def trace(model):

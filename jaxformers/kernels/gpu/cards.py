@@ -1,27 +1,29 @@
-"""Which card is here, and which kernels to use on it. Pallas is imported only once a kernel is traced."""
+"""Which card is here, and which kernels it can run. Pallas is imported only once a kernel is traced."""
 
 import importlib
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
-from jaxtyping import Array
 
 KERNELS = {
-    "strided_fill": "fill",
-    "indexed_fill": "fill",
-    "logsumexp": "reductions",
-    "penalize_previous_tokens": "penalty",
-    "layer_norm": "norm",
-    "attention": "attention",
+    "strided_fill": "fill.strided_fill",
+    "indexed_fill": "fill.indexed_fill",
+    "logsumexp": "reductions.logsumexp",
+    "penalize_previous_tokens": "penalty.penalize_previous_tokens",
+    "layer_norm": "norm.layer_norm",
+    "attention": "attention.attention",
+    "packed_attention": "attention.attention",
+    "paged_attention": "paged_attention.paged_attention",
+    "product_of_few_rows": "product.product",
+    "product_of_many_rows": "product.product",
+    "int8_product": "quantized_product.quantized_product",
+    "int4_product": "quantized_product.quantized_product",
 }
-"""Each Pallas kernel, and the module that holds it."""
-
-MEASURED: dict[str, tuple[str, ...]] = {}
-"""For a kind of card, the kernels that `make gpu-check` found right and faster there. The default takes no others."""
+"""Each piece of work that has a back end of its own on a card, and its Pallas kernel."""
 
 DEEPEST_HEAD = 128
-"""The running sums of a deeper head would not fit in the attention kernel's registers."""
+"""The running sums of a deeper head would not fit in the attention kernels' registers."""
 
 
 class Card(NamedTuple):
@@ -45,11 +47,6 @@ def why_no_pallas() -> str | None:
     return f"they need an NVIDIA Hopper card, such as an H100, and JAX's device is {kind!r}"
 
 
-def default_kernels() -> tuple[str, ...]:
-    found = card()
-    return MEASURED.get(found.kind, ()) if found else ()
-
-
 def has_cudnn_attention() -> bool:
     found = card()
     return found is not None and found.generation >= 8
@@ -62,8 +59,8 @@ class PallasKernel:
     name: str
     options: dict[str, Any] = field(default_factory=dict)
     pays: bool = True
-    """False for operands that the default should leave to XLA even on a measured card."""
+    """False for operands that the default should leave to XLA even on a card where the kernel has won."""
 
-    def __call__(self, *operands: Any) -> Array:
-        module = importlib.import_module(f"{__package__}.{KERNELS[self.name]}")
-        return getattr(module, self.name)(*operands, **self.options)
+    def __call__(self, *operands: Any) -> Any:
+        module, function = KERNELS[self.name].split(".")
+        return getattr(importlib.import_module(f"{__package__}.{module}"), function)(*operands, **self.options)

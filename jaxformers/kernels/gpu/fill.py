@@ -30,7 +30,7 @@ def strided_fill(x: Array, value: Array, stride: Array, count: Array) -> Array:
     bits = _bits(x)
     tiles = pad_to(bits.astype(jnp.int32), TILE).reshape(-1, TILE)
     operands = (tiles, _bits(value).astype(jnp.int32), stride[None], count[None], jnp.arange(TILE, dtype=jnp.int32))
-    filled = launch(body, len(tiles), jax.ShapeDtypeStruct(tiles.shape, tiles.dtype), *operands)
+    filled = launch("strided_fill", body, len(tiles), jax.ShapeDtypeStruct(tiles.shape, tiles.dtype), *operands)
     return filled.ravel()[: x.size].astype(bits.dtype).view(x.dtype).reshape(x.shape)
 
 

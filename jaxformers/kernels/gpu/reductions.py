@@ -17,7 +17,8 @@ def logsumexp(x: Array, *, axis: int) -> Array:
         return jnp.full(x.shape[:-1], -jnp.inf, x.dtype)
     rows = pad_to(x.reshape(-1, x.shape[-1]), LANES if x.shape[-1] <= TILE else TILE, value=-jnp.inf)
     chunks = rows.reshape(len(rows), -1, min(rows.shape[1], TILE))
-    return launch(_body, len(rows), jax.ShapeDtypeStruct((len(rows),), x.dtype), chunks).reshape(x.shape[:-1])
+    result = jax.ShapeDtypeStruct((len(rows),), x.dtype)
+    return launch("logsumexp", _body, len(rows), result, chunks).reshape(x.shape[:-1])
 
 
 def _body(row: Array, chunks: Any, out: Any) -> None:

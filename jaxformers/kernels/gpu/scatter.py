@@ -38,4 +38,4 @@ def scatter(
     # Negative places come before the first bound, and those past the end fall in padding or after the last.
     bounds = jnp.searchsorted(places, jnp.arange(len(tiles) + 1, dtype=jnp.int32) * TILE, method="scan_unrolled")
     result = jax.ShapeDtypeStruct(tiles.shape, tiles.dtype)
-    return launch(body, len(tiles), result, tiles, places, bounds, argument).ravel()[: x.size]
+    return launch("scatter", body, len(tiles), result, tiles, places, bounds, argument).ravel()[: x.size]

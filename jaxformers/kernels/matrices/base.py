@@ -26,8 +26,8 @@ class Matrix(abc.ABC):
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.tensors()))
 
     @abc.abstractmethod
-    def multiply(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows outputs"]:
-        """`x @ matrix.T` in XLA operations, summed in float32."""
+    def multiply(self, x: Float[Array, "rows inputs"], dtype: str = "float32") -> Float[Array, "rows outputs"]:
+        """`x @ matrix.T` in XLA operations, summed in float32. The result may be rounded to `dtype`."""
 
     @abc.abstractmethod
     def take_rows(self, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:

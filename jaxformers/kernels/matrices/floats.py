@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
+from jaxformers.kernels.device import on_accelerator
 from jaxformers.kernels.matrices.base import Matrix
 
 
@@ -23,15 +24,17 @@ class FloatMatrix(Matrix):
     def shape(self) -> tuple[int, int]:
         return self._array.shape
 
-    def multiply(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows outputs"]:
+    def multiply(self, x: Float[Array, "rows inputs"], dtype: str = "float32") -> Float[Array, "rows outputs"]:
         weight = self._array
         if weight.dtype == jnp.float32:
             # Accelerators round float32 operands unless each product asks them not to.
             return jnp.einsum("mk,nk->mn", x.astype(jnp.float32), weight, precision=jax.lax.Precision.HIGHEST)
-        if x.shape[0] == 1:
+        if x.shape[0] == 1 and not on_accelerator():
             # Given a single row, XLA widens the whole matrix on a CPU, at ten times the cost.
-            return self.multiply(jnp.pad(x, ((0, 1), (0, 0))))[:1]
-        return jnp.einsum("mk,nk->mn", x.astype(weight.dtype), weight, preferred_element_type=jnp.float32)
+            return self.multiply(jnp.pad(x, ((0, 1), (0, 0))), dtype)[:1]
+        # XLA would write float32 sums to memory, and round them in another kernel.
+        result = weight.dtype if weight.dtype == dtype else jnp.float32
+        return jnp.einsum("mk,nk->mn", x.astype(weight.dtype), weight, preferred_element_type=result)
 
     def take_rows(self, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
         return self._array.at[ids].get(mode="clip").astype(jnp.float32)

@@ -23,7 +23,9 @@ from jaxformers.kernels.matrices.base import Matrix
 
 BLOCK = 128
 PANEL = 64
-_HADAMARD = 1 - 2 * (np.bitwise_count(np.arange(BLOCK)[:, None] & np.arange(BLOCK)) % 2).astype(np.float32)
+HADAMARD = 1 - 2 * (np.bitwise_count(np.arange(BLOCK)[:, None] & np.arange(BLOCK)) % 2).astype(np.float32)
+# For so many rows, the sums of all the blocks are smaller than the widened weights.
+_ROWS_BY_BLOCK = 16
 FULL = jax.lax.Precision.HIGHEST
 
 
@@ -55,7 +57,7 @@ class QuantizedMatrix(Matrix):
     def shape(self) -> tuple[int, int]:
         return self.offset.shape[-1], self.center.shape[-1]
 
-    def multiply(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows outputs"]:
+    def multiply(self, x: Float[Array, "rows inputs"], dtype: str = "float32") -> Float[Array, "rows outputs"]:
         return _product(x.astype(jnp.float32), self)
 
     def take_rows(self, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
@@ -113,7 +115,7 @@ def layout_with(outputs: int, inputs: int, values: tuple[int, int], scales: Any)
 
 def _rotate(blocks: Float[Array, "rows blocks 128"]) -> Float[Array, "rows blocks 128"]:
     """Done twice, this multiplies by 128."""
-    return jnp.dot(blocks, _HADAMARD, precision=FULL)
+    return jnp.dot(blocks, HADAMARD, precision=FULL)
 
 
 def to_blocks(x: Float[Array, "rows inputs"]) -> Float[Array, "rows blocks 128"]:
@@ -147,10 +149,20 @@ def _product(x: Float[Array, "rows inputs"], matrix: QuantizedMatrix) -> Float[A
 
 
 def widened_product(x: Float[Array, "rows inputs"], matrix: QuantizedMatrix) -> Float[Array, "rows outputs"]:
-    """For accelerators: one product, whose operands XLA can widen as it reads them. Activations keep their bfloat16."""
+    """For accelerators, in bfloat16. On a card, XLA reads the weights once for one row, and copies them for more."""
     rotated = to_blocks((x - matrix.center[None]) * matrix.gain[None])
-    operands = (jax.lax.collapse(blocks, 1).astype(jnp.bfloat16) for blocks in (rotated, matrix.rotated()))
-    return jnp.einsum("mk,nk->mn", *operands, preferred_element_type=jnp.float32) + matrix.offset[None]
+    rows = x.shape[0]
+    if not isinstance(rows, int) or rows > _ROWS_BY_BLOCK:
+        operands = (jax.lax.collapse(blocks, 1).astype(jnp.bfloat16) for blocks in (rotated, matrix.rotated()))
+        return jnp.einsum("mk,nk->mn", *operands, preferred_element_type=jnp.float32) + matrix.offset[None]
+    levels = matrix.levels(matrix.values)
+    if rows == 1:
+        sums = (levels.astype(jnp.float32) * rotated[None]).sum(-1)[None]
+    else:
+        operands = (one.astype(jnp.bfloat16) for one in (rotated, levels))
+        sums = jnp.einsum("mbk,pcbk->mpcb", *operands, preferred_element_type=jnp.float32)
+    total = (sums * matrix.scales.astype(jnp.float32).swapaxes(1, 2)[None]).sum(-1)
+    return jax.lax.collapse(total, 1)[:, : matrix.shape[0]] + matrix.offset[None]
 
 
 def _integer_product(x: Float[Array, "rows inputs"], matrix: QuantizedMatrix) -> Float[Array, "rows outputs"]:

@@ -17,7 +17,7 @@ def describe(config: Config) -> StackSpec:
     return usual_stack(config, [block] * config.num_hidden_layers, pooler=True)
 
 
-BERT = Architecture(
+BERT: Architecture = Architecture(
     torch_class="BertModel",
     prefix="bert.",
     keys={

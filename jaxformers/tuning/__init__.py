@@ -1,0 +1,1 @@
+"""`jaxformers tune`: finding the right and fastest back ends on the user's card."""
