@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxformers.batching.sharing import Cancelled, Turns
-from jaxformers.decoding import multi_step, sampler
+from jaxformers.decoding import multi_step
 from jaxformers.decoding.beams import extend_beams
-from jaxformers.decoding.edits import Editor
 from jaxformers.decoding.endings import append
+from jaxformers.decoding.lookahead import Unsampled, looks_ahead
 from jaxformers.decoding.model_runner import ModelRunner
 from jaxformers.decoding.pool import Pool
 from jaxformers.decoding.requests import Job, Request, Sequence
-from jaxformers.decoding.sampler import Choice
-from jaxformers.decoding.scheduler import Chunk, Plan
+from jaxformers.decoding.sampler import Choice, Draw
+from jaxformers.decoding.scheduler import Chunk, Plan, Scheduler
 from jaxformers.errors import InputError
 from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh
@@ -40,6 +40,8 @@ class Engine:
         self._jobs: dict[Job, int] = {}
         """Each with how many of its requests are unfinished."""
         self._steps, self._step_seconds, self._jobs_ended = 0, _CALL_SECONDS, False
+        self._schedulers: list[Scheduler] = []
+        self._unsampled: Unsampled | None = None
         self._reset()
 
     def run(self, job: Job) -> None:
@@ -88,10 +90,14 @@ class Engine:
         suspects = jobs = self._next_jobs()
         self._is_consistent = False  # Until the step ends, which an error or Ctrl-C may prevent.
         try:
+            earlier, self._unsampled = self._unsampled, None
+            if earlier is not None:
+                earlier.await_tokens()
             plans = [scheduler.plan(jobs) for scheduler in self._schedulers]
-            if planned := {chunk.request.job for plan in plans for chunk in plan.chunks}:
-                suspects = planned
-                self._run(plans, next(iter(planned)).editor)
+            planned = {chunk.request.job for plan in plans for chunk in plan.chunks}
+            suspects = planned.union(self._jobs.keys() & earlier.jobs if earlier else ()) or jobs
+            with own_mesh(self._model):
+                self._run(plans, earlier)
             self._is_consistent = True
         except Exception as error:
             # An error is a job's own only if no other was running. Otherwise they run apart, to tell whose it is.
@@ -111,22 +117,40 @@ class Engine:
         self._steps += 1
         return groups[self._steps % len(groups)]
 
-    def _run(self, plans: list[Plan], editor: Editor | None) -> None:
-        chunks = [chunk for plan in plans for chunk in plan.chunks]
-        loop = (
-            None if self._model.mesh else multi_step.loop_for(chunks, self._most_steps(), self._model.config.vocab_size)
-        )
-        with own_mesh(self._model):
-            if loop is not None and self._schedulers[0].reserve(plans[0], int(loop.steps) - 1):
-                start = time.perf_counter()
-                record = self._runner.run_steps(plans[0], editor, loop)
-                self._step_seconds = (time.perf_counter() - start) / record.steps
-                self._replay(chunks, record)
-            else:
-                logits, owners = self._runner.run_step(plans, editor)
-                for (chunk, _), choice in sampler.choose(self._model, logits, owners):
-                    self._add(chunk.request, chunk.sequence, choice)
-        for request in dict.fromkeys(chunk.request for chunk in chunks if chunk.sampled):
+    def _run(self, plans: list[Plan], earlier: Unsampled | None) -> None:
+        """`earlier` is sampled first on the device, but the host waits for that only once the next step is queued."""
+        model, runner, chunks = self._model, self._runner, [chunk for plan in plans for chunk in plan.chunks]
+        draw = None if earlier is None else self._draw(earlier)
+        if not chunks:
+            return self._settle(draw)
+        editor, ahead = chunks[0].request.job.editor, bool(runner.drawn_room) and looks_ahead(chunks, not model.mesh)
+        loop = None if model.mesh or ahead else multi_step.loop_for(chunks, self._most_steps(), model.config.vocab_size)
+        if loop is not None and self._schedulers[0].reserve(plans[0], int(loop.steps) - 1):
+            self._settle(draw)
+            start = time.perf_counter()
+            record = runner.run_steps(plans[0], editor, loop)
+            self._step_seconds = (time.perf_counter() - start) / record.steps
+            self._replay(chunks, record)
+            return self._report(chunks)
+        step = Unsampled(*runner.run_step(plans, editor, None if draw is None else draw.tokens), chunks)
+        self._settle(draw)
+        if ahead:
+            self._unsampled = step
+        else:
+            self._settle(self._draw(step))
+
+    def _draw(self, step: Unsampled) -> Draw:
+        return Draw(self._model, step.logits, step.owners(), self._runner.drawn_room)
+
+    def _settle(self, draw: Draw | None) -> None:
+        choices = [] if draw is None else draw.choices()
+        for (chunk, _), choice in choices:
+            chunk.sequence.awaited = None
+            self._add(chunk.request, chunk.sequence, choice)
+        self._report([chunk for (chunk, _), _ in choices])
+
+    def _report(self, sampled: list[Chunk]) -> None:
+        for request in dict.fromkeys(chunk.request for chunk in sampled):
             job = request.job
             if request.results is not None:
                 self._schedulers[request.shard].finish(request)
@@ -187,6 +211,8 @@ class Engine:
                 job.is_over = True
                 del self._jobs[job]
         allocators = [scheduler.tables.allocator for scheduler in self._schedulers]
+        if not self._jobs:
+            self._unsampled = None
         if not self._jobs and any(allocator.touched > allocator.most_kept for allocator in allocators):
             self._reset()  # Only so does the memory of a burst go back to the system.
         self._is_consistent = True
@@ -194,6 +220,7 @@ class Engine:
     def _reset(self) -> None:
         """The pages are gone, as in a preemption of all."""
         self._runner.drop_pages()
+        self._unsampled = None
         self._schedulers = [self._pool.new_scheduler() for _ in range(self._pool.shards)]
         for job in list(self._jobs):
             self._enqueue(job)
@@ -204,6 +231,8 @@ class Engine:
         unfinished = [request for request in job.requests if request.results is None]
         self._jobs[job] = len(unfinished)
         for request in sorted(unfinished, key=lambda request: -len(request.source or request.prompt)):
+            for sequence in request.sequences:
+                sequence.awaited = None
             # Under a mesh, each shard of "data" has a scheduler. A step's edits see the rows of one.
             loads = [scheduler.load for scheduler in self._schedulers]
             request.shard = loads.index(min(loads)) if job.editor is None else 0

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
 from jaxformers.batching.packing import Packed, pack, usual_batches
@@ -18,7 +18,9 @@ from jaxformers.decoding.pool import Pool, copy_pages
 from jaxformers.decoding.requests import Request
 from jaxformers.decoding.scheduler import Chunk, LogitRow, Plan
 from jaxformers.decoding.step import StepInputs, edited_lines, encode_sources, padded, rows_spec, step
+from jaxformers.kernels.device import on_accelerator
 from jaxformers.kernels.pages import PageMap, Pages
+from jaxformers.layers.sharding import as_returned
 from jaxformers.models.model import Model
 from jaxformers.programs.program import Preparation, Program
 from jaxformers.programs.signatures import FlatModel
@@ -43,7 +45,8 @@ def _line_of(chunks: list[Chunk], first_entry: int) -> _Line:
         for index in range(start, end):
             if index >= end - sampled:
                 line.owners[len(line.tokens)] = (chunk, index)
-            line.tokens.append((sequence.tokens[index], index, first_entry + len(line.table), *source))
+            token = sequence.tokens[index] if index < len(sequence.tokens) else -1 - (sequence.awaited or 0)
+            line.tokens.append((token, index, first_entry + len(line.table), *source))
         line.table.extend(sequence.pages)
     return line
 
@@ -56,15 +59,21 @@ class ModelRunner:
     def __init__(self, model: Model, flat: FlatModel, pool: Pool) -> None:
         self._model, self._flat, self._pool = model, flat, pool
         self._pages: Pages | None = None
+        # On a CPU, planning would take its cores from the step that it ran beside.
+        self.drawn_room = pool.shards * pool.limits.sequences if on_accelerator() else None
+        """If a step may start before the host has the last one's tokens: how many of them it takes."""
+        place = as_returned(model.mesh, PartitionSpec())
+        self._none_drawn = jax.device_put(np.zeros(self.drawn_room, np.int32), place) if self.drawn_room else None
 
     def drop_pages(self) -> None:
         self._pages = None
 
     def run_step(
-        self, plans: list[Plan], editor: Editor | None
+        self, plans: list[Plan], editor: Editor | None, drawn: Array | None
     ) -> tuple[Float[Array, "rows vocab"], list[LogitRow | None]]:
         """One plan for each shard. Returns the logits, and whose each row is."""
         pages, inputs, owners, edits = self._prepare(plans, editor, shortest=8)
+        inputs = inputs._replace(drawn=self._none_drawn if drawn is None else drawn)
         self._pages, logits = step(self._flat, pages, inputs, edits, spelled_out=_sees_scores(editor))
         return logits, owners
 
@@ -88,11 +97,11 @@ class ModelRunner:
             yield of_model(multi_step.decode, self._flat_inputs([[]], rows)[0], multi_step.empty_loop(rows, has_beams))
         for length in sorted(set(map(padded, range(8, pool.limits.tokens + 1)))):
             inputs, owners = self._flat_inputs([[]] * pool.shards, length)
-            yield of_model(step, inputs)
+            yield of_model(step, inputs._replace(drawn=self._none_drawn))
             if length <= pool.limits.sequences:
-                sharding = NamedSharding(model.mesh, rows_spec(model.mesh)) if model.mesh else None
+                sharding = as_returned(model.mesh, rows_spec(model.mesh))
                 logits = jax.ShapeDtypeStruct((len(owners), model.config.vocab_size), np.float32, sharding=sharding)
-                yield functools.partial(sampler.prepare_for, model, logits)
+                yield functools.partial(sampler.prepare_for, model, logits, self.drawn_room)
         yield functools.partial(sampler.uniforms.prepare, np.zeros(5, np.uint32))
         yield functools.partial(copy_pages.prepare, pages, self._copies([[]] * pool.shards), mesh=model.mesh)
         batches = usual_batches(model.config.max_length, longest_source, shards=pool.shards) if model.decoder else ()
@@ -149,7 +158,7 @@ class ModelRunner:
         own = PageMap._make((tables[0].ravel(), starts, indices))
         source = PageMap._make((tables[1].ravel(), source_starts, source_lasts)) if self._model.decoder else None
         live = (len(line.tokens), len(line.owners)) if len(lines) == 1 and not by_line else (ids.size, selected.size)
-        return StepInputs._make((ids, own, source, selected, tuple(map(np.int32, live)))), owners
+        return StepInputs._make((ids, own, source, selected, tuple(map(np.int32, live)), None)), owners
 
     def _copies(self, copies: list[list[tuple[int, int]]]) -> np.ndarray:
         pairs = np.full((len(copies), self._pool.limits.sequences, 2), -1, np.int32)

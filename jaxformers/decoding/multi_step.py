@@ -69,7 +69,7 @@ def loop_for(chunks: list[Chunk], most_steps: int, vocab: int) -> Loop | None:
 
 def _decodes(chunk: Chunk) -> bool:
     is_newest = len(chunk.request.prompt) <= chunk.start == len(chunk.sequence.tokens) - 1
-    return is_newest and len(chunk.request.job.options.eos_token_id) <= _MOST_ENDS
+    return is_newest and chunk.sequence.awaited is None and len(chunk.request.job.options.eos_token_id) <= _MOST_ENDS
 
 
 def _steps_for_beams(chunks: list[Chunk], vocab: int) -> int:

@@ -28,8 +28,8 @@ class PageTables:
         """No fewer than the further pages that it takes to compute the tokens that the request has now."""
         needed = self._pages_for(len(request.source)) - len(request.source_pages)
         for sequence in request.sequences:
-            if sequence.computed < len(sequence.tokens):
-                missing = max(self._pages_for(len(sequence.tokens)) - len(sequence.pages), 0)
+            if sequence.computed < sequence.length:
+                missing = max(self._pages_for(sequence.length) - len(sequence.pages), 0)
                 needed += min(missing, self._most_at_once(request)) + self._must_copy_on_write(sequence)
         return needed
 
@@ -42,8 +42,8 @@ class PageTables:
             pages[-1] = copies[0][1]
         self.grow(sequence, end)
         # A step writes before it attends, so even a later chunk of this step can share what this one fills.
-        # The page before may have been filled by several steps in one call.
-        for number in range(max(sequence.computed // self._size - 1, 0), end // self._size):
+        # The page before may have been filled by several steps in one call, or by a token that was awaited.
+        for number in range(max(sequence.computed // self._size - 1, 0), min(end, len(sequence.tokens)) // self._size):
             if pages[number] >= 0 and (content := self._hash(request, sequence, number)):
                 self.allocator.register(pages[number], content)
         sequence.computed = end

@@ -38,6 +38,12 @@ class Sequence:
     """How many of its tokens have their keys and values in those pages, counting the step that is planned."""
     hashes: list[bytes] = dataclasses.field(default_factory=list)
     """Of each full page with all that comes before it."""
+    awaited: int | None = None
+    """While the next step is planned ahead: the row of the running step that gives one more token."""
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + (self.awaited is not None)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -76,7 +82,7 @@ class Request:
 
     def first_sampled(self, sequence: Sequence) -> int:
         """The index of the first token whose logits are still wanted."""
-        return len(sequence.logprobs) if self.job.scores_prompts else len(sequence.tokens) - 1
+        return len(sequence.logprobs) if self.job.scores_prompts else sequence.length - 1
 
 
 @dataclasses.dataclass(eq=False)

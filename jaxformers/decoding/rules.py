@@ -48,11 +48,16 @@ def changes_for(options: Options, tokens: Sequence[int], prompt_length: int, lim
     )
 
 
+def follows_each_token(options: Options) -> bool:
+    """Whether the changes depend on the last few tokens, so that the host must see each before the next is chosen."""
+    words = (*options.bad_words_ids, *(word for word, _ in options.sequence_bias))
+    return bool(options.no_repeat_ngram_size) or any(len(word) > 1 for word in words)
+
+
 def steps_unchanged(request: Request, length: int) -> int:
     """For how many steps a text can go on with the same changes, but for the penalties on its new tokens."""
     options = request.job.options
-    words = (*options.bad_words_ids, *(word for word, _ in options.sequence_bias))
-    if options.no_repeat_ngram_size or any(len(word) > 1 for word in words):
+    if follows_each_token(options):
         return 1
     shortest = max(len(request.prompt) + options.min_new_tokens, options.min_length)
     end = request.limit - bool(options.forced_eos_token_id)

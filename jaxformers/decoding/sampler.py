@@ -54,35 +54,49 @@ def candidates_for(options: Options) -> int:
     return 1 if options.num_beams == 1 else (1 + max(len(options.eos_token_id), 1)) * options.num_beams
 
 
-def choose(
-    model: Model, logits: Float[Array, "rows vocab"], owners: list[LogitRow | None]
-) -> list[tuple[LogitRow, Choice]]:
-    rules = {row: rules_for(owner) for row, owner in enumerate(owners) if owner}  # Meanwhile the step is still running.
-    if not rules:
-        return []
-    count = max(SHORTLIST, padded(max(settings.candidates for _, settings in rules.values())))
-    scores = _scores_from_host(logits, rules, owners)
-    given = logits if scores is None else jax.device_put(scores, logits.sharding if logits.committed else None)
-    found = sample_step(logits, given, *as_arrays(rules, len(owners), _ROOM), **_static(model, count))
-    ids, values = (np.asarray(x)[..., : logits.shape[1]] for x in found)
-    chosen = []
-    for row, owner in enumerate(owners):
-        if owner is not None:
-            options = owner[0].request.job.options
-            choice = Choice.of(options, ids[row], values[row])
-            if scores is not None and options.mode == "beam-sample":
-                choice = _drawn_for_beam(owner, choice, np.asarray(logits)[row], scores[row])
-            chosen.append((owner, choice))
-    return chosen
+class Draw:
+    """A step's choices, from the moment that the device is asked for them."""
+
+    def __init__(
+        self, model: Model, logits: Float[Array, "rows vocab"], owners: list[LogitRow | None], room: int | None
+    ) -> None:
+        """`room` is that of `tokens`, if they are wanted."""
+        self._logits, self._owners = logits, owners
+        self.tokens: Int[Array, " room"] | None = None
+        """Each row's, on the device."""
+        rules = {row: rules_for(owner) for row, owner in enumerate(owners) if owner}  # The step is still running.
+        if not rules:
+            return
+        count = max(SHORTLIST, padded(max(settings.candidates for _, settings in rules.values())))
+        self._scores = scores = _scores_from_host(logits, rules, owners)
+        given = logits if scores is None else jax.device_put(scores, logits.sharding if logits.committed else None)
+        arrays = as_arrays(rules, len(owners), _ROOM)
+        *self._found, self.tokens = sample_step(logits, given, *arrays, **_static(model, count, room))
+
+    def choices(self) -> list[tuple[LogitRow, Choice]]:
+        """Waits for them."""
+        if not any(self._owners):
+            return []
+        ids, values = (np.asarray(x)[..., : self._logits.shape[1]] for x in self._found)
+        chosen = []
+        for row, owner in enumerate(self._owners):
+            if owner is not None:
+                options = owner[0].request.job.options
+                choice = Choice.of(options, ids[row], values[row])
+                if self._scores is not None and options.mode == "beam-sample":
+                    choice = _drawn_for_beam(owner, choice, np.asarray(self._logits)[row], self._scores[row])
+                chosen.append((owner, choice))
+        return chosen
 
 
-def prepare_for(model: Model, logits: Any) -> Callable[[], object]:
-    """The program that `choose` needs for logits of that layout, short of over 32 beams or sampled ones."""
-    return sample_step.prepare(logits, logits, *as_arrays({}, logits.shape[0], _ROOM), **_static(model, SHORTLIST))
+def prepare_for(model: Model, logits: Any, room: int | None) -> Callable[[], object]:
+    """The program that a `Draw` needs for logits of that layout, short of over 32 beams or sampled ones."""
+    arrays = as_arrays({}, logits.shape[0], _ROOM)
+    return sample_step.prepare(logits, logits, *arrays, **_static(model, SHORTLIST, room))
 
 
-def _static(model: Model, count: int) -> dict[str, Any]:
-    return {"count": count, "implementation": model.implementation, "mesh": model.mesh}
+def _static(model: Model, count: int, room: int | None) -> dict[str, Any]:
+    return {"count": count, "room": room, "implementation": model.implementation, "mesh": model.mesh}
 
 
 def rules_for(owner: LogitRow) -> Rules:

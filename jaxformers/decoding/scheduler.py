@@ -53,6 +53,7 @@ class Scheduler:
         self.running: list[Request] = []
         """Oldest first."""
         self._shortest_first = False
+        self._just_prefilled: set[Job] = set()
 
     @property
     def load(self) -> int:
@@ -62,11 +63,13 @@ class Scheduler:
         self.waiting.setdefault(request.job, collections.deque()).append(request)
 
     def finish(self, request: Request) -> None:
-        self.running.remove(request)
+        """It may have been preempted while its last token was awaited."""
+        (self.running if request in self.running else self.waiting[request.job]).remove(request)
         self.tables.free(request)
 
     def remove(self, job: Job) -> None:
         self.waiting.pop(job, None)
+        self._just_prefilled.discard(job)
         for request in [request for request in self.running if request.job is job]:
             self.finish(request)
 
@@ -82,7 +85,7 @@ class Scheduler:
         prefills: list[tuple[Request, Sequence]] = []
         for request in self.running:
             for sequence in request.sequences if request.job in jobs else ():
-                if left := len(sequence.tokens) - sequence.computed:
+                if left := sequence.length - sequence.computed:
                     is_decoding = left == 1 and sequence.computed >= len(request.prompt)
                     (decodes if is_decoding else prefills).append((request, sequence))
         if (decodes or prefills) and (decodes or prefills)[0][0].job.editor is not None:
@@ -145,7 +148,7 @@ class Scheduler:
         # Every other time, so that a short prompt passes a long one and yet cannot starve it.
         self._shortest_first ^= len(prefills) > 1
         if self._shortest_first:
-            prefills.sort(key=lambda pair: len(pair[1].tokens) - pair[1].computed)
+            prefills.sort(key=lambda pair: pair[1].length - pair[1].computed)
         tokens, rows, entries = self.limits.tokens, self.limits.sequences, self.limits.entries
         # While others wait for their next token, prefill may cost only a few times what their step does.
         allowance = tokens / 10 + 4 * len(decodes) if decodes and len(self.waiting) > 1 else float("inf")
@@ -157,7 +160,7 @@ class Scheduler:
                 self.tables.reuse_prefix(request, sequence)
                 cost = 1 + sequence.computed / self.limits.keys_a_token
                 unsampled = max(request.first_sampled(sequence) - sequence.computed, 0)
-                most = min(len(sequence.tokens) - sequence.computed, tokens, unsampled + rows, allowance / cost)
+                most = min(sequence.length - sequence.computed, tokens, unsampled + rows, allowance / cost)
                 count = max(int(most), 1)
                 allowance -= count * cost
             entries -= self.tables.entries(request, sequence, sequence.computed + count)
@@ -171,7 +174,13 @@ class Scheduler:
     ) -> None:
         """An edit sees whole prompts, or else one token of each sequence. So it does after a preemption, too."""
         prompts = [(request, sequence) for request, sequence in prefills if not sequence.computed]
-        for request, sequence in (prompts or [*decodes, *prefills])[: self.limits.sequences]:
+        begun = [(request, sequence) for request, sequence in (*decodes, *prefills) if sequence.computed]
+        # Prompts go first, but not twice running: one that is preempted again and again would starve the others.
+        job = (prompts or begun)[0][0].job
+        if begun and job in self._just_prefilled:
+            prompts = []
+        (self._just_prefilled.add if prompts else self._just_prefilled.discard)(job)
+        for request, sequence in (prompts or begun)[: self.limits.sequences]:
             self._add_chunk(request, sequence, len(request.prompt) if prompts else 1, plan)
 
     def _add_chunk(self, request: Request, sequence: Sequence, count: int, plan: Plan) -> None:

@@ -43,6 +43,8 @@ class StepInputs(NamedTuple):
     """The tokens that get logits."""
     live: tuple[Int[Array, ""], Int[Array, ""]]
     """How many of the tokens, and of the selected, are not padding."""
+    drawn: Int[Array, " room"] | None = None
+    """The last step's tokens, which the host has not seen. An id of `-1 - row` stands for one of them."""
 
 
 @donating("pages")
@@ -52,11 +54,13 @@ def step(
     """Write the tokens' keys and values to their pages, and give the logits after the selected ones."""
     model, own = flat.model, inputs.own
     cache = _cache(model, pages, spelled_out)
-    tokens = Tokens(inputs.ids, own.indices + model.config.first_position, own.starts, own.indices, 1)
+    ids = inputs.ids
+    if inputs.drawn is not None:
+        ids = jnp.where(ids < 0, inputs.drawn.at[-1 - ids].get(mode="clip"), ids)
+    tokens = Tokens(ids, own.indices + model.config.first_position, own.starts, own.indices, 1)
     logits = run_step(model, tokens, cache.layers(own, inputs.source), inputs.selected, inputs.live, edits)
-    return _placed(model, cache.pages, pages_spec(model.mesh)), _placed(
-        model, jax.lax.collapse(logits, 0, 2), rows_spec(model.mesh)
-    )
+    mesh, logits = model.mesh, jax.lax.collapse(logits, 0, 2)
+    return _placed(mesh, cache.pages, pages_spec(mesh)), _placed(mesh, logits, rows_spec(mesh))
 
 
 @Program
@@ -67,12 +71,14 @@ def sample_step(
     settings: Array,
     *,
     count: int,
+    room: int | None,
     implementation: Implementation | None,
     mesh: Mesh | None,
-) -> tuple[Array, Array]:
-    """`sample`, with each shard of "data" on its own rows."""
+) -> tuple[Array, Array, Array | None]:
+    """`sample`, with each shard of "data" on its own rows. With `room`, also the next step's `drawn`."""
     run, rows = functools.partial(sample, count=count, implementation=implementation), rows_spec(mesh)
-    return on_shards(run, mesh, (rows,) * 4, rows)(logits, scores, changes, settings)
+    ids, values = on_shards(run, mesh, (rows,) * 4, rows)(logits, scores, changes, settings)
+    return ids, values, None if room is None else _placed(mesh, jnp.pad(ids[:, 0, 0], (0, room - len(ids))), P())
 
 
 @donating("pages")
@@ -84,17 +90,18 @@ def encode_sources(
     places = jnp.arange(packed.rows.size, dtype=jnp.int32)
     live = jnp.where(packed.rows.ravel() >= 0, places, 0).max() + 1
     encode(model, packed.tokens(), cache.layers(where), live, edits)
-    return _placed(model, cache.pages, pages_spec(model.mesh))
+    return _placed(model.mesh, cache.pages, pages_spec(model.mesh))
 
 
 def _cache(model: Model, pages: Pages, spelled_out: bool) -> PagedCache:
     """An edit of attention's scores or weights reads the pages through XLA, which must then have written them."""
-    return PagedCache(pages, "xla" if spelled_out else model.implementation)
+    is_short = model.decoder is not None or model.config.max_length <= 1024
+    return PagedCache(pages, "xla" if spelled_out else model.implementation, is_short)
 
 
 def rows_spec(mesh: Mesh | None) -> P:
     return P(pages_spec(mesh)[0])
 
 
-def _placed(model: Model, arrays: Any, spec: P) -> Any:
-    return arrays if model.mesh is None else jax.lax.with_sharding_constraint(arrays, NamedSharding(model.mesh, spec))
+def _placed(mesh: Mesh | None, arrays: Any, spec: P) -> Any:
+    return arrays if mesh is None else jax.lax.with_sharding_constraint(arrays, NamedSharding(mesh, spec))

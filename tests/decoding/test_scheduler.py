@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from jaxformers.decoding.beams import extend_beams
 from jaxformers.decoding.endings import append
+from jaxformers.decoding.lookahead import Unsampled, looks_ahead
 from jaxformers.decoding.options import Options
 from jaxformers.decoding.page_allocator import PageAllocator
 from jaxformers.decoding.page_tables import PageTables
@@ -68,12 +69,13 @@ def result_alone(request, window):
 
 
 class Toy:
-    def __init__(self, pages, enough, window, tokens=8, sequences=4):
+    def __init__(self, pages, enough, window, tokens=8, sequences=4, looks_ahead=False):
         self.allocator, self.window = PageAllocator(pages, enough), window or LONGEST
         tables = PageTables(self.allocator, SIZE, window, tokens)
         self.scheduler = Scheduler(tables, Limits(tokens, sequences, 2 * LONGEST // SIZE + 8, pages, 20))
         self.memory = collections.defaultdict(lambda: [None] * SIZE)
         self.jobs, self.steps, self.computed, self.preemptions = [], 0, 0, 0
+        self.looks_ahead, self.unsampled, self.drawn = looks_ahead, Unsampled(None, [], []), []
 
     def add(self, prompts, start=None, job=None, **options):
         job = Job(Options(**options), **job or {})
@@ -89,10 +91,12 @@ class Toy:
     def cancel(self, job):
         self.scheduler.remove(job)
         self.jobs.remove(job)
+        job.is_over = True
 
     def step(self):
         groups = [[job] for job in self.jobs if job.editor] + [[job for job in self.jobs if not job.editor]]
         self.steps, before = self.steps + 1, list(self.scheduler.running)
+        self.unsampled.await_tokens()
         plan = self.scheduler.plan(groups[self.steps % len(groups)])
         self.preemptions += sum(request not in self.scheduler.running for request in before)
         self.check_limits(plan)
@@ -103,7 +107,21 @@ class Toy:
         for page, copy in plan.copies:
             self.memory[copy] = list(self.memory[page])
         choices = [(chunk, choice) for chunk in plan.chunks for choice in self.compute(chunk, plan)]
+        self.settle()
+        chunks, self.drawn = [chunk for chunk, _ in choices], [choice for _, choice in choices]
+        self.unsampled = Unsampled(None, [(chunk, None) for chunk in chunks], chunks)
+        if not (self.looks_ahead and looks_ahead(plan.chunks, has_loop=False)):
+            self.settle()
+        self.check_pages()
+        return plan
+
+    def settle(self):
+        choices = [
+            (owner[0], choice) for owner, choice in zip(self.unsampled.owners(), self.drawn, strict=True) if owner
+        ]
+        self.unsampled, self.drawn = Unsampled(None, [], []), []
         for (request, sequence, *_), choice in choices:
+            sequence.awaited = None
             if request.job.options.num_beams == 1:
                 append(request, sequence, choice)
             else:
@@ -112,8 +130,6 @@ class Toy:
                     extend_beams(request, self.scheduler.tables)
             if request.results is not None:
                 self.scheduler.finish(request)
-        self.check_pages()
-        return plan
 
     def compute(self, chunk, plan):
         request, sequence, start, end, sampled = chunk
@@ -128,7 +144,8 @@ class Toy:
                 self.memory[sequence.pages[at // SIZE]][at % SIZE]
                 for at in range(max(index - self.window + 1, 0), index)
             ]
-            content = self.memory[page][index % SIZE] = stored(request.job, source, sequence.tokens[index], seen)
+            token = sequence.tokens[index] if index < len(sequence.tokens) else self.drawn[sequence.awaited].ids[0]
+            content = self.memory[page][index % SIZE] = stored(request.job, source, token, seen)
             if index >= end - sampled:
                 yield choice_after(content, request.sample, request.job.options.num_beams)
 
@@ -175,11 +192,11 @@ def random_job(toy, rng, start):
     toy.add(prompts, start, job, max_new_tokens=rng.randint(1, 14), **options)
 
 
-@settings(max_examples=150)
+@settings(max_examples=200)
 @given(st.integers(0, 2**32), st.integers(6, 40), st.sampled_from([None, 3, 9]), st.sampled_from([None, None, 7]))
 def test_each_result_is_the_lone_one_and_no_page_leaks(seed, pages, window, start):
     rng = random.Random(seed)
-    toy = Toy(pages, rng.randint(1, pages), window)
+    toy = Toy(pages, rng.randint(1, pages), window, looks_ahead=rng.random() < 0.5)
     for _ in range(40):
         if rng.random() < 0.25:
             random_job(toy, rng, start)
@@ -195,6 +212,13 @@ def test_texts_that_outgrow_the_pages_are_preempted_and_go_on():
     toy.add([[token] * 6 for token in range(1, 5)], max_new_tokens=30)
     toy.finish()
     assert toy.preemptions >= 3
+
+
+def test_an_edited_search_that_is_preempted_at_each_start_does_not_starve_an_older_one():
+    toy = Toy(16, 16, None)
+    toy.add([[1] * 29, [2] * 10], job={"editor": "edit"}, max_new_tokens=14, num_beams=2)
+    toy.finish()
+    assert toy.preemptions
 
 
 def test_a_stream_of_short_prompts_starves_neither_a_long_one_nor_one_that_waits_for_room():
