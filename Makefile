@@ -7,7 +7,7 @@ NATIVE := $(wildcard jaxformers/kernels/cpu/*.h jaxformers/kernels/cpu/*.cc) set
 # Without bytecode, each process that a test starts would parse the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-rest answers lint bench bench-serving gpu-check
+.PHONY: demo test test-all test-rest answers lint bench bench-serving gpu-check gpu-compile
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -44,6 +44,15 @@ bench-serving: .venv/installed-dev $(if $(shell command -v cmake),.venv-llama/se
 GPU_PYTHON ?= $(BIN)/python
 gpu-check:
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
+# Needs no card. The compiler lies apart from .venv, where JAX would look for a card at every start.
+gpu-compile: .venv/installed .venv-cuda/installed
+	PYTHONPATH=.venv-cuda $(BIN)/python -m benchmarks.gpu.compiled $(ARGS)
+
+.venv-cuda/installed: .venv/installed
+	jax=$$($(BIN)/python -c "import jax; print(jax.__version__)") && $(BIN)/pip install --quiet --upgrade --no-deps \
+		--target $(@D) jax-cuda13-plugin==$$jax jax-cuda13-pjrt==$$jax "nvidia-cuda-nvcc==13.*" "nvidia-nvvm==13.*"
+	touch $@
 
 # Dependency groups need pip 25.1.
 .venv/created .venv-bench/created:

@@ -18,7 +18,7 @@ from benchmarks.gpu import kernels, models, simulation, speed
 from jaxformers.kernels.gpu import cards
 
 ROOT = Path(__file__).parents[2]
-SUITE = ["tests/kernels/test_primitives.py", "tests/kernels/test_fused.py"]
+SUITE = [f"tests/kernels/test_{name}.py" for name in ("primitives", "fused", "card_products")]
 
 
 def run_suite(tiny: bool) -> tuple[str, bool]:
