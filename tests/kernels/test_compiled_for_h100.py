@@ -11,6 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 TOOLCHAIN = ROOT / ".venv-cuda"
+ENVIRONMENT = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{TOOLCHAIN}"}
 SCRIPT = """
 import json, jax
 from benchmarks.gpu.compiled import programs, target
@@ -32,8 +33,7 @@ pytestmark = [
 
 def compiled(*work, kernels="pallas", depths=(2,), change=""):
     script = SCRIPT.format(work=work, kernels=kernels, depths=depths, change=change)
-    environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{TOOLCHAIN}"}
-    ran = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    ran = subprocess.run([sys.executable, "-c", script], env=ENVIRONMENT, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
     return [SimpleNamespace(**json.loads(line)) for line in ran.stdout.splitlines()]
 
@@ -60,9 +60,8 @@ def test_a_bfloat16_layer_takes_few_kernels(model, kind, most):
 
 def test_the_loop_of_several_steps_copies_neither_weights_nor_the_pool():
     (found,) = compiled("llama3-8b", "looping", 8, "int8", depths=(1,))
-    assert (
-        found.rewritten < 10**6 and found.moved < 1.5 * found.least
-    )  # A beam's last page is copied, and sampled logits.
+    # A beam's last page is copied, and sampling passes over the logits several times.
+    assert found.rewritten < 10**6 and found.moved < 1.5 * found.least
 
 
 def test_the_report_sees_a_widened_matrix_and_a_copied_cache():
@@ -83,3 +82,11 @@ def test_the_command_prints_a_row_for_each_program_and_kernel():
     flags = "--models gpt2 --dtypes bfloat16 --kernels pallas --layers 4"
     ran = subprocess.run(["make", "gpu-compile", f"ARGS={flags}"], cwd=ROOT, capture_output=True, text=True, check=True)
     assert "| gpt2, decoding 32 | bfloat16 | pallas | 8.0 | 0 |" in ran.stdout and "| paged_attention |" in ran.stdout
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("given", ["qwen3-0.6b int8 pallas", "t5-base bfloat16 xla"])
+def test_every_program_of_a_warm_up_compiles(given):
+    command = [sys.executable, "-m", "benchmarks.gpu.compiled.every_program", *given.split()]
+    ran = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+    assert ran.returncode == 0 and "programs compile. Spills: none" in ran.stdout, ran.stderr
