@@ -48,7 +48,7 @@ class BuildKernels(build_ext):
         """The object file, unless the toolchain lacks the instructions, as binutils before 2.36 lacks AVX-VNNI."""
         try:
             return self.compiler.compile(
-                [str(SOURCES / "tiles.cc")],
+                [str(SOURCES / ("amx.cc" if name == "amx" else "tiles.cc"))],
                 output_dir=str(Path(self.build_temp, name)),
                 macros=[("INSTRUCTION_SET", name)],
                 extra_postargs=[*FLAGS, *flags],
@@ -66,7 +66,7 @@ class AnyPythonWheel(bdist_wheel):
 kernels = Extension(
     "jaxformers.kernels.cpu.libjaxformers",
     [str(SOURCES / "binding.cc")],
-    depends=[str(path) for path in (*SOURCES.glob("*.h"), SOURCES / "tiles.cc")],
+    depends=[str(path) for path in (*SOURCES.glob("*.h"), *SOURCES.glob("*.cc"))],
     extra_compile_args=FLAGS,
     language="c++",
     optional=True,

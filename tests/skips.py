@@ -7,7 +7,7 @@ import pytest
 ALLOWED = (
     r"there is no folder of test data",
     r"(Salesforce/ctrl|google-bert/bert-base-chinese) is unavailable",  # CI's copy of the Hub lacks these.
-    r"(this CPU or build lacks|needs g\+\+ and a CPU with) (avx512_vnni|avx_vnni|arm_dotprod)",
+    r"(this CPU or build lacks|needs g\+\+ and a CPU with) (amx|avx512_vnni|avx_vnni|arm_dotprod)",
     r"needs a machine with (a|no) (card|accelerator)",
 )
 ALLOWED_WITHOUT_PYTORCH = (

@@ -3,11 +3,13 @@
 import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
 
+from jaxformers.kernels import activations
 from jaxformers.kernels.attention import attention
 from jaxformers.kernels.cpu import library
 from jaxformers.kernels.gating import gate
@@ -16,6 +18,7 @@ from jaxformers.kernels.look_up import take_rows
 from jaxformers.kernels.mask import Mask
 from jaxformers.kernels.matrices.int4 import Int4Matrix
 from jaxformers.kernels.matrices.int8 import to_int8
+from jaxformers.kernels.matrices.quantized import integer_product, round_blocks, round_sets
 from jaxformers.kernels.norm import layer_norm
 from jaxformers.kernels.paged_attention import paged_attention
 from jaxformers.kernels.pages import PAGE_TOKENS, PageMap, Pages
@@ -261,6 +264,25 @@ def all_cases():
         table = to_int8(normal(rng, outputs, inputs), normal(rng, inputs), np.exp(normal(rng, inputs) / 2))
         cases[f"rows-{inputs}"] = Case(take_rows, (table, np.arange(-1, outputs + 1, dtype=np.int32)), {})
     return {name: (case, case.run("xla")) for name, case in cases.items()}
+
+
+def product_on(instruction_set, x, matrix):
+    """A quantized product's reference, with the rounding that this instruction set uses."""
+    return integer_product(
+        jnp.asarray(x), jax.device_put(matrix), round_sets if instruction_set == "avx2" else round_blocks
+    )
+
+
+@functools.cache
+def cases_for(instruction_set):
+    cases = dict(all_cases())
+    for name, (case, _) in cases.items() if instruction_set == "avx2" else ():
+        if case.kernel is linear and str(case.operands[1].dtype) in QUANTIZED:
+            x, matrix, bias, residual = case.operands
+            y = jax.jit(product_on, static_argnums=0)(instruction_set, x, matrix) + (0 if bias is None else bias[None])
+            y = activations.ACTIVATIONS[case.options["activation"]](y) + (0 if residual is None else residual)
+            cases[name] = case, np.asarray(y)
+    return cases
 
 
 def assert_matches(actual, expected, name, case):

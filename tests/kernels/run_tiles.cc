@@ -12,7 +12,7 @@ using namespace jaxformers;
 
 struct OneThread final : Workers {
   int64_t count() const override { return 3; }
-  void run(int64_t tasks, Task task, const void* closure) const override {
+  void run(int64_t tasks, int64_t, Task task, const void* closure) const override {
     while (tasks--) task(closure, tasks);
   }
   void* scratch(size_t bytes, Use use) const override {
@@ -44,7 +44,11 @@ int main(int count, char** arguments) {
   auto size = [&](int index) { return static_cast<int64_t>(n[index]); };
 
   const OneThread workers;
+#if defined(AMX)
+  const Kernels kernels{"amx", amx_products};
+#else
   const Kernels& kernels = INSTRUCTION_SET;
+#endif
   if (kernel == "attention") {
     // batch, queries, keys, heads, kv_heads, depth, scale, causal, window, then whether each operand is joined, then coarse
     const int64_t group = size(3) / size(4), depth = size(5);
@@ -82,8 +86,8 @@ int main(int count, char** arguments) {
   } else {
     const Product p{size(0), size(1), size(2), floats(0), floats(files.size() - 2), floats(files.size() - 1), Activation(size(3)), out.data()};
     auto smoothing = [&] { return Smoothing{floats(3), floats(4), floats(5)}; };
-    if (kernel == "int8") kernels.int8_product(p, {files[1].data(), floats(2), smoothing()}, workers);
-    else if (kernel == "int4") kernels.int4_product(p, {files[1].data(), (const uint16_t*)floats(2), smoothing()}, workers);
+    if (kernel == "int8") kernels.quantized.int8(p, {files[1].data(), floats(2), smoothing()}, workers);
+    else if (kernel == "int4") kernels.quantized.int4(p, {files[1].data(), (const uint16_t*)floats(2), smoothing()}, workers);
     else kernels.float_product(p, files[1].data(), FloatType(size(4)), workers);
   }
   std::fwrite(out.data(), sizeof(float), out.size(), stdout);

@@ -36,7 +36,7 @@ def build(folder, refused, **environment):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
 def test_an_assembler_without_avx_vnni_keeps_the_other_sets(tmp_path):
-    assert set(build(tmp_path, refused="*-DAVX_VNNI*")) == {"avx512_vnni", "avx2"}
+    assert set(build(tmp_path, refused="*-DAVX_VNNI*")) == {"amx", "avx512_vnni", "avx2"}
 
 
 def test_a_universal_build_compiles_each_set_for_its_own_machine(tmp_path):

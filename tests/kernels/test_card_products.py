@@ -70,7 +70,7 @@ def stored_matrix(rng, dtype, outputs, inputs):
     ("rows", "inputs", "outputs"), [(1, 1152, 70), (9, 192, 64), pytest.param(70, 700, 5, marks=pytest.mark.slow)]
 )
 def test_a_quantized_product_on_xla_and_pallas(pallas, monkeypatch, implementation, dtype, rows, inputs, outputs):
-    monkeypatch.setattr(quantized, "_integer_product", quantized.widened_product)  # Which is what a card runs.
+    monkeypatch.setattr(quantized, "integer_product", quantized.widened_product)  # Which is what a card runs.
     rng = np.random.default_rng(0)
     matrix, weights = stored_matrix(rng, dtype, outputs, inputs)
     x, bias, residual = normal(rng, rows, inputs), normal(rng, outputs), normal(rng, rows, outputs)

@@ -20,6 +20,7 @@ static XLA_FFI_Error* describe(XLA_FFI_CallFrame* frame) {
 }
 #define HANDLER(name) extern "C" XLA_FFI_Error* jaxformers_##name(XLA_FFI_CallFrame* frame) { return describe(frame); }
 extern "C" const char* jaxformers_select(const char*) { return "any"; }
+extern "C" void jaxformers_limit_threads(int) {}
 extern "C" int jaxformers_ffi_major() { return MAJOR; }
 extern "C" int jaxformers_ffi_minor() { return MINOR; }
 """

@@ -5,6 +5,7 @@ import platform
 import shutil
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
@@ -14,9 +15,10 @@ from jaxformers.kernels.gating import gate
 from jaxformers.kernels.linear import linear
 from jaxformers.kernels.look_up import take_rows
 from jaxformers.kernels.matrices.int8 import to_int8
+from jaxformers.kernels.matrices.quantized import round_blocks, round_sets, to_blocks
 from jaxformers.kernels.norm import layer_norm
 from jaxformers.kernels.rotary import Rotation, rotate_heads
-from tests.kernels.cases import all_cases, assert_matches, each_back_end, needs_native, normal
+from tests.kernels.cases import assert_matches, cases_for, each_back_end, needs_native, normal, product_on
 from tests.tiny import assert_close
 
 
@@ -36,15 +38,24 @@ def test_with_a_compiler_the_install_built_the_kernels():
     assert library.why_unavailable() is None
 
 
-@pytest.mark.parametrize("instruction_set", ["avx512_vnni", "avx_vnni", "avx2", "arm_dotprod"])
+@pytest.mark.parametrize("instruction_set", ["amx", "avx512_vnni", "avx_vnni", "avx2", "arm_dotprod"])
 def test_each_instruction_set_matches_the_reference(instruction_set):
     if not library.select(instruction_set):
         pytest.skip(f"this CPU or build lacks {instruction_set}")
     try:
-        for name, (case, expected) in all_cases().items():
+        for name, (case, expected) in cases_for(instruction_set).items():
             assert_matches(case.run("native"), expected, name, case)
     finally:
         library.select()
+
+
+def test_rounding_by_sets_errs_no_more_than_by_blocks(rng):
+    x = jnp.asarray(normal(rng, 64, 1024))
+    by_sets, by_blocks = (
+        np.square(rounded * scales[..., None] - to_blocks(x)).mean()
+        for rounded, scales in (round_sets(x), round_blocks(x))
+    )
+    assert by_sets < by_blocks
 
 
 @each_back_end
@@ -96,8 +107,9 @@ def test_int8_hides_no_nan_at_a_real_models_width(implementation, rng):
 @needs_native
 def test_the_live_rows_are_as_they_would_be_among_all(matrices, rng):
     x, ones = normal(rng, 40, 200), np.ones(200, np.float32)
-    for weight in matrices:
-        assert_close(linear(x, weight, None, None, np.int32(3))[:3], linear(x, weight, implementation="xla")[:3], 1e-4)
+    products = x @ matrices[0].T, product_on(library.select(), x, matrices[1])
+    for weight, expected in zip(matrices, products, strict=True):
+        assert_close(linear(x, weight, None, None, np.int32(3))[:3], expected[:3], 1e-4)
     expected = layer_norm(x, ones, ones, epsilon=1e-5, implementation="xla")
     assert_close(layer_norm(x, ones, ones, None, np.int32(17), epsilon=1e-5)[:17], expected[:17], 1e-5)
 

@@ -1,4 +1,4 @@
-"""The tile code on its own: under AddressSanitizer and UBSan, and for Arm under an emulator."""
+"""The tile code on its own: under AddressSanitizer and UBSan, for Arm under an emulator, and for AMX on a stand-in."""
 
 import json
 import platform
@@ -16,15 +16,24 @@ from jaxformers.kernels.gating import gate
 from jaxformers.kernels.look_up import take_rows
 from jaxformers.kernels.norm import layer_norm
 from jaxformers.kernels.rotary import rotate_heads
-from tests.kernels.cases import ACTIVATIONS, all_cases, assert_matches, attend_in_pages, sampled
+from tests.kernels.cases import ACTIVATIONS, assert_matches, attend_in_pages, cases_for, sampled
 
 SOURCES = Path(library.__file__).parent
 SETS = json.loads((SOURCES / "instruction_sets.json").read_text())
 
 
-def build(folder, compiler, name, flags):
-    program = folder / "run_tiles"
-    sources = [SOURCES / "tiles.cc", Path(__file__).with_name("run_tiles.cc")]
+SANITIZED = ["-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# With AVX_VNNI, rows are rounded as on a CPU that has AMX. Its instructions are not used.
+AMX_IN_SOFTWARE = [
+    *SETS["x86_64"]["avx_vnni"],
+    "-DAMX",
+    f'-DAMX_STAND_IN="{Path(__file__).with_name("amx_stand_in.h")}"',
+]
+
+
+def build(folder, compiler, name, flags, main="run_tiles"):
+    program = folder / main
+    sources = [SOURCES / ("amx.cc" if name == "amx" else "tiles.cc"), Path(__file__).with_name(f"{main}.cc")]
     command = [compiler, "-std=c++17", f"-DINSTRUCTION_SET={name}", f"-I{SOURCES}", *flags, *sources, "-o", program]
     subprocess.run(command, check=True)
     return program
@@ -64,9 +73,11 @@ def describe(case, expected):
     return "float", [*numbers, ("float32", "bfloat16", "float16").index(str(second.dtype))]
 
 
-def check_all_cases(command, folder):
-    for name, (case, expected) in all_cases().items():
+def check_all_cases(command, folder, instruction_set):
+    for name, (case, expected) in cases_for(instruction_set).items():
         kernel, numbers = describe(case, expected)
+        if instruction_set == "amx" and kernel not in ("int8", "int4"):
+            continue
         arrays = jax.tree.leaves(case.operands, is_leaf=lambda operand: operand is None)
         files = [folder / str(index) for index in range(len(arrays))]
         for file, array in zip(files, arrays, strict=True):
@@ -88,8 +99,18 @@ def test_clean_under_sanitizers(name, tmp_path):
     library.select()
     if not runs_here or not shutil.which("g++"):
         pytest.skip(f"needs g++ and a CPU with {name}")
-    flags = [*flags, "-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    check_all_cases([build(tmp_path, "g++", name, flags)], tmp_path)
+    check_all_cases([build(tmp_path, "g++", name, [*flags, *SANITIZED])], tmp_path, name)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++") or platform.machine() != "x86_64", reason="needs g++ on x86-64")
+class TestAmxInSoftware:
+    def test_it_matches_the_reference_and_keeps_the_tiles_rules(self, tmp_path):
+        check_all_cases([build(tmp_path, "g++", "amx", [*AMX_IN_SOFTWARE, *SANITIZED])], tmp_path, "amx")
+
+    def test_it_is_the_default_only_if_it_is_right_and_faster(self, tmp_path):
+        program = build(tmp_path, "g++", "amx", [*AMX_IN_SOFTWARE, *SANITIZED], main="run_trial")
+        assert subprocess.run([program], capture_output=True, text=True, check=True).stdout == "1 0 0 0"
 
 
 @pytest.mark.slow
@@ -98,4 +119,4 @@ def test_arm_matches_the_reference(tmp_path):
     if not compiler or not emulator:
         pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")
     program = build(tmp_path, compiler, "arm_dotprod", [*SETS["aarch64"]["arm_dotprod"], "-O2", "-static"])
-    check_all_cases([emulator, "-cpu", "max", program], tmp_path)
+    check_all_cases([emulator, "-cpu", "max", program], tmp_path, "arm_dotprod")

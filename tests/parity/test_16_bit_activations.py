@@ -79,7 +79,7 @@ def test_on_a_card_int8_pythia_is_about_as_close_to_pytorch_as_on_a_cpu(monkeypa
         return [np.abs(found - exact).mean() for found in (called, [entry.logprob for entry in paged])]
 
     on_a_cpu = errors()
-    monkeypatch.setattr(quantized, "_integer_product", quantized.widened_product)
+    monkeypatch.setattr(quantized, "integer_product", quantized.widened_product)
     with pretend_card():
         on_a_card = errors()
     assert max(on_a_card) < 2 * max(on_a_cpu)

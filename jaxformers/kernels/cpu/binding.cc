@@ -8,12 +8,14 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <unistd.h>
 #elif defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
 #include "kernels.h"
 #include "pool.h"
+#include "trial.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -28,15 +30,48 @@ using Int4Scales = ffi::Buffer<ffi::BF16, 3>;
 template <size_t kRank>
 using S32 = ffi::Buffer<ffi::S32, kRank>;
 
-// Those that this CPU has, fastest first. The build defines HAS_... for each that its toolchain could compile.
+#if defined(HAS_AMX) && defined(HAS_AVX512_VNNI) && defined(__linux__)
+
+// A tile has 16 rows. With only a few, memory sets the speed anyway.
+template <auto kProduct, typename Matrix>
+void on_tiles_if_many(const Product& p, const Matrix& w, const Workers& workers) {
+  ((p.rows >= 5 ? amx_products : avx512_vnni.quantized).*kProduct)(p, w, workers);
+}
+
+// Only for a CPU with AVX-512 VNNI. Null unless it has AMX too, and Linux lets this process use it.
+const Kernels* with_amx() {
+  constexpr unsigned kTileAndInt8 = 3 << 24;
+  constexpr long kArchPrctl = 158, kAskPermission = 0x1023, kTileData = 18;
+  unsigned a, b, c, d;
+  if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || (d & kTileAndInt8) != kTileAndInt8) return nullptr;
+  if (syscall(kArchPrctl, kAskPermission, kTileData)) return nullptr;
+  static const Kernels set = [] {
+    Kernels set = avx512_vnni;
+    set.name = "amx";
+    set.quantized = {on_tiles_if_many<&QuantizedProducts::int8>, on_tiles_if_many<&QuantizedProducts::int4>};
+    return set;
+  }();
+  return &set;
+}
+
+#else
+const Kernels* with_amx() { return nullptr; }
+#endif
+
+// Those that this CPU has, the default first. The build defines HAS_... for each that its toolchain could compile.
 std::vector<const Kernels*> supported() {
   std::vector<const Kernels*> sets;
 #if defined(__x86_64__)
   __builtin_cpu_init();
 #ifdef HAS_AVX512_VNNI
   if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     sets.push_back(&avx512_vnni);
+    if (const Kernels* amx = with_amx()) {
+      static const bool wins = Trial().prefers(amx->quantized, avx512_vnni.quantized);
+      sets.insert(wins ? sets.begin() : sets.end(), amx);
+    }
+  }
 #endif
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
 #ifdef HAS_AVX_VNNI
@@ -134,7 +169,7 @@ ffi::Error int8_product(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<1> bias
   check.shape("values", values, {panels, blocks, kBlock / 4, kPanel, 4});
   check.shape("scales", scales, {panels, blocks, kPanel});
   const Int8Matrix w{values.typed_data(), scales.typed_data(), check_smoothing(check, p, center, gain, offset)};
-  return check.then(out->element_count(), [&](const Kernels& k) { k.int8_product(p, w, PoolWorkers(pool)); });
+  return check.then(out->element_count(), [&](const Kernels& k) { k.quantized.int8(p, w, PoolWorkers(pool)); });
 }
 
 ffi::Error int4_product(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<1> bias, F32<2> residual, Values values, Int4Scales scales,
@@ -145,7 +180,7 @@ ffi::Error int4_product(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<1> bias
   check.shape("values", values, {panels, parts_of(p.inputs, kHalf), kHalf / 8, kPanel, 4});
   check.shape("scales", scales, {panels, parts_of(p.inputs, kBlock), kPanel});
   const Int4Matrix w{values.typed_data(), scales.typed_data(), check_smoothing(check, p, center, gain, offset)};
-  return check.then(out->element_count(), [&](const Kernels& k) { k.int4_product(p, w, PoolWorkers(pool)); });
+  return check.then(out->element_count(), [&](const Kernels& k) { k.quantized.int4(p, w, PoolWorkers(pool)); });
 }
 
 ffi::Error float_product(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<1> bias, F32<2> residual, ffi::AnyBuffer weight,
@@ -303,6 +338,8 @@ extern "C" const char* jaxformers_select(const char* name) {
     if (!*name || !std::strcmp(name, set->name)) return (chosen = set)->name;
   return nullptr;
 }
+
+extern "C" void jaxformers_limit_threads(int count) { most_threads = std::max(count, 1); }
 
 // The version of XLA's custom-call interface that this library was built for.
 extern "C" int jaxformers_ffi_major() { return XLA_FFI_API_MAJOR; }

@@ -137,8 +137,8 @@ class Workers {
  public:
   using Task = void (*)(const void* closure, int64_t index);
   virtual int64_t count() const = 0;
-  // Runs tasks 0 to tasks - 1, and returns when all have finished.
-  virtual void run(int64_t tasks, Task task, const void* closure) const = 0;
+  // Runs tasks 0 to tasks - 1 on so many threads, and returns when all have finished.
+  virtual void run(int64_t tasks, int64_t threads, Task task, const void* closure) const = 0;
   // 64-byte aligned, and the calling thread's own until it next asks for that use.
   enum Use { kForTask, kForAllTasks };
   virtual void* scratch(size_t bytes, Use use = kForTask) const = 0;
@@ -147,10 +147,14 @@ class Workers {
   ~Workers() = default;
 };
 
+struct QuantizedProducts {
+  void (*int8)(const Product&, const Int8Matrix&, const Workers&);
+  void (*int4)(const Product&, const Int4Matrix&, const Workers&);
+};
+
 struct Kernels {
   const char* name;
-  void (*int8_product)(const Product&, const Int8Matrix&, const Workers&);
-  void (*int4_product)(const Product&, const Int4Matrix&, const Workers&);
+  QuantizedProducts quantized;
   void (*float_product)(const Product&, const void* weight, FloatType, const Workers&);
   void (*int8_rows)(const LookUp&, const Workers&);
   void (*attention)(const Attention&, const Workers&);
@@ -163,5 +167,6 @@ struct Kernels {
 
 // tiles.cc is compiled once for each instruction set. Only call one that this CPU has.
 extern const Kernels avx512_vnni, avx_vnni, avx2, arm_dotprod;
+extern const QuantizedProducts amx_products;
 
 }  // namespace jaxformers

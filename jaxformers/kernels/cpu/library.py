@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 
+from jaxformers.threads import thread_count
+
 _PRODUCTS = ("int8_product", "int4_product", "float_product")
 _TARGETS = (*_PRODUCTS, "int8_rows", "attention", "paged_attention", "layer_norm", "gate", "rotate_heads", "sample")
 # A plain shared library needs no CPython ABI, so one build serves every Python.
@@ -23,6 +25,7 @@ def _load() -> ctypes.CDLL | str:
         return "they were not built at install time; install again with a C++17 compiler on Linux or macOS"
     try:
         library = ctypes.CDLL(str(_PATH))
+        library.jaxformers_limit_threads(thread_count())
         built_for = (library.jaxformers_ffi_major(), library.jaxformers_ffi_minor())
         handlers = {f"jaxformers_{target}": getattr(library, f"jaxformers_{target}") for target in _TARGETS}
     except (OSError, AttributeError) as error:

@@ -10,37 +10,32 @@
 #include "kernels.h"
 #include "mailbox.h"
 #include "read_ahead.h"
+#include "scratch.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxformers {
 
+// XLA's pool may have been made before anyone could size it.
+inline std::atomic<int64_t> most_threads{1};
+
 class PoolWorkers final : public Workers {
  public:
-  explicit PoolWorkers(xla::ffi::ThreadPool& pool) : pool_(pool), count_(std::max<int64_t>(pool.num_threads(), 1)) {}
+  explicit PoolWorkers(xla::ffi::ThreadPool& pool) : pool_(pool), count_(std::clamp<int64_t>(pool.num_threads(), 1, most_threads)) {}
 
   int64_t count() const override { return count_; }
 
   // The caller takes tasks too, and waits only for those already begun. So a busy pool slows a kernel
   // down, but cannot block it.
-  void run(int64_t tasks, Task task, const void* closure) const override {
-    const int64_t threads = std::min(count_, tasks);
+  void run(int64_t tasks, int64_t threads, Task task, const void* closure) const override {
     auto job = std::make_shared<Job>(tasks, threads, task, closure);
     for (int64_t helper = 1; helper < threads; ++helper)
       if (!mailbox(helper).hand(job)) pool_.Schedule([job, helper] { help(job, helper); });
     job->work(0);
-    if (threads > 1 && !job->is_helped) let_helper_start();
+    if (!job->is_helped) let_helper_start();
     wait_until([&] { return job->finished.load(std::memory_order_acquire) == tasks; });
   }
 
-  void* scratch(size_t bytes, Use use) const override {
-    struct alignas(64) Line {
-      char bytes[64];
-    };
-    thread_local std::vector<Line> by_use[2];
-    std::vector<Line>& lines = by_use[use];
-    if (lines.size() * sizeof(Line) < bytes) lines = std::vector<Line>(bytes / sizeof(Line) + 1);
-    return lines.data();
-  }
+  void* scratch(size_t bytes, Use use) const override { return thread_scratch(bytes, use); }
 
  private:
   // Each thread has a run of consecutive tasks, so that one task can fetch memory for the next, and a core
@@ -51,18 +46,19 @@ class PoolWorkers final : public Workers {
     }
 
     void work(size_t thread) {
-      for (size_t i = 0; i < runs.size(); ++i) {
+      for (size_t i = 0; i < runs.size() && finished.load(std::memory_order_relaxed) < runs.back().end; ++i) {
         Run& run = runs[(thread + i) % runs.size()];
-        for (int64_t index; (index = run.next.fetch_add(1, std::memory_order_relaxed)) < run.end;) {
-          task(closure, index);
-          finished.fetch_add(1, std::memory_order_release);
-        }
+        int64_t done = 0;
+        for (int64_t index; (index = run.take()) < run.end; ++done) task(closure, index);
+        if (done) finished.fetch_add(done, std::memory_order_release);
       }
     }
 
     struct alignas(64) Run {
       std::atomic<int64_t> next;
       int64_t end;
+      // It looks first, or every thread would write to every finished run's line of the cache.
+      int64_t take() { return next.load(std::memory_order_relaxed) < end ? next.fetch_add(1, std::memory_order_relaxed) : end; }
     };
 
     const Task task;

@@ -73,65 +73,13 @@ INLINE WeightBlock read_block(const Int4Matrix& w, const uint8_t* values, int64_
   return {room.values, room.scales};
 }
 
-// Multiplies kRows rows by kTileVectors vectors of outputs, over one block. `take(row, column, sums)` gets each vector.
-template <int kRows, typename Take>
-INLINE void block_tile(const RoundedBlock& x, int row, const uint8_t* weights, int column, int size,
-                       Prefetcher& prefetcher, Take take) {
-  Ints dots[kRows][kTileVectors];
-  UNROLL for (int r = 0; r < kRows; ++r)
-    UNROLL for (int v = 0; v < kTileVectors; ++v) dots[r][v] = x.rows[row + r].start + Ints{};
-  weights += 4 * column;
-  const int8_t *inputs = x.values[row], *end = inputs + size;
-  do {
-    prefetcher.some();
-    UNROLL for (int k = 0; k < 16; k += 4) {
-      Ints w[kTileVectors];
-      UNROLL for (int v = 0; v < kTileVectors; ++v) w[v] = in_register(load<Ints>(weights + k * kPanel + v * sizeof(Ints)));
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        const Ints four = load<int32_t>(inputs + r * kBlock + k) + Ints{};
-        UNROLL for (int v = 0; v < kTileVectors; ++v) dots[r][v] = dot4(dots[r][v], w[v], four);
-      }
-    }
-    weights += 16 * kPanel;
-  } while ((inputs += 16) < end);
-  UNROLL for (int r = 0; r < kRows; ++r)
-    UNROLL for (int v = 0; v < kTileVectors; ++v) take(row + r, column + v * kLanes, dots[r][v]);
+INLINE void add_scaled(const RoundedBlock::Row& row, Ints dots, const float* scales, float* sums) {
+  store(sums, multiply_add(dot_products(row, dots), load(scales), load(sums)));
 }
 
-// Adds one block's products to the sums of a group of rows.
-__attribute__((noinline)) void add_block(const RoundedBlock& __restrict x, int rows, WeightBlock w, int size, Prefetcher& shared,
-                                         float (*__restrict sums)[kPanel]) {
-  Prefetcher prefetcher = shared;  // A copy stays in registers.
-  alignas(64) int32_t unfinished[kSaturates ? kGroup : 1][kPanel];
-  auto add = [&](int row, int column, Ints dots) INLINED {
-    const Floats product = multiply_add((Floats)dots, splat(x.rows[row].scale), splat(x.rows[row].shift));
-    store(sums[row] + column, load(sums[row] + column) + product * load(w.scales + column));
-  };
-  auto take = [&](int row, int column, Ints dots) INLINED {
-    if constexpr (kSaturates) store(unfinished[row] + column, dots);
-    else add(row, column, dots);
-  };
-  for (int row = 0; row < rows; row += kTileRows)
-    with_constant<kTileRows>(rows - row, [&](auto count) INLINED {
-      for (int column = 0; column < kPanel; column += kTileVectors * kLanes)
-        block_tile<count.value>(x, row, w.values, column, size, prefetcher, take);
-    });
-  shared = prefetcher;
-
-  if constexpr (kSaturates) {
-    for (const Remainder* left = x.remainders; left < x.remainders + x.remainder_count; ++left) {
-      const Ints four = left->four + Ints{};
-      const uint8_t* weights = w.values + left->weights_at;
-      int32_t* dots = unfinished[left->row];
-      UNROLL for (int at = 0; at < kPanel; at += kLanes)
-        store(dots + at, dot4(load<Ints>(dots + at), load<Ints>(weights + 4 * at), four));
-    }
-    for (int row = 0; row < rows; ++row)
-      UNROLL for (int at = 0; at < kPanel; at += kLanes) add(row, at, load<Ints>(unfinished[row] + at));
-  }
-}
-
-template <typename Matrix>
+// A Multiplier lasts for one task. Its `add_block` adds one block's products to the sums of a group of rows. For the rows of
+// a task it makes so many `passes` over the block, and calls `prefetcher.some()` eight times in each.
+template <typename Multiplier, typename Matrix>
 void quantized_product(const Product& p, const Matrix& w, const Workers& workers) {
   const RoundedBlock* x = round_rows(p, w.smoothing, workers);
   const int64_t blocks = ceil_div(p.inputs, kBlock), halves = ceil_div(p.inputs, kHalf);
@@ -141,9 +89,9 @@ void quantized_product(const Product& p, const Matrix& w, const Workers& workers
   parallel(workers, split.tasks(), p.rows * p.inputs * p.outputs, [&](int64_t task) {
     const Share share = split.share(task);
     const int64_t groups = ceil_div(share.row_end - share.row, kGroup);
-    // Each tile asks eight times, and so does unpacking. Several groups fetch the next panel between them.
-    const int64_t tiles = ceil_div(share.row_end - share.row, kTileRows) * (kPanel / (kTileVectors * kLanes));
-    const int64_t passes = tiles + (block_bytes < kBlock * kPanel);
+    const Multiplier multiplier;
+    // Unpacking is a pass too. Several groups fetch the next panel between them.
+    const int64_t passes = multiplier.passes(share.row_end - share.row) + (block_bytes < kBlock * kPanel);
     Prefetcher prefetcher(w.values + share.panel * panel_bytes, used_bytes, panel_bytes, groups > 1 ? used_bytes : 4096,
                           ceil_div(block_bytes, 8 * passes * 128) * 128);
     Unpacked room;
@@ -166,7 +114,7 @@ void quantized_product(const Product& p, const Matrix& w, const Workers& workers
           prefetcher.allow(block_bytes * size / kBlock / groups);
           const uint8_t* values = w.values + panel * panel_bytes + block * block_bytes;
           const WeightBlock weights = read_block(w, values, panel * blocks + block, size, room, prefetcher);
-          add_block(x[row / kGroup * blocks + block], rows, weights, size, prefetcher, sums);
+          multiplier.add_block(x[row / kGroup * blocks + block], rows, weights, size, prefetcher, sums);
         }
         finish(p, sums[0], kPanel, row, rows, column, width);
       }

@@ -8,24 +8,24 @@ namespace {
 
 constexpr int kVectors = kBlock / kLanes;
 // So many rows pass over a block of weights while it is in the first cache.
+#if defined(AMX)
+constexpr int kGroup = 32;
+#else
 constexpr int kGroup = 24;
-
-// Four activations that were taken out of their row, and where their weights and their row's sums are.
-struct Remainder {
-  int32_t four;
-  uint16_t weights_at, row;
-};
+#endif
 
 // One block of inputs, for a group of rows.
 struct alignas(64) RoundedBlock {
   int8_t values[kGroup][kBlock];
-  // A row's integer sums begin at `start`. Read as floats, times `scale` and plus `shift`, they are its dot products.
-  struct {
+#if defined(SUMS_IN_16_BITS)
+  // What each set of four values counts for: those of each 16 inputs that begin at 0, 2, 4 and 6.
+  int16_t steps[kGroup][kBlock / 4];
+#endif
+  // A row's integer sums begin at `start`. `dot_products` makes floats of them.
+  struct Row {
     int32_t start;
     float scale, shift;
   } rows[kGroup];
-  int32_t remainder_count;
-  Remainder remainders[kSaturates ? kGroup * kBlock / 4 : 1];
 };
 
 template <int kDistance>
@@ -48,33 +48,13 @@ INLINE void rotate(Floats (&x)[kCount]) {
       }
 }
 
-// Where dot4 saturates, it is exact while no two neighbouring activations add up to more than 128 in size. About one
-// pair in twenty does. Its second value is taken out, to be multiplied apart.
-INLINE void take_out_remainders(RoundedBlock& block, int row, int size) {
-#if defined(__AVX2__)
-  alignas(32) int32_t taken[kBlock / 4];
-  uint32_t places = 0;
-  for (int at = 0; at < size; at += 32) {
-    const __m256i x = load<__m256i>(block.values[row] + at);
-    const __m256i pairs = _mm256_abs_epi16(_mm256_maddubs_epi16(_mm256_set1_epi8(1), x));
-    const __m256i seconds = x & _mm256_cmpgt_epi16(pairs, _mm256_set1_epi16(128)) & _mm256_set1_epi16(-256);
-    store(block.values[row] + at, x ^ seconds);
-    store(taken + at / 4, seconds);
-    places |= uint32_t(255 ^ _mm256_movemask_ps((__m256)_mm256_cmpeq_epi32(seconds, __m256i{}))) << at / 4;
-  }
-  Remainder* next = block.remainders + block.remainder_count;
-  for (; places; places &= places - 1) {
-    const int place = __builtin_ctz(places);
-    *next++ = {taken[place], uint16_t(place * 4 * kPanel), uint16_t(row)};
-  }
-  block.remainder_count = next - block.remainders;
-#endif
-}
-
 // One block of one row, before it is rounded.
 struct Rotated {
   Floats values[kVectors];
   float most, inverse;
+#if defined(SUMS_IN_16_BITS)
+  Floats reaches[kVectors / 4];
+#endif
 };
 
 // Takes `size` inputs, padded to kSize. Half a block of zeros would make the two rotated halves alike, in the
@@ -90,6 +70,55 @@ INLINE void smooth_and_rotate(const float* x, const float* center, const float* 
   rotate(smoothed);
   UNROLL for (int v = 0; v < kCount; ++v) to.values[v] = smoothed[v];
 }
+
+// The first element is the sum of them all, so this is NaN if any input is not finite, and otherwise 0.
+INLINE float invalid_in(const Rotated& x) { return x.values[0][0] * 0; }
+
+#if defined(SUMS_IN_16_BITS)
+
+// AVX2 multiplies bytes into 16-bit sums, and widening those takes a second multiplication. So the inputs i, i + 1, i + 8
+// and i + 9 form a set, whose products are added before they are widened. With stored weights of up to 255, that is exact
+// while neither a set's positive values nor its negative ones add up to more than 128. Each set is therefore rounded in steps
+// of its own size, a whole multiple of the block's scale, which the widening multiplies by at no cost.
+constexpr float kSetSum = 126, kLargestStep = 256;  // Rounding can add 2 to a set's sum.
+
+template <int kSize>
+INLINE void measure(Rotated& x) {
+  Floats most = splat(1e-30f);
+  UNROLL for (int v = 0; v < kSize / kLanes; v += 4) {
+    const Floats* four = x.values + v;
+    const Floats sizes = _mm256_hadd_ps(abs(four[0]) + abs(four[1]), abs(four[2]) + abs(four[3]));
+    // Twice the larger of the two sums.
+    x.reaches[v / 4] = sizes + abs(_mm256_hadd_ps(four[0] + four[1], four[2] + four[3]));
+    most = max(x.reaches[v / 4], most);
+  }
+  x.most = largest(most);
+  x.inverse = kLargestStep / x.most;
+}
+
+template <int kSize>
+INLINE void round_row(const Rotated& x, RoundedBlock& block, int row) {
+  Bits sum = {};
+  UNROLL for (int v = 0; v < kSize / kLanes; v += 4) {
+    const Floats steps = max(_mm256_ceil_ps(x.reaches[v / 4] * x.inverse), splat(1));
+    const Floats factors = x.inverse * (2 * kSetSum) / steps;
+    const Floats halves[2] = {_mm256_unpacklo_ps(factors, factors), _mm256_unpackhi_ps(factors, factors)};
+    Ints rounded[4];
+    UNROLL for (int i = 0; i < 4; ++i) rounded[i] = nearest(x.values[v + i] * halves[i / 2]);
+    store(block.values[row] + v * kLanes, to_bytes(rounded));
+    const __m256i whole = (__m256i)nearest(steps);
+    const __m128i narrow = _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+    store(block.steps[row] + v * kLanes / 4, _mm_shuffle_epi32(narrow, 0xd8));
+    const Bits firsts = (Bits)rounded[0] + (Bits)rounded[1], seconds = (Bits)rounded[2] + (Bits)rounded[3];
+    sum += (Bits)_mm256_madd_epi16(_mm256_hadd_epi32((__m256i)firsts, (__m256i)seconds), whole);
+  }
+  const float invalid = invalid_in(x), scale = x.most * (1 / (2 * kSetSum * kLargestStep)) * (kBlock / kSize) + invalid;
+  block.rows[row] = {invalid == 0 ? -128 * int32_t(total(__builtin_convertvector((Ints)sum, Floats))) : 0, scale, 0};
+}
+
+INLINE Floats dot_products(const RoundedBlock::Row& row, Ints sums) { return __builtin_convertvector(sums, Floats) * row.scale; }
+
+#else
 
 template <int kSize>
 INLINE void measure(Rotated& x) {
@@ -107,16 +136,17 @@ INLINE void round_row(const Rotated& x, RoundedBlock& block, int row) {
     UNROLL for (int i = 0; i < 4; ++i) sum += (Bits)(rounded[i] = nearest(x.values[v + i] * x.inverse));
     store(block.values[row] + v * kLanes, to_bytes(rounded));
   }
-  if constexpr (kSaturates) take_out_remainders(block, row, kSize);
-
-  // The first element is the sum of them all, so this is NaN if any input is not finite.
-  const float invalid = x.values[0][0] * 0;
+  const float invalid = invalid_in(x);
   // Without its last two bits, the scale times kMagic is exact.
   const float exact_scale = x.most * (1.f / 127) * (kBlock / kSize) + invalid;
   const float scale = ((Floats)(((Bits)splat(exact_scale) + 2) & ~3u))[0];
   const float excess = kSeesOffset && invalid == 0 ? 128 * total(__builtin_convertvector((Ints)sum, Floats)) : 0;
   block.rows[row] = {kMagicBits - int32_t(excess), scale, -kMagic * scale};
 }
+
+INLINE Floats dot_products(const RoundedBlock::Row& row, Ints sums) { return multiply_add((Floats)sums, splat(row.scale), splat(row.shift)); }
+
+#endif
 
 // One block of some rows. Each step is a long chain of dependent instructions, so it is done for all rows before the
 // next: short loops overlap in the processor.
@@ -132,7 +162,6 @@ INLINE void round_block(const Product& p, const Smoothing& smoothing, int64_t fi
     UNROLL for (int line = 0; line < kHalf; line += 16) __builtin_prefetch(next + row * p.inputs + half * kHalf + line, 0, 2);
   };
   for (int row = 0; row < rows; ++row) fetch(row, 0), measure<kSize>(rotated[row]);
-  block.remainder_count = 0;
   for (int row = 0; row < rows; ++row) fetch(row, 1), round_row<kSize>(rotated[row], block, row);
 }
 

@@ -35,14 +35,14 @@ typedef float Four __attribute__((vector_size(16)));
 
 // dot4 adds to each lane the products of four stored weights with four activations. A weight is stored
 // plus 128; where kSeesOffset, dot4 multiplies it as it is and the caller takes the excess off.
-// Where kSaturates, a sum of two of those products must fit 16 bits. dot2 is the same for two 16-bit integers,
+// With SUMS_IN_16_BITS there is no dot4: see rounding.h. dot2 is the same for two 16-bit integers,
 // and is one instruction where kHasDot2. Its sums wrap around, as those over a page's stale keys may.
 // to_bytes narrows four vectors to one. look_up takes each byte from a table of 16, which in_each_part makes.
 // sum4 gives the sums of four vectors.
 #if defined(__AVX512VNNI__)
 
 constexpr int kTileRows = 6, kTileVectors = 4;
-constexpr bool kSeesOffset = true, kSaturates = false, kHasDot2 = true;
+constexpr bool kSeesOffset = true, kHasDot2 = true;
 // Given the intrinsics, GCC copies every sum to another register and back.
 INLINE Ints dot4(Ints sum, Ints w, Ints x) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
@@ -84,7 +84,6 @@ constexpr bool kSeesOffset = true, kHasDot2 = true;
 #define VEX "%{vex%} "
 #endif
 constexpr int kTileRows = 6;
-constexpr bool kSaturates = false;
 INLINE Ints dot4(Ints sum, Ints w, Ints x) {
   asm(VEX "vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
   return sum;
@@ -95,15 +94,33 @@ INLINE Ints dot2(Ints sum, Ints a, Ints b) {
 }
 #else
 constexpr int kTileRows = 4;
-constexpr bool kSaturates = true;
 INLINE Ints dot2(Ints sum, Ints a, Ints b) {
   sum = (Ints)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b));
   asm("" : "+x"(sum));  // Or GCC adds up a whole unrolled loop's products first, and runs out of registers.
   return sum;
 }
-INLINE Ints dot4(Ints sum, Ints w, Ints x) {
-  return dot2(sum, (Ints)_mm256_maddubs_epi16((__m256i)w, (__m256i)x), (Ints)_mm256_set1_epi16(1));
+// For two vectors of weights: adds, in 16 bits, the products of `w` with four activations and of `far_w` with the four that
+// lie 8 further on. Those sums are then widened, times two `steps`. With intrinsics, GCC spills some of the tile's sums.
+INLINE void dot8(Ints (&sums)[2], const Ints (&w)[2], const Ints (&far_w)[2], const int8_t* x, const int16_t* steps) {
+  Ints first, second, spread, spare;
+  asm("vbroadcastss %[x], %[spread]\n"
+      "vpmaddubsw %[spread], %[w0], %[first]\n"
+      "vpmaddubsw %[spread], %[w1], %[second]\n"
+      "vbroadcastss %[far_x], %[spread]\n"
+      "vpmaddubsw %[spread], %[far_w0], %[spare]\n"
+      "vpmaddubsw %[spread], %[far_w1], %[spread]\n"
+      "vpaddw %[spare], %[first], %[first]\n"
+      "vpaddw %[spread], %[second], %[second]\n"
+      "vbroadcastss %[steps], %[spread]\n"
+      "vpmaddwd %[spread], %[first], %[first]\n"
+      "vpmaddwd %[spread], %[second], %[second]\n"
+      "vpaddd %[first], %[sum0], %[sum0]\n"
+      "vpaddd %[second], %[sum1], %[sum1]"
+      : [sum0] "+x"(sums[0]), [sum1] "+x"(sums[1]), [first] "=&x"(first), [second] "=&x"(second), [spread] "=&x"(spread), [spare] "=&x"(spare)
+      : [w0] "x"(w[0]), [w1] "x"(w[1]), [far_w0] "x"(far_w[0]), [far_w1] "x"(far_w[1]), [x] "m"(*(const int8_t(*)[4])x),
+        [far_x] "m"(*(const int8_t(*)[4])(x + 8)), [steps] "m"(*(const int16_t(*)[2])steps));
 }
+#define SUMS_IN_16_BITS
 #endif
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
@@ -131,7 +148,7 @@ INLINE float total(Floats x) { return sum4(x, x, x, x)[0]; }
 #else
 
 constexpr int kTileRows = 4, kTileVectors = 4;
-constexpr bool kSeesOffset = false, kSaturates = false, kHasDot2 = false;
+constexpr bool kSeesOffset = false, kHasDot2 = false;
 INLINE Ints dot2(Ints sum, Ints a, Ints b) {
   const int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
   return (Ints)((Bits)sum + (Bits)vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right)));
@@ -250,14 +267,15 @@ INLINE void with_constant(int64_t count, Body body) {
   if constexpr (kMost > 1) with_constant<kMost - 1>(count, body);
 }
 
-// Shares tasks among the threads, unless the whole `work` (in multiplications) is too little to pay for that.
+// Shares tasks among as many threads as the whole `work` (in multiplications) pays for.
 template <typename Body>
 void parallel(const Workers& workers, int64_t tasks, int64_t work, const Body& body) {
-  if (work < 50000 || tasks < 2) {
+  const int64_t threads = min(min(workers.count(), tasks), work / 25000);
+  if (threads < 2) {
     for (int64_t task = 0; task < tasks; ++task) body(task);
     return;
   }
-  workers.run(tasks, [](const void* closure, int64_t task) { (*static_cast<const Body*>(closure))(task); }, &body);
+  workers.run(tasks, threads, [](const void* closure, int64_t task) { (*static_cast<const Body*>(closure))(task); }, &body);
 }
 
 }  // namespace

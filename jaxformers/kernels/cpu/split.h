@@ -6,6 +6,8 @@
 namespace jaxformers {
 namespace {
 
+constexpr int64_t kBandBytes = 400 * 1024;
+
 struct Share {
   int64_t row, row_end, panel, panel_end;
 };
@@ -17,9 +19,10 @@ class Split {
       : rows_(p.rows), panels_(panels) {
     // With enough rows to repay reading all the weights, each thread has its own, which then stay in its cache.
     const int64_t owners = max(min(workers.count(), rows_ / 128), 1);
-    const int64_t bands = ceil_div(rows_ * row_bytes, 400 * 1024 * owners) * owners;
-    band_ = ceil_div(ceil_div(rows_, bands), tile_rows) * tile_rows;
-    runs_ = min(panels, ceil_div(12 * workers.count(), bands));
+    const int64_t bands = ceil_div(rows_ * row_bytes, kBandBytes * owners) * owners;
+    const int64_t tiles = ceil_div(rows_, tile_rows), bands_for_all_threads = ceil_div(workers.count(), panels);
+    band_ = min(ceil_div(tiles, bands), max(tiles / bands_for_all_threads, 1)) * tile_rows;
+    runs_ = min(panels, ceil_div(12 * workers.count(), ceil_div(rows_, band_)));
   }
 
   int64_t tasks() const { return ceil_div(rows_, band_) * runs_; }

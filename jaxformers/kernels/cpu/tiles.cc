@@ -5,14 +5,14 @@
 #include "layer_norm.h"
 #include "look_up.h"
 #include "paged_attention.h"
-#include "quantized_product.h"
 #include "rotary.h"
 #include "sampling.h"
+#include "vector_multiplier.h"
 
 #define QUOTED(name) #name
 #define NAME_OF(name) QUOTED(name)
 
 namespace jaxformers {
-const Kernels INSTRUCTION_SET = {NAME_OF(INSTRUCTION_SET), quantized_product<Int8Matrix>, quantized_product<Int4Matrix>,
+const Kernels INSTRUCTION_SET = {NAME_OF(INSTRUCTION_SET), {quantized_product<VectorMultiplier>, quantized_product<VectorMultiplier>},
                                  float_product, int8_rows, attention, paged_attention, layer_norm, gate, rotate_heads, sample};
 }

@@ -26,6 +26,7 @@ PANEL = 64
 HADAMARD = 1 - 2 * (np.bitwise_count(np.arange(BLOCK)[:, None] & np.arange(BLOCK)) % 2).astype(np.float32)
 # For so many rows, the sums of all the blocks are smaller than the widened weights.
 _ROWS_BY_BLOCK = 16
+_SET_SUM, _LARGEST_STEP = 126, 256
 FULL = jax.lax.Precision.HIGHEST
 
 
@@ -131,6 +132,22 @@ def round_blocks(x: Float[Array, "rows inputs"]) -> tuple[Float[Array, "rows blo
     return jnp.round(blocks * (127 / reach)[..., None]), reach * (1 / 127)
 
 
+def round_sets(x: Float[Array, "rows inputs"]) -> tuple[Float[Array, "rows blocks 128"], Float[Array, "rows blocks"]]:
+    """What the AVX2 kernel does in place of `round_blocks`, for the reason in rounding.h. Its error is as small.
+
+    The inputs i, i + 1, i + 8 and i + 9 are rounded in steps of their own size: a whole multiple of the block's scale.
+    """
+    blocks = to_blocks(x)
+    sets = blocks.reshape(*blocks.shape[:2], 8, 2, 4, 2)
+    reaches = jnp.abs(sets).sum((3, 5), keepdims=True) + jnp.abs(sets.sum((3, 5), keepdims=True))
+    most = jnp.maximum(reaches.max((2, 3, 4, 5), keepdims=True), 1e-30)
+    inverse = jax.lax.optimization_barrier(_LARGEST_STEP / most)
+    steps = jnp.maximum(jnp.ceil(reaches * inverse), 1)
+    rounded = jnp.round(sets * (inverse * (2 * _SET_SUM) / steps)) * steps
+    scales = most.reshape(blocks.shape[:2]) * (1 / (2 * _SET_SUM * _LARGEST_STEP))
+    return rounded.reshape(blocks.shape), jnp.where(jnp.isfinite(blocks[..., 0]), scales, jnp.nan)
+
+
 def by_rows(function: Callable[[Array], Any], weight: Float[Array, "outputs inputs"], count: int = PANEL) -> Any:
     """`function` of each `count` rows, stacked. Float32 copies of a whole table would set the peak memory."""
     # Unless it is handed plain bits, XLA on a CPU widens all of a 16-bit matrix before the loop.
@@ -145,7 +162,7 @@ def by_rows(function: Callable[[Array], Any], weight: Float[Array, "outputs inpu
 
 @jax.custom_jvp
 def _product(x: Float[Array, "rows inputs"], matrix: QuantizedMatrix) -> Float[Array, "rows outputs"]:
-    return jax.lax.platform_dependent(x, matrix, cpu=_integer_product, default=widened_product)
+    return jax.lax.platform_dependent(x, matrix, cpu=integer_product, default=widened_product)
 
 
 def widened_product(x: Float[Array, "rows inputs"], matrix: QuantizedMatrix) -> Float[Array, "rows outputs"]:
@@ -165,15 +182,18 @@ def widened_product(x: Float[Array, "rows inputs"], matrix: QuantizedMatrix) -> 
     return jax.lax.collapse(total, 1)[:, : matrix.shape[0]] + matrix.offset[None]
 
 
-def _integer_product(x: Float[Array, "rows inputs"], matrix: QuantizedMatrix) -> Float[Array, "rows outputs"]:
-    rounded, scales = round_blocks((x - matrix.center[None]) * matrix.gain[None])
+def integer_product(
+    x: Float[Array, "rows inputs"], matrix: QuantizedMatrix, rounding: Callable[[Array], Any] = round_blocks
+) -> Float[Array, "rows outputs"]:
+    rounded, scales = rounding((x - matrix.center[None]) * matrix.gain[None])
+    rounded = rounded.astype(jnp.int8 if rounding is round_blocks else jnp.int16)
     blocks = scales.shape[1]
     parts = -(-matrix.values.shape[1] // blocks)
 
     def add_block(total: Array, block: Array) -> tuple[Array, None]:
         stored = matrix.values.at[:, block * parts + jnp.arange(parts)].get(mode="clip")
         weights = matrix.levels(stored).reshape(-1, BLOCK).T
-        dots = jnp.dot(rounded[:, block].astype(jnp.int8), weights, preferred_element_type=jnp.int32)
+        dots = jnp.dot(rounded[:, block], weights.astype(rounded.dtype), preferred_element_type=jnp.int32)
         scale = scales[:, block, None] * matrix.scales[:, block].astype(jnp.float32).reshape(1, -1)
         return total + dots.astype(jnp.float32) * scale, None
 
