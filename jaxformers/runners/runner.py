@@ -64,8 +64,8 @@ class Client(NamedTuple):
     """Whom a runner works for. The defaults are for the user's own program."""
 
     is_gone: Callable[[], bool] = _nothing
-    on_read: Callable[[int], object] = _nothing
-    """Told how many tokens of input are read."""
+    on_read: Callable[[list[int]], object] = _nothing
+    """Told how many tokens each row of input has."""
     cuts_texts: bool = True
     """Otherwise a text past the model's limit is an error."""
     is_remote: bool = False
@@ -255,7 +255,7 @@ class Runner:
             if advance is not None:
                 advance(count)
 
-        client.on_read(len(rows.ids))
+        client.on_read(rows.lengths.tolist())
         if not self._batches.would_gain(rows):
             return run_some(rows, after_batch)
         results = self._batches.run(program, rows, run_some, client.is_gone)
@@ -306,6 +306,10 @@ def for_client(runner: R, client: Client) -> R:
     return view
 
 
+def client_of(runner: Runner) -> Client:
+    return runner._client
+
+
 def token_limit(runner: Runner) -> int:
     """Where a runner cuts a text, or the window of one that cuts nothing."""
     return runner._model.config.max_length if runner._cuts_nothing else runner._limit
@@ -314,5 +318,5 @@ def token_limit(runner: Runner) -> int:
 @Program
 def head_outputs(flat: FlatModel, packed: Packed, *, names: tuple[str, ...] = ("logits",)) -> Array:
     """One of the head's outputs, or several along a last axis."""
-    outputs = run(flat.model, packed.tokens(), reads_hidden=False).outputs
+    outputs = run(flat.model, packed.tokens(), reads_hidden=False, skips_padding=True).outputs
     return outputs[names[0]] if len(names) == 1 else jnp.stack([outputs[name] for name in names], -1)

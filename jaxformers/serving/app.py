@@ -20,18 +20,20 @@ from jaxformers.runners.runner import Runner
 from jaxformers.serving import cohere, completions, openai, tei
 from jaxformers.serving.access import check_key, check_media_type, check_sender
 from jaxformers.serving.catalog import Catalog
-from jaxformers.serving.exchange import Exchange, Service, as_json, json_response, refused
+from jaxformers.serving.exchange import Exchange, Service, json_response
+from jaxformers.serving.gathering import Gatherer
 from jaxformers.serving.metrics import Metrics
 from jaxformers.serving.operations import operations
+from jaxformers.serving.outcomes import as_json, refused
 from jaxformers.serving.refusals import Refusal
 from jaxformers.serving.routes import Get, Post
 from jaxformers.serving.settings import Settings
 
 
 def make_app(runners: Mapping[str, Runner], settings: Settings) -> Starlette:
-    # A runner batches the calls that wait on it, so every admitted request needs a thread to wait on.
+    # A runner batches the calls that wait on it, so any admitted request may need a thread to wait on.
     threads = ThreadPoolExecutor(settings.max_requests, thread_name_prefix="request")
-    service = Service(Catalog(runners, settings.aliases), settings, Metrics(), threads)
+    service = Service(Catalog(runners, settings.aliases), settings, Metrics(), threads, Gatherer(threads))
     routes: list[Get | Post] = [*openai.ROUTES, *tei.ROUTES, *completions.ROUTES, *cohere.ROUTES]
     routes += operations(routes, service.metrics)
     places = _Places(settings.max_requests)

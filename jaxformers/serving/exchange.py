@@ -1,28 +1,22 @@
 """One admitted request: its body comes in, a thread does its work, and the answer goes out whole or as events."""
 
 import asyncio
-import logging
 import time
-import traceback
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
-from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from jaxformers.batching.sharing import Cancelled
-from jaxformers.errors import CheckpointError, InputError, TextTooLong
 from jaxformers.serving.bodies import parse
 from jaxformers.serving.catalog import Catalog
+from jaxformers.serving.gathering import SHORT_BYTES, Gatherer, Order
 from jaxformers.serving.metrics import Metrics
+from jaxformers.serving.outcomes import CLIENT_LEFT, Outcome, as_json, outcome_of
 from jaxformers.serving.refusals import Refusal
-from jaxformers.serving.routes import ErrorShape, Post, Work
+from jaxformers.serving.routes import Post, Work
 from jaxformers.serving.settings import Settings
-
-CLIENT_LEFT = 499
-"""The status that the metrics give a request whose client has gone, as nginx's logs do."""
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -30,8 +24,6 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # Or nginx would hold the events back.
 ]
 _REFUSAL_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
-
-_log = logging.getLogger("jaxformers.serving")
 
 
 class Service(NamedTuple):
@@ -41,21 +33,7 @@ class Service(NamedTuple):
     settings: Settings
     metrics: Metrics
     threads: Executor
-
-
-class Outcome(NamedTuple):
-    """The last thing that a request's thread reports."""
-
-    status: int
-    content: bytes
-
-
-def as_json(value: Any) -> bytes:
-    return to_json(value, inf_nan_mode="null")
-
-
-def refused(refusal: Refusal, error_shape: ErrorShape) -> Outcome:
-    return Outcome(refusal.status, as_json(error_shape(refusal)))
+    gatherer: Gatherer
 
 
 def header(scope: Scope, name: bytes) -> bytes:
@@ -85,7 +63,15 @@ class Exchange:
             loop.call_soon_threadsafe(self._reports.put_nowait, news)
 
         work = Work(self._service.catalog, self._service.settings, lambda value: report(_event(as_json(value))))
-        self._service.threads.submit(lambda: report(_outcome(route, form, content, work)))
+
+        def answer() -> Any:
+            work.check()
+            return route.answer(parse(form, content), work)
+
+        if route.is_gathered and len(content) <= SHORT_BYTES:
+            self._service.gatherer.add(Order(route, answer, work, len(content), self._reports.put_nowait), loop)
+        else:
+            self._service.threads.submit(lambda: report(outcome_of(route, answer)))
         watcher = asyncio.create_task(self._cancel_on_disconnect(work))
         try:
             outcome = await self._relay_events(work)
@@ -156,23 +142,3 @@ def _check_size(size: int, settings: Settings) -> None:
 
 def _event(data: bytes) -> bytes:
     return b"data: " + data + b"\n\n"
-
-
-def _outcome(route: Post, form: TypeAdapter[Any], content: bytes, work: Work) -> Outcome:
-    """All that takes time, from parsing to serialising, happens here, off the event loop."""
-    try:
-        work.check()
-        return Outcome(200, as_json(route.answer(parse(form, content), work)))
-    except Cancelled:
-        return Outcome(CLIENT_LEFT, b"")
-    except Refusal as refusal:
-        return refused(refusal, route.error_shape)
-    except TextTooLong as error:
-        return refused(Refusal(route.too_long, str(error), code="context_length_exceeded"), route.error_shape)
-    except (InputError, CheckpointError) as error:
-        return refused(Refusal(400, str(error)), route.error_shape)
-    except BaseException as error:  # A Rust library's panic is no `Exception`, and the event loop must hear of it.
-        # Its message may quote a user's text, so the log gets only its type and place.
-        place = "".join(traceback.format_tb(error.__traceback__))
-        _log.error("%s failed with %s, at\n%s", route.path, type(error).__name__, place)
-        return refused(Refusal(500, "The server failed. Its log says where."), route.error_shape)

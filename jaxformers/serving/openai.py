@@ -11,7 +11,7 @@ from jaxformers.runners.embedder import Embedder
 from jaxformers.serving.bodies import Body, Count, Several, TokenIds, as_list
 from jaxformers.serving.catalog import Catalog
 from jaxformers.serving.refusals import Refusal
-from jaxformers.serving.routes import Get, Post, Work
+from jaxformers.serving.routes import Embedding, Get, Post, Work
 from jaxformers.serving.settings import Settings
 
 Inputs = str | Several[str] | TokenIds | Several[TokenIds]
@@ -34,7 +34,7 @@ class EmbeddingsBody(Body):
     encoding_format: Literal["float", "base64"] | None = None
 
 
-def embeddings(body: EmbeddingsBody, work: Work) -> Any:
+def embeddings(body: EmbeddingsBody, work: Work) -> Embedding:
     """OpenAI: a vector of unit length for each input."""
     embedder, inputs = work.runner(Embedder, body.model, cuts_texts=work.settings.truncate), as_list(body.input)
     work.settings.check_inputs(len(inputs), "input")
@@ -45,14 +45,17 @@ def embeddings(body: EmbeddingsBody, work: Work) -> Any:
             "check_embedding_ctx_length=False. For this model's own ids, start the server with --accept-token-ids.",
             field="input",
         )
-    vectors = embedder.embed(inputs, dimensions=body.dimensions, normalize=True)
-    encoded = map(_base64, vectors) if body.encoding_format == "base64" else vectors.tolist()
-    return {
-        "object": "list",
-        "data": [{"object": "embedding", "index": at, "embedding": one} for at, one in enumerate(encoded)],
-        "model": work.model_name,
-        "usage": {"prompt_tokens": work.tokens_read, "total_tokens": work.tokens_read},
-    }
+
+    def reply(vectors: np.ndarray) -> Any:
+        encoded = map(_base64, vectors) if body.encoding_format == "base64" else vectors.tolist()
+        return {
+            "object": "list",
+            "data": [{"object": "embedding", "index": at, "embedding": one} for at, one in enumerate(encoded)],
+            "model": work.model_name,
+            "usage": {"prompt_tokens": work.tokens_read, "total_tokens": work.tokens_read},
+        }
+
+    return Embedding(embedder, inputs, {"dimensions": body.dimensions, "normalize": True}, reply)
 
 
 def _base64(vector: Float[np.ndarray, " width"]) -> str:
@@ -73,7 +76,7 @@ def model(catalog: Catalog, settings: Settings, name: str) -> Any:
 
 
 ROUTES: list[Get | Post] = [
-    Post("/v1/embeddings", EmbeddingsBody, embeddings, error_shape),
+    Post("/v1/embeddings", EmbeddingsBody, embeddings, error_shape, is_gathered=True),
     Get("/v1/models", models, error_shape),
     Get("/v1/models/{name:path}", model, error_shape),
 ]

@@ -1,10 +1,14 @@
 """What a protocol says of each of its routes, and what a route's function is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from jaxtyping import Float
 
 from jaxformers.batching.sharing import Cancelled
+from jaxformers.runners.embedder import Embedder
 from jaxformers.runners.runner import Client, Runner, for_client
 from jaxformers.serving.catalog import Catalog
 from jaxformers.serving.refusals import Refusal
@@ -35,8 +39,20 @@ class Work:
         if self.is_cancelled:
             raise Cancelled
 
-    def _count(self, tokens: int) -> None:
-        self.tokens_read += tokens
+    def _count(self, lengths: Iterable[int]) -> None:
+        self.tokens_read += sum(lengths)
+
+
+class Embedding(NamedTuple):
+    """An answer that still lacks its vectors, which may be computed with other requests'."""
+
+    embedder: Embedder
+    inputs: list[Any]
+    options: dict[str, Any]
+    reply: Callable[[Float[np.ndarray, "texts width"]], Any]
+
+    def alone(self) -> Any:
+        return self.reply(self.embedder.embed(self.inputs, **self.options))
 
 
 @dataclass(frozen=True)
@@ -49,6 +65,8 @@ class Post:
     error_shape: ErrorShape
     too_long: int = 400
     """The protocol's status for a text past the model's limit."""
+    is_gathered: bool = False
+    """Whether `answer` returns an `Embedding`, and is quick until then."""
 
 
 @dataclass(frozen=True)

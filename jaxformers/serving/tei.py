@@ -17,7 +17,7 @@ from jaxformers.serving.bodies import Body, Count, Several, as_list, parse, unsu
 from jaxformers.serving.catalog import Catalog, tokenizer_of
 from jaxformers.serving.openai import Inputs
 from jaxformers.serving.refusals import Refusal
-from jaxformers.serving.routes import Get, Post, R, Work
+from jaxformers.serving.routes import Embedding, Get, Post, R, Work
 from jaxformers.serving.settings import Settings
 from jaxformers.text.tokenizer import codec_of
 
@@ -93,7 +93,7 @@ class PredictBody(Cutting):
     raw_scores: bool | None = None
 
 
-def embed(body: EmbedBody, work: Work) -> Any:
+def embed(body: EmbedBody, work: Work) -> Embedding:
     """Text Embeddings Inference: a vector for each input, of unit length unless `normalize` is false."""
     embedder, inputs = body.runner(Embedder, body.model, work), as_list(body.inputs)
     work.settings.check_inputs(len(inputs), "inputs")
@@ -102,7 +102,7 @@ def embed(body: EmbedBody, work: Work) -> Any:
         "dimensions": body.dimensions,
         "normalize": body.normalize is not False,
     }
-    return embedder.embed(inputs, **options).tolist()
+    return Embedding(embedder, inputs, options, lambda vectors: vectors.tolist())
 
 
 def similarity(body: SimilarityBody, work: Work) -> Any:
@@ -232,7 +232,7 @@ def _model_type(runner: Runner) -> dict[str, Any]:
 
 
 ROUTES: list[Get | Post] = [
-    Post("/embed", EmbedBody, embed, error_shape, _TOO_LONG),
+    Post("/embed", EmbedBody, embed, error_shape, _TOO_LONG, is_gathered=True),
     Post("/", AnyBody, root, error_shape, _TOO_LONG),
     Post("/rerank", RerankBody, rerank, error_shape, _TOO_LONG),
     Post("/predict", PredictBody, predict, error_shape, _TOO_LONG),

@@ -11,6 +11,7 @@ import jaxformers as jf
 from jaxformers.decoding.streaming import Piece
 from jaxformers.serving import completions
 from tests.serving.servers import KEY, PATIENCE, metric, serving, wait_until
+from tests.tiny import assert_close
 
 MESSAGE_OF = {
     "/v1/embeddings": lambda body: body["error"]["message"],
@@ -104,6 +105,32 @@ def test_a_busy_server_answers_health_and_refuses_more_with_a_429(runners, held)
         held.set()
         assert [one.result().status_code for one in waiting] == [200, 200]
         assert http.post("/embed", json={"inputs": "a"}).is_success
+
+
+def test_short_requests_share_a_call_and_keep_their_own_options_counts_and_errors(runners, held, monkeypatch):
+    bodies = [{"input": "the cat " * count} for count in range(1, 6)]
+    bodies += [{"input": ["a", "the cat"]}, {"input": "a b", "dimensions": 4}, {"input": "a", "model": "nobody"}]
+    bodies += [{"input": "a c", "dimensions": 5}, {"input": "a " * 500, "dimensions": 5}]
+    calls, embed = [], jf.Embedder.embed
+    monkeypatch.setattr(
+        jf.Embedder, "embed", lambda self, texts, **options: calls.append(texts) or embed(self, texts, **options)
+    )
+    with serving(runners) as http, ThreadPoolExecutor(len(bodies) + 1) as threads:
+        threads.submit(http.post, "/embed", json={"inputs": "first"})
+        wait_until(lambda: calls)
+        waiting = [threads.submit(http.post, "/v1/embeddings", json=body) for body in bodies]
+        wait_until(lambda: running(http) == len(bodies) + 1)
+        held.set()
+        answers = [one.result() for one in waiting]
+    assert max(map(len, calls)) == 7
+    assert [answer.status_code for answer in answers] == [200] * 7 + [404, 200, 400]
+    for body, answer in zip(bodies, answers, strict=True):
+        if answer.is_success:
+            texts = [body["input"]] if isinstance(body["input"], str) else body["input"]
+            expected = runners["embedder"].embed(texts, dimensions=body.get("dimensions"), normalize=True)
+            assert_close([one["embedding"] for one in answer.json()["data"]], expected, 1e-5)
+            tokens = sum(len(runners["embedder"].tokenizer.encode(text)) for text in texts)
+            assert answer.json()["usage"]["prompt_tokens"] == tokens
 
 
 def test_a_body_that_never_comes_gives_up_its_place(runners):
