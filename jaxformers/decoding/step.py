@@ -87,9 +87,7 @@ def encode_sources(
 ) -> Pages:
     model = flat.model
     cache = _cache(model, pages, spelled_out)
-    places = jnp.arange(packed.rows.size, dtype=jnp.int32)
-    live = jnp.where(packed.rows.ravel() >= 0, places, 0).max() + 1
-    encode(model, packed.tokens(), cache.layers(where), live, edits)
+    encode(model, packed.tokens(), cache.layers(where), edits)
     return _placed(model.mesh, cache.pages, pages_spec(model.mesh))
 
 

@@ -18,7 +18,7 @@ from jaxformers.kernels.attention_xla import (
 from jaxformers.kernels.mask import Mask
 from jaxformers.kernels.rotary import Rotation, rotate_heads
 from jaxformers.layers.cache import LayerCache
-from jaxformers.layers.context import Context
+from jaxformers.layers.context import Context, Keep
 from jaxformers.layers.linear import LayerNorm, Linear
 from jaxformers.layers.paged_cache import PagedLayer
 from jaxformers.layers.sharding import by_heads
@@ -48,8 +48,9 @@ class Attention(nnx.Module):
         places: Places,
         past: LayerCache | PagedLayer | None,
         context: Context,
-        residual: Float[Array, "batch length width"] | None = None,
-    ) -> tuple[Float[Array, "batch length width"], LayerCache]:
+        residual: Float[Array, "lines kept width"] | None = None,
+        keep: Keep | None = None,
+    ) -> tuple[Float[Array, "lines kept width"], LayerCache]:
         """Attend, and also return the new keys and values: with those of a `LayerCache`, or else alone."""
         spec, (batch, length, _) = self.spec, x.shape
         qkv = self.qkv(x, context.at("qkv"), dtype=context.types.heads)
@@ -68,6 +69,8 @@ class Attention(nnx.Module):
             mask = dataclasses.replace(places.mask, causal=spec.causal, window=spec.window)
             heads = attend_to(spec, query, seen, mask, places.bias, context, self.qkv.is_quantized, qkv)
         heads = context.tap("heads", heads).reshape(batch, length, spec.heads * spec.depth)
+        if keep is not None:
+            heads, context = keep.pick(heads), context.with_live(keep.live)
         return self.out(heads.astype(context.types.inner), context.at("out"), residual=residual), seen
 
     def _rotated(self, qkv: Array, rotation: Rotation, context: Context) -> Array:

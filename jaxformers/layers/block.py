@@ -11,7 +11,7 @@ from jaxformers.kernels.activations import ACTIVATIONS
 from jaxformers.kernels.gating import gate, gated_by
 from jaxformers.layers.attention import Attention
 from jaxformers.layers.cache import LayerCache
-from jaxformers.layers.context import Context, Hook
+from jaxformers.layers.context import Context, Keep
 from jaxformers.layers.cross_attention import CrossAttention
 from jaxformers.layers.linear import LayerNorm, Linear
 from jaxformers.layers.paged_cache import PagedLayer
@@ -70,7 +70,7 @@ class Block(nnx.Module):
         past: LayerCache | PagedLayer | None,
         context: Context,
         source: LayerCache | None = None,
-        keep: Hook | None = None,
+        keep: Keep | None = None,
     ) -> tuple[Kept, LayerCache]:
         """`keep` picks the tokens that go on after attention, if not all do."""
         spec = self.spec
@@ -90,7 +90,13 @@ class Block(nnx.Module):
 
         x = given = context.tap("input", x)
         norm, dropout = self.attention_norm, spec.attended_dropout
-        attended, seen = self.attention(before(norm, x), places, past, context.at("attention"), fused(norm, x, dropout))
+        read, inner = before(norm, x), context.at("attention")
+        # Cross-attention's queries must stay in their places, so with it the tokens are picked afterwards.
+        early, late = (keep, None) if self.cross_attention is None else (None, keep)
+        if early is not None:
+            x = given = early.pick(x)
+            context = context.with_live(early.live)
+        attended, seen = self.attention(read, places, past, inner, fused(norm, x, dropout), early)
         x = context.tap("after_attention", after(norm, x, attended, dropout))
 
         encoded = past.of_source() if isinstance(past, PagedLayer) else source
@@ -101,8 +107,8 @@ class Block(nnx.Module):
             )
             x = after(norm, x, attended, dropout)
 
-        if keep is not None:
-            x, given = keep(x), keep(given)
+        if late is not None:
+            x, given, context = late.pick(x), late.pick(given), context.with_live(late.live)
         norm, dropout = self.feed_forward_norm, spec.fed_dropout
         read = before(norm, given if spec.parallel else x)
         fed = self.feed_forward(read, context.at("feed_forward"), fused(norm, x, dropout))

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,14 @@ def module_name(path: tuple) -> str:
 def automatic(mesh: Mesh | None) -> Mesh | None:
     """The same devices and names, with axes along which the compiler chooses the shardings."""
     return None if mesh is None else Mesh(mesh.devices, mesh.axis_names)
+
+
+class Keep(NamedTuple):
+    """The tokens that a caller reads. The others may skip what follows the last block's attention."""
+
+    pick: Hook
+    live: Array | None
+    """How many of those picked are not padding."""
 
 
 class Watch:
@@ -83,6 +91,11 @@ class Context:
     def at(self, name: str) -> "Context":
         inner = copy.copy(self)
         inner._prefix = f"{self._prefix}{name}."
+        return inner
+
+    def with_live(self, live: Array | None) -> "Context":
+        inner = copy.copy(self)
+        inner.live = None if self.live is None else live
         return inner
 
     @property

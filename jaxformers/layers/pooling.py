@@ -1,12 +1,12 @@
 """One vector for each row, from its real tokens, however the rows are padded or packed."""
 
-from collections.abc import Callable
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxformers.layers.context import Keep
 from jaxformers.layers.tokens import Size, Tokens
 
 POOLINGS = ("first", "last", "mean", "max", "mean_sqrt_length", "weighted_mean")
@@ -41,16 +41,16 @@ def pool(
     return jnp.where(lengths > 0, pooled, 0)
 
 
-def first_tokens(tokens: Tokens) -> tuple[Callable[[Array], Array], Tokens]:
-    """A function that keeps the first pooled token of each row, in one line, and that line."""
+def pooled_tokens(tokens: Tokens, which: str) -> tuple[Keep, Tokens]:
+    """What keeps the "first" or "last" pooled token of each row, in one line, and that line."""
 
-    def keep(hidden: Float[Array, "batch length width"]) -> Float[Array, "1 count width"]:
-        return pool(hidden, tokens.rows, tokens.row_count, "first", tokens.unpooled)[None]
+    def pick(hidden: Float[Array, "batch length width"]) -> Float[Array, "1 count width"]:
+        return pool(hidden, tokens.rows, tokens.row_count, which, tokens.unpooled)[None]
 
-    exists = keep(jnp.ones((*tokens.ids.shape, 1), jnp.float32))[..., 0] > 0
+    exists = pick(jnp.ones((*tokens.ids.shape, 1), jnp.float32))[..., 0] > 0
     rows = jnp.where(exists, jnp.arange(tokens.row_count, dtype=jnp.int32)[None], -1)
     zeros = jnp.zeros_like(rows)
-    return keep, Tokens(zeros, zeros, rows, zeros, tokens.row_count)
+    return Keep(pick, rows.max() + 1), Tokens(zeros, zeros, rows, zeros, tokens.row_count)
 
 
 def pool_at(

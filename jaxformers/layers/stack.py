@@ -13,7 +13,7 @@ from jaxformers.kernels.positions import distance_buckets, sinusoids
 from jaxformers.kernels.rotary import Rotation
 from jaxformers.layers.block import Block, Hidden, Kept
 from jaxformers.layers.cache import LayerCache
-from jaxformers.layers.context import Context, Hook
+from jaxformers.layers.context import Context, Keep
 from jaxformers.layers.cross_attention import Source
 from jaxformers.layers.linear import Embedding, LayerNorm, Linear
 from jaxformers.layers.module_list import ModuleList
@@ -49,7 +49,7 @@ class Stack(nnx.Module):
         past: Sequence[LayerCache | PagedLayer] | None,
         source: Source | None,
         context: Context,
-        keep: Hook | None = None,
+        keep: Keep | None = None,
     ) -> tuple[Kept, tuple[LayerCache, ...]]:
         """The last block's output, for all tokens or those that `keep` picks, and each step's keys and values.
 
@@ -145,7 +145,7 @@ def _run_block(
     past: LayerCache | PagedLayer | None,
     source: LayerCache | None,
     context: Context,
-    keep: Hook | None = None,
+    keep: Keep | None = None,
 ) -> tuple[Kept, Any]:
     """With the block's keys and values, or else the pages that now hold them."""
     x, seen = block(x, places, past, context, source, keep)

@@ -12,10 +12,10 @@ from jaxtyping import Array, Float, Int
 from jaxformers.kernels.compute_type import ComputeTypes, compute_types
 from jaxformers.layers.block import Hidden
 from jaxformers.layers.cache import LayerCache
-from jaxformers.layers.context import Context, Hook, module_name
+from jaxformers.layers.context import Context, Hook, Keep, module_name
 from jaxformers.layers.cross_attention import Source
 from jaxformers.layers.paged_cache import PagedLayer
-from jaxformers.layers.pooling import first_tokens, pool, pool_at
+from jaxformers.layers.pooling import pool, pool_at, pooled_tokens
 from jaxformers.layers.sharding import heads_spec
 from jaxformers.layers.stack import Stack
 from jaxformers.layers.stages import run_stage
@@ -55,6 +55,7 @@ def run(
     one_row: bool = False,
     compute: str | None = None,
     reads_hidden: bool = True,
+    skips_padding: bool = False,
 ) -> Pass:
     """Run `model` on `tokens`.
 
@@ -67,10 +68,12 @@ def run(
         one_row: Whether the hooks see no batch axis.
         compute: The type of activations, if not the one that suits this platform.
         reads_hidden: False from a caller that wants only the head's outputs or the pooled vectors. Where those come
-            from first tokens, the others then skip the last feed-forward layer.
+            from one token of each row, the others then stop after the last block's attention.
+        skips_padding: Lets kernels leave anything in the padding after the last real token. Not for gradients.
     """
     types = ComputeTypes(compute, compute) if compute else activation_types(model)
-    context = Context(model.implementation, model.mesh, types, key, hooks, one_row=one_row)
+    live = _live(tokens.rows) if skips_padding and model.decoder is None else None
+    context = Context(model.implementation, model.mesh, types, key, hooks, live, one_row)
     name, stack = last_stack(model)
     given, encoded, read = tokens, None, None
     if model.decoder is not None:
@@ -78,11 +81,11 @@ def run(
             source, given = tokens, tokens.shifted(model.config.decoder_start_token_id or 0)
         encoded, read = _encode(model, source, context)
     keep = None
-    if not reads_hidden and _reads_first_tokens(model, select):
-        keep, tokens = first_tokens(tokens)
+    if not reads_hidden and (which := _only_token_read(model, select)):
+        keep, tokens = pooled_tokens(tokens, which)
     x, present = stack(given, model.backbone.words, cache, read, context.at(name), keep)
     read_out = _read_out if select is None else functools.partial(_read_out, select=select)
-    return Pass(*run_stage(read_out, context, model, x, tokens), present, encoded)
+    return Pass(*run_stage(read_out, context.with_live(None), model, x, tokens), present, encoded)
 
 
 def _read_out(
@@ -101,14 +104,16 @@ def _read_out(
     return hidden, selected if select else None, pooled, outputs
 
 
-def _reads_first_tokens(model: "Model", select: str | None) -> bool:
+def _only_token_read(model: "Model", select: str | None) -> str | None:
+    """Which one of each row's tokens gives the result, "first" or "last", if a single one does."""
     if model.mesh is not None or model.decoder is not None or model.backbone.spec.pooled_token is not None:
-        return False
-    if select is not None:
-        return select == "first"
-    if isinstance(model.head, RecipeHead):
-        return model.head.recipe.poolings == ("first",)
-    return isinstance(model.head, SequenceHead) and model.head.reads in ("pooler", "first")
+        return None
+    reads: object = select
+    if select is None and isinstance(model.head, RecipeHead) and len(model.head.recipe.poolings) == 1:
+        (reads,) = model.head.recipe.poolings
+    elif select is None and isinstance(model.head, SequenceHead):
+        reads = "first" if model.head.reads == "pooler" else model.head.reads
+    return reads if reads in ("first", "last") else None
 
 
 def run_step(
@@ -128,19 +133,23 @@ def run_step(
         model.implementation, model.mesh, activation_types(model, in_pages=True), hooks=hooks, live=live[0]
     )
     name, stack = last_stack(model)
-    # The other tokens can skip the last feed-forward layer, unless a hook is to see them there.
-    keep = select if selected.size < tokens.ids.size and not hooks else None
+    # The other tokens can stop after the last block's attention, unless a hook is to see them.
+    keep = Keep(select, live[1]) if selected.size < tokens.ids.size and not hooks else None
     x, _ = stack(tokens, model.backbone.words, own, None, context.at(name), keep)
-    hidden = stack.finish(x, context)
+    hidden = stack.finish(x, context.with_live(live[1]) if keep else context)
     context = Context(model.implementation, model.mesh, hooks=hooks, live=live[1])
     return model.head.score(hidden if keep else select(hidden), model.backbone.words, context.at("head"))
 
 
-def encode(
-    model: "Model", tokens: Tokens, into: Sequence[PagedLayer], live: Array | None, hooks: Mapping[str, Hook]
-) -> None:
+def _live(rows: Int[Array, "lines length"]) -> Int[Array, ""]:
+    """How many tokens there are up to the last real one."""
+    return jnp.where(rows.ravel() >= 0, jnp.arange(rows.size, dtype=jnp.int32), 0).max() + 1
+
+
+def encode(model: "Model", tokens: Tokens, into: Sequence[PagedLayer], hooks: Mapping[str, Hook]) -> None:
     """An encoder-decoder's first half, whose keys and values then serve every step."""
-    context = Context(model.implementation, model.mesh, activation_types(model, in_pages=True), hooks=hooks, live=live)
+    types = activation_types(model, in_pages=True)
+    context = Context(model.implementation, model.mesh, types, hooks=hooks, live=_live(tokens.rows))
     for layer, new in zip(into, _encode(model, tokens, context)[1].layers, strict=True):
         layer.write(new, context)
 

@@ -163,4 +163,5 @@ def _embed(flat: FlatModel, packed: Packed, skip: Array) -> Array:
     if (recipe := recipe_of(model.head)) is not None:
         stages = recipe.stages[:-1] if _ends_normalized(recipe) else recipe.stages
         model.head.recipe = dataclasses.replace(recipe, stages=stages, truncate_dim=None)
-    return run(model, packed.tokens()._replace(unpooled=skip), reads_hidden=False).outputs["embedding"]
+    tokens = packed.tokens()._replace(unpooled=skip)
+    return run(model, tokens, reads_hidden=False, skips_padding=True).outputs["embedding"]

@@ -78,7 +78,7 @@ class Encoder(Runner):
 
 @Program
 def _encode(flat: FlatModel, packed: Packed, *, pooling: str | None, use_pooler: bool) -> Array | None:
-    result = run(flat.model, packed.tokens(), select=pooling, reads_hidden=pooling is None)
+    result = run(flat.model, packed.tokens(), select=pooling, reads_hidden=pooling is None, skips_padding=True)
     if pooling is None:
         return result.hidden
     return result.pooled if use_pooler and result.pooled is not None else result.selected
