@@ -193,6 +193,13 @@ def test_parity_table(checkpoint, load):
     assert load("measures.parity_table").row(str(checkpoint("gpt2").folder), "float32").endswith("| passes |")
 
 
+def test_speculation(load, printed, llama):
+    module = load("measures.speculation")
+    first = dict(list(module.cases(["A cat sleeps. " * 3]).items())[:1])
+    flags = ["--model", llama, "--assistant", llama, "--dtype", "float32", "--tokens", 8, "--rounds", 1]
+    assert printed(load("measures.speculation", cases=lambda passages: first), *flags).count("| True |") == 2
+
+
 def test_startup(checkpoint, load, capfd, tmp_path):
     folder = str(checkpoint("gpt2", n_layer=4, n_head=8, n_positions=256).folder)
     module = load("measures.startup", TASKS={folder: "Generator"}, PROMPT="a", NEW_TOKENS=2, FLOOR="pass")

@@ -21,6 +21,8 @@ _RUNNERS = jf.Encoder, jf.Embedder, jf.Generator, jf.Classifier, jf.Reranker
 _INSTRUCTION_SET = library.select("avx2" if is_capped() else "")
 # measures/regression.py also runs this file on the last release.
 _HAS_SALT = "cache_salt" in inspect.signature(jf.Generator.generate).parameters
+# Greedy texts repeat themselves, so drafts would hide the speed of a step. measures/speculation.py times them.
+_NO_DRAFTS = {"prompt_lookup": False} if "prompt_lookup" in inspect.signature(jf.Generator).parameters else {}
 _PACKAGE = Path(jf.__file__).parent
 
 
@@ -58,7 +60,7 @@ class Embedder:
 
 class Generator:
     def __init__(self, source: Path, folder: Path, dtype: str) -> None:
-        self.runner = jf.Generator(str(source), dtype=dtype)
+        self.runner = jf.Generator(str(source), dtype=dtype, **_NO_DRAFTS)
 
     def generate(self, prompts: Rows, new: int, beams: int = 1, **options: Any) -> Rows:
         options |= self._afresh() | {"max_new_tokens": new, "min_new_tokens": new, "num_beams": beams}
@@ -70,7 +72,7 @@ class Generator:
 
     @functools.cached_property
     def _apart(self) -> Any:
-        generator = jf.Generator(self.runner.model)
+        generator = jf.Generator(self.runner.model, **_NO_DRAFTS)
         generator.generate([1] * 16, max_new_tokens=1)  # Compiles the step for a cached prompt's last page.
         return generator
 
@@ -96,7 +98,7 @@ class Generator:
 
 class Translator:
     def __init__(self, source: Path, folder: Path, dtype: str) -> None:
-        self.runner = jf.Generator(str(source), dtype=dtype)
+        self.runner = jf.Generator(str(source), dtype=dtype, **_NO_DRAFTS)
 
     def translate(self, sources: Rows, most: int, beams: int) -> Rows:
         results = self.runner.generate(sources, max_new_tokens=most, num_beams=beams, early_stopping=beams > 1)

@@ -11,6 +11,7 @@ from jaxformers.cli.file_options import note
 from jaxformers.cli.generation_options import generation_options, given_options
 from jaxformers.cli.model_options import ModelChoice, model_options
 from jaxformers.cli.printing import Streamed, note_cut
+from jaxformers.cli.speculation_options import speculation_options, take_speculation
 from jaxformers.errors import InputError
 
 if TYPE_CHECKING:
@@ -25,12 +26,13 @@ _ROOM_FOR_A_REPLY = 512
 @model_options("HuggingFaceTB/SmolLM2-135M-Instruct", outputs=None)
 @click.option("--system", metavar="TEXT", help="The system prompt (default: the chat template's own, if any).")
 @generation_options("all of a reply", streams_only=True)
+@speculation_options
 def chat(model: ModelChoice, system: str | None, **flags: Any) -> None:
     """Talk with a model, a line at a time.
 
     Ctrl-C ends a reply. Ctrl-D or /exit ends the chat, and /clear starts a new one.
     """
-    generator = model.open(jf.Generator)
+    generator = model.open(jf.Generator, **take_speculation(flags))
     if (tokenizer := generator.tokenizer) is None:
         raise InputError(f"{model.source} has no tokenizer to chat with. Put its files in the model's folder.")
     window = model.max_length or generator.model.config.max_length

@@ -13,6 +13,7 @@ from jaxformers.cli.file_options import file_options, records
 from jaxformers.cli.generation_options import generation_options, given_options
 from jaxformers.cli.model_options import ModelChoice, check_files, each_result, model_options
 from jaxformers.cli.printing import Streamed, note_cut
+from jaxformers.cli.speculation_options import speculation_options, take_speculation
 from jaxformers.errors import InputError
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ _PROMPTS_AT_ONCE = 128
 @click.option("--file", metavar="FILE", help='Continue each line or record of a file instead ("-": standard input).')
 @model_options(_DEFAULT_MODEL)
 @generation_options("64, but an encoder-decoder runs to its end")
+@speculation_options
 @file_options
 def generate(prompt: str | None, file: str | None, model: ModelChoice, output: str | None, **flags: Any) -> None:
     """Continue PROMPT, or with an encoder-decoder answer it, printing the text as it grows.
@@ -38,9 +40,9 @@ def generate(prompt: str | None, file: str | None, model: ModelChoice, output: s
     if (prompt is None) == (file is None):
         raise click.UsageError("Give either a prompt or --file.")
     reading = {name: flags.pop(name) for name in ("column", "encoding", "skip_empty", "format")}
-    options = given_options(flags)
+    speculation, options = take_speculation(flags), given_options(flags)
     check_files(file or "-", output)
-    generator = model.open(jf.Generator)
+    generator = model.open(jf.Generator, **speculation)
     if prompt is not None and output is None and "logprobs" not in options:
         _print_continuations(generator, prompt, options)
         return

@@ -5,12 +5,13 @@ import collections
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jaxformers.batching.sharing import Cancelled, Turns
 from jaxformers.decoding import multi_step
 from jaxformers.decoding.beams import extend_beams
+from jaxformers.decoding.drafts import Drafter, Speculation
 from jaxformers.decoding.endings import append
 from jaxformers.decoding.lookahead import Unsampled, looks_ahead
 from jaxformers.decoding.model_runner import ModelRunner
@@ -19,6 +20,7 @@ from jaxformers.decoding.requests import Job, Request, Sequence
 from jaxformers.decoding.sampler import Choice, Draw
 from jaxformers.decoding.scheduler import Chunk, Plan, Scheduler
 from jaxformers.errors import InputError
+from jaxformers.kernels.pages import PAGE_TOKENS
 from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh
 from jaxformers.programs.program import Preparation
@@ -31,8 +33,11 @@ _CALL_SECONDS = 0.02
 class Engine:
     """Any thread may run a job. Only the one whose turn it is touches the rest."""
 
-    def __init__(self, model: Model, flat: FlatModel, budget: int | None = None) -> None:
+    def __init__(
+        self, model: Model, flat: FlatModel, budget: int | None = None, drafters: Iterable[Drafter] = ()
+    ) -> None:
         """`budget` is the cache's, in bytes."""
+        self.speculation = Speculation(list(drafters))
         self._model, self._pool = model, Pool(model, budget)
         self._runner = ModelRunner(model, flat, self._pool)
         self._turns = Turns()
@@ -43,6 +48,11 @@ class Engine:
         self._schedulers: list[Scheduler] = []
         self._unsampled: Unsampled | None = None
         self._reset()
+
+    @property
+    def kept_tokens(self) -> int:
+        """So many fit in the pages that outlast their jobs."""
+        return (min(self._schedulers[0].tables.allocator.most_kept, self._pool.limits.pages) // 2) * PAGE_TOKENS
 
     def run(self, job: Job) -> None:
         with self.running(job) as wait:
@@ -96,6 +106,7 @@ class Engine:
             plans = [scheduler.plan(jobs) for scheduler in self._schedulers]
             planned = {chunk.request.job for plan in plans for chunk in plan.chunks}
             suspects = planned.union(self._jobs.keys() & earlier.jobs if earlier else ()) or jobs
+            plans = self._with_drafts(plans) if earlier is None else plans
             with own_mesh(self._model):
                 self._run(plans, earlier)
             self._is_consistent = True
@@ -117,15 +128,26 @@ class Engine:
         self._steps += 1
         return groups[self._steps % len(groups)]
 
+    def _with_drafts(self, plans: list[Plan]) -> list[Plan]:
+        every = iter(self.speculation.with_drafts([chunk for plan in plans for chunk in plan.chunks]))
+        drafted = [plan._replace(chunks=[next(every) for _ in plan.chunks]) for plan in plans]
+        return [
+            new if new != old and scheduler.reserve(new.chunks) else old
+            for scheduler, old, new in zip(self._schedulers, plans, drafted, strict=True)
+        ]
+
     def _run(self, plans: list[Plan], earlier: Unsampled | None) -> None:
         """`earlier` is sampled first on the device, but the host waits for that only once the next step is queued."""
         model, runner, chunks = self._model, self._runner, [chunk for plan in plans for chunk in plan.chunks]
         draw = None if earlier is None else self._draw(earlier)
         if not chunks:
             return self._settle(draw)
-        editor, ahead = chunks[0].request.job.editor, bool(runner.drawn_room) and looks_ahead(chunks, not model.mesh)
-        loop = None if model.mesh or ahead else multi_step.loop_for(chunks, self._most_steps(), model.config.vocab_size)
-        if loop is not None and self._schedulers[0].reserve(plans[0], int(loop.steps) - 1):
+        editor, has_drafts, loop = chunks[0].request.job.editor, any(chunk.draft for chunk in chunks), None
+        ahead = bool(runner.drawn_room) and not has_drafts and looks_ahead(chunks, not model.mesh)
+        if not (model.mesh or ahead or has_drafts):
+            steps = min(self._most_steps(), self.speculation.steps_until_next_try(chunks))
+            loop = multi_step.loop_for(chunks, steps, model.config.vocab_size)
+        if loop is not None and self._schedulers[0].reserve(chunks, int(loop.steps) - 1):
             self._settle(draw)
             start = time.perf_counter()
             record = runner.run_steps(plans[0], editor, loop)
@@ -144,10 +166,28 @@ class Engine:
 
     def _settle(self, draw: Draw | None) -> None:
         choices = [] if draw is None else draw.choices()
+        by_chunk: dict[Chunk, list[Choice]] = {}
         for (chunk, _), choice in choices:
+            by_chunk.setdefault(chunk, []).append(choice)
+        for chunk, own in by_chunk.items():
             chunk.sequence.awaited = None
-            self._add(chunk.request, chunk.sequence, choice)
-        self._report([chunk for (chunk, _), _ in choices])
+            if chunk.draft:
+                self._accept(chunk, own)
+                continue
+            for choice in own:
+                self._add(chunk.request, chunk.sequence, choice)
+        self._report(list(by_chunk))
+
+    def _accept(self, chunk: Chunk, choices: list[Choice]) -> None:
+        """Up to the first token that was not guessed. Later steps write over the keys of the rejected ones."""
+        request, sequence, accepted = chunk.request, chunk.sequence, 0
+        for choice, guess in zip(choices, (*chunk.draft, None), strict=True):
+            sequence.computed = len(sequence.tokens)
+            append(request, sequence, choice)
+            if request.results is not None or choice.ids[0] != guess:
+                break
+            accepted += 1
+        self.speculation.learn(chunk, accepted)
 
     def _report(self, sampled: list[Chunk]) -> None:
         for request in dict.fromkeys(chunk.request for chunk in sampled):

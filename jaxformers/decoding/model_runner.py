@@ -38,14 +38,15 @@ class _Line(NamedTuple):
 def _line_of(chunks: list[Chunk], first_entry: int) -> _Line:
     line, last_request = _Line([], [], [], {}), None
     for chunk in chunks:
-        request, sequence, start, end, sampled = chunk
+        request, sequence, start, end, sampled, _ = chunk
         if request is not last_request:  # A request's beams share one table of their source.
             source, last_request = (first_entry + len(line.source_table), len(request.source) - 1), request
             line.source_table.extend(request.source_pages)
+        tokens = chunk.tokens_through(end)
         for index in range(start, end):
             if index >= end - sampled:
                 line.owners[len(line.tokens)] = (chunk, index)
-            token = sequence.tokens[index] if index < len(sequence.tokens) else -1 - (sequence.awaited or 0)
+            token = tokens[index] if index < len(tokens) else -1 - (sequence.awaited or 0)
             line.tokens.append((token, index, first_entry + len(line.table), *source))
         line.table.extend(sequence.pages)
     return line

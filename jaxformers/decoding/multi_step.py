@@ -47,7 +47,9 @@ class Record(NamedTuple):
 
 def loop_for(chunks: list[Chunk], most_steps: int, vocab: int) -> Loop | None:
     """For a step that only decodes, unless its rules or its beams need the host after each token."""
-    if len(chunks) > MOST_ROWS or not all(map(_decodes, chunks)):
+    if len(chunks) > MOST_ROWS or not all(map(decodes, chunks)):
+        return None
+    if any(len(chunk.request.job.options.eos_token_id) > _MOST_ENDS for chunk in chunks):
         return None
     steps = min(most_steps, *(steps_unchanged(chunk.request, chunk.end) for chunk in chunks))
     if has_beams := any(chunk.request.job.options.num_beams > 1 for chunk in chunks):
@@ -57,7 +59,7 @@ def loop_for(chunks: list[Chunk], most_steps: int, vocab: int) -> Loop | None:
         return None
 
     loop: Any = empty_loop((edited_lines if chunks[0].request.job.editor else padded)(len(chunks)), has_beams, rules)
-    for row, (request, sequence, _, end, _) in enumerate(chunks):
+    for row, (request, sequence, _, end, *_) in enumerate(chunks):
         options = request.job.options
         loop.ends[row, : len(options.eos_token_id)] = options.eos_token_id
         if options.do_sample:
@@ -67,9 +69,9 @@ def loop_for(chunks: list[Chunk], most_steps: int, vocab: int) -> Loop | None:
     return loop._replace(steps=np.int32(steps))
 
 
-def _decodes(chunk: Chunk) -> bool:
+def decodes(chunk: Chunk) -> bool:
     is_newest = len(chunk.request.prompt) <= chunk.start == len(chunk.sequence.tokens) - 1
-    return is_newest and chunk.sequence.awaited is None and len(chunk.request.job.options.eos_token_id) <= _MOST_ENDS
+    return is_newest and chunk.sequence.awaited is None
 
 
 def _steps_for_beams(chunks: list[Chunk], vocab: int) -> int:

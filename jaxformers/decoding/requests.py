@@ -22,6 +22,19 @@ class Continuation(NamedTuple):
     logprobs: list[TokenLogprob] | None
 
 
+@dataclasses.dataclass(slots=True)
+class Pace:
+    """How one drafter has fared on a sequence."""
+
+    length: int = 4
+    """Of its next draft."""
+    gain: float = 0.0
+    """The steps that its recent drafts have saved, less what they cost."""
+    rest: int = 1
+    rests_until: int = 0
+    """After drafts that did not pay, it waits for `rest` tokens: until the text has this length."""
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class Sequence:
     tokens: array.array
@@ -40,6 +53,11 @@ class Sequence:
     """Of each full page with all that comes before it."""
     awaited: int | None = None
     """While the next step is planned ahead: the row of the running step that gives one more token."""
+    paces: dict[Any, Pace] = dataclasses.field(default_factory=dict)
+    drafter: Any = None
+    """Whose its last draft was."""
+    patience: int = 4
+    """The steps that it takes, when it has no draft, before it looks for one again."""
 
     @property
     def length(self) -> int:

@@ -100,13 +100,13 @@ def _static(model: Model, count: int, room: int | None) -> dict[str, Any]:
 
 
 def rules_for(owner: LogitRow) -> Rules:
-    (request, sequence, *_), index = owner
-    job = request.job
+    chunk, index = owner
+    request, job = chunk.request, chunk.request.job
     options, is_beam = job.options, job.options.num_beams > 1
     if job.scores_prompts:
         changes = Changes([request.prompt[index + 1]], are_forced=True)
     else:
-        changes = changes_for(options, sequence.tokens, len(request.prompt), request.limit)
+        changes = changes_for(options, chunk.tokens_through(index), len(request.prompt), request.limit)
     draws, top_k = options.mode == "sample", options.top_k or 2**30
     return changes, Settings(
         SHORTLIST if draws and top_k <= SHORTLIST else candidates_for(options),

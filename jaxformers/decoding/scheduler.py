@@ -1,5 +1,6 @@
 """Planning each step: who is admitted, who is preempted, and which tokens run. Plain Python, with no clock."""
 
+import array
 import collections
 import itertools
 from collections import abc
@@ -23,7 +24,7 @@ class Limits(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """A sequence's tokens from `start` to `end`. In decoding that is one."""
+    """A sequence's tokens from `start` to `end`. In decoding that is one, and perhaps a draft."""
 
     request: Request
     sequence: Sequence
@@ -31,6 +32,13 @@ class Chunk(NamedTuple):
     end: int
     sampled: int
     """How many of the last of them get logits."""
+    draft: tuple[int, ...] = ()
+    """The last of them are these guesses, which are not yet the sequence's."""
+
+    def tokens_through(self, index: int) -> abc.Sequence[int]:
+        """The text that the logits at `index` continue."""
+        tokens = self.sequence.tokens
+        return tokens + array.array("i", self.draft[: index - self.start]) if self.draft else tokens
 
 
 LogitRow = tuple[Chunk, int]
@@ -94,12 +102,12 @@ class Scheduler:
             self._plan_flat(decodes, prefills, plan)
         return plan
 
-    def reserve(self, plan: Plan, tokens: int) -> bool:
-        """Give each of a plan's sequences room for up to a page of further `tokens`, if that takes nobody's."""
-        entries = sum(self.tables.entries(chunk.request, chunk.sequence, chunk.end + tokens) for chunk in plan.chunks)
-        if self.tables.allocator.held + len(plan.chunks) > self.limits.pages or entries > self.limits.entries:
+    def reserve(self, chunks: list[Chunk], tokens: int = 0) -> bool:
+        """Give planned chunks room for their drafts or further `tokens`, up to a page, if that takes nobody's."""
+        entries = sum(self.tables.entries(chunk.request, chunk.sequence, chunk.end + tokens) for chunk in chunks)
+        if self.tables.allocator.held + len(chunks) > self.limits.pages or entries > self.limits.entries:
             return False
-        for chunk in plan.chunks:
+        for chunk in chunks:
             self.tables.grow(chunk.sequence, chunk.end + tokens)
         return True
 

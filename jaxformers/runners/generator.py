@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 from jax.sharding import Mesh
 
+from jaxformers.decoding.assistant import Assistant
+from jaxformers.decoding.drafts import Drafter, PromptLookup
 from jaxformers.decoding.edits import Editor, activation_widths
 from jaxformers.decoding.engine import Engine
 from jaxformers.decoding.logprobs import TokenLogprob
@@ -68,18 +70,29 @@ class Generator(Scorer):
         max_length: int | None = None,
         generation_config: bool | None = None,
         cache_mb: int | None = None,
+        prompt_lookup: bool = True,
+        assistant_model: Source | Model | None = None,
     ) -> None:
         """The checkpoint's settings are the defaults unless `generation_config` is False.
 
-        `cache_mb` is the budget for the cache of keys and values.
+        `cache_mb` is the budget for the cache of keys and values. With `prompt_lookup`, tokens are guessed from the
+        text so far, and with `assistant_model` by that smaller model. Guesses change the speed, and not the text.
         """
+        check_choice("prompt_lookup", prompt_lookup, (True, False))
         check_choice("generation_config", generation_config, (None, True, False))
         self._follows_settings = generation_config is not False
         budget = None if cache_mb is None else check_integer("cache_mb", cache_mb, 1) * 10**6
         super().__init__(
             source_or_model, tokenizer=tokenizer, dtype=dtype, mesh=mesh, revision=revision, max_length=max_length
         )
-        self._engine = Engine(self._model, self._flat, budget)
+        drafters: list[Drafter] = [PromptLookup()] if prompt_lookup else []
+        self._assistant = None
+        if assistant_model is not None:
+            own_dtype = None if isinstance(assistant_model, Model) else dtype
+            self._assistant = Generator(assistant_model, dtype=own_dtype, cache_mb=cache_mb, prompt_lookup=False)
+            _check_assistant(self._assistant, self)
+            drafters.append(Assistant(self._assistant._engine, self._assistant._model, self._model))
+        self._engine: Engine = Engine(self._model, self._flat, budget, drafters)
 
     def generate(
         self,
@@ -170,6 +183,8 @@ class Generator(Scorer):
         >>> generator.warm_up()
         """
         self._compile(self._engine.preparations(longest_source=WARM_TOKENS))
+        if self._assistant is not None:
+            self._assistant.warm_up()
 
     def _options(self, given: Mapping[str, Any]) -> Options:
         options = call_options(given, self._model.config, self.tokenizer, self._follows_settings)
@@ -232,6 +247,23 @@ class Generator(Scorer):
         return Transcript(tokenizer, options.eos_token_id, options.stop_strings, begins_text)
 
 
+def _check_assistant(assistant: Generator, main: Generator) -> None:
+    if assistant._model.decoder is not None or main._model.decoder is not None:
+        raise InputError("assistant_model is for causal language models, and one of these two is an encoder-decoder.")
+    if assistant._tokenizer is None or main._tokenizer is None:
+        theirs, ours = (one._model.config.vocab_size for one in (assistant, main))
+        is_same = theirs == ours
+    else:  # Their tables may differ by spare rows.
+        codecs = codec_of(assistant._tokenizer), codec_of(main._tokenizer)
+        theirs, ours = assistant._tokenizer.vocab_size, main._tokenizer.vocab_size
+        is_same = theirs == ours and all(codecs[0].spelling(id) == codecs[1].spelling(id) for id in range(ours))
+    if not is_same:
+        raise InputError(
+            f"assistant_model has another vocabulary ({theirs:,} tokens) than the model ({ours:,}). "
+            "Choose a smaller model with the same tokenizer."
+        )
+
+
 def generate_for_protocol(
     generator: Generator,
     prompts: list[Prompt],
@@ -245,7 +277,7 @@ def generate_for_protocol(
     """Each prompt's results. With `may_be_cut`, the length is only a ceiling, and gives way to the cache's budget."""
     continues, parsed = continue_final_message, generator._options(options)
     job = generator._job(prompts, parsed, continues, cache_salt=cache_salt, may_be_cut=may_be_cut)
-    generator._client.on_read(sum(len(one.source or one.prompt) for one in job.requests if one.sample == 0))
+    generator._client.on_read([len(one.source or one.prompt) for one in job.requests if one.sample == 0])
     detokenizer = Detokenizer(lambda number: generator._transcript(prompts[number], parsed, continues))
 
     def tell(request: Request) -> None:

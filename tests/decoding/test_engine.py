@@ -69,7 +69,8 @@ def for_a_server(generator, prompts, on_piece=None, may_be_cut=False, **options)
     return generate_for_protocol(generator, prompts, options, **others)
 
 
-def test_requests_with_their_own_options_join_a_running_batch_and_compile_nothing(gpt2, warm, steps):
+def test_requests_with_their_own_options_join_a_running_batch_and_compile_nothing(gpt2, warm, steps, monkeypatch):
+    monkeypatch.setattr(warm._engine.speculation, "drafters", [])  # So that steps can be counted.
     options = [
         exactly(30),
         exactly(20) | {"repetition_penalty": 1.7, "no_repeat_ngram_size": 2},
@@ -297,9 +298,9 @@ def test_the_pieces_of_threads_join_to_their_results(warm):
         options = {"do_sample": True, "seed": seed, "num_return_sequences": 2, "logprobs": 1, "stop_strings": "zq"}
         read = []
         results = for_a_server(
-            for_client(warm, Client(on_read=read.append)), ROWS[:2], pieces.append, max_new_tokens=20, **options
+            for_client(warm, Client(on_read=read.extend)), ROWS[:2], pieces.append, max_new_tokens=20, **options
         )
-        assert read == [12]
+        assert read == [9, 3]
         for number, result in enumerate([*results[0], *results[1]]):
             own = [piece for piece in pieces if piece.number == number]
             assert "".join(piece.text for piece in own) == result.text

@@ -132,7 +132,7 @@ class Toy:
                 self.scheduler.finish(request)
 
     def compute(self, chunk, plan):
-        request, sequence, start, end, sampled = chunk
+        request, sequence, start, end, sampled, _ = chunk
         source = [self.memory[request.source_pages[at // SIZE]][at % SIZE] for at in range(len(request.source))]
         self.computed += end - start
         for index in range(start, end):
