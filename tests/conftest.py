@@ -7,6 +7,7 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 # Commands under test, in this process or another, keep nothing unless a test gives them a folder.
 os.environ["JAXFORMERS_CACHE"] = "off"
 os.environ.pop("JAXFORMERS_CACHE_MB", None)
+os.environ["JAXFORMERS_THREADS"] = "2"  # Sizes of batches follow it.
 # The idle threads of PyTorch and NumPy spin, and would starve the other workers.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 

@@ -14,6 +14,7 @@ import numpy as np
 from jaxformers.batching.rows import Rows, ranks
 from jaxformers.kernels.device import on_accelerator
 from jaxformers.layers.tokens import Tokens
+from jaxformers.threads import thread_count
 
 _LINE = 512
 # A row counts as at least this long, which bounds the rows in a batch, and so the size of its result.
@@ -55,8 +56,10 @@ def bucket(length: int, limit: int) -> int:
 
 
 def tokens_per_batch() -> int:
-    """A CPU's products are at full speed with a batch that stays in its caches. Accelerators need more."""
-    return 16384 if on_accelerator() else 512
+    """A CPU's products are at full speed with some 256 rows for each thread, which stay in that core's cache."""
+    if on_accelerator():
+        return 16384
+    return min(max(256 << (thread_count() - 1).bit_length(), _LINE), 8192)
 
 
 def pack(rows: Rows, limit: int, *, shards: int = 1, full_lines_only: bool = False) -> Iterator[Batch]:

@@ -2,9 +2,7 @@
 
 import functools
 import hashlib
-import os
 import platform
-import sys
 from pathlib import Path
 
 import jaxformers
@@ -22,10 +20,6 @@ def processor() -> tuple[str, ...]:
         lines = []
     described = sorted({line for line in lines if line.startswith(_CPU_FIELDS)})
     return (platform.machine(), *(described or [platform.processor(), platform.node()]))
-
-
-def cores() -> int | None:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from jaxformers.cli.file_options import note, records
-from jaxformers.cli.model_options import DTYPE, check_files
+from jaxformers.cli.model_options import DTYPE, check_files, threads_option
 from jaxformers.errors import InputError
 
 _FORMAT_OF = {".npz": "turbo-npz", ".stablehlo": "stablehlo"}
@@ -33,6 +33,7 @@ _CALIBRATION_TEXTS = 256
 @click.option("--revision", help="A branch, tag or commit on the Hub.")
 @click.option("--subfolder", help="Where the model is in SOURCE, such as text_encoder.")
 @click.option("--overwrite", is_flag=True, help="Replace an earlier output.")
+@threads_option
 def convert(
     source: str,
     output: str,

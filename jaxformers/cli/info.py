@@ -5,6 +5,7 @@ import platform
 import click
 
 from jaxformers import __version__
+from jaxformers.threads import thread_count
 
 
 @click.command()
@@ -20,6 +21,7 @@ def info() -> None:
     lines = {"jaxformers": __version__, "python": platform.python_version()}
     lines |= {name: metadata.version(name) for name in ("jax", "jaxlib", "flax", "tokenizers")}
     lines["devices"] = ", ".join(f"{device.device_kind} {device.id}" for device in jax.devices())
+    lines["threads"] = str(thread_count())
     if cards.card():
         lines["kernels"] = _describe_winners()
     elif jax.default_backend() != "cpu":

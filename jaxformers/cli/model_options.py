@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import click
 
 from jaxformers.errors import InputError
+from jaxformers.threads import MOST_THREADS, VARIABLE
 
 T = TypeVar("T")
 
@@ -17,6 +19,21 @@ T = TypeVar("T")
 _CHUNK_CHARACTERS, _CHUNK_ROWS = 600_000, 4096
 
 DTYPE = click.Choice(["float32", "bfloat16", "float16", "int8", "int4"])
+
+
+def _set_threads(context: click.Context, option: click.Parameter, count: int | None) -> None:
+    if count is not None:
+        os.environ[VARIABLE] = os.environ["RAYON_NUM_THREADS"] = str(count)  # The second is for tokenizers.
+
+
+threads_option = click.option(
+    "--threads",
+    type=click.IntRange(1, MOST_THREADS),
+    metavar="N",
+    callback=_set_threads,
+    expose_value=False,
+    help=f"How many compute on a CPU (default: {VARIABLE}, or one for each core).",
+)
 
 
 class ModelChoice(NamedTuple):
@@ -47,6 +64,7 @@ def model_options(
         if outputs is not None:
             click.option("--output", "-o", help=f"A {outputs} file (default: standard output).")(with_choice)
         for option in (
+            threads_option,
             click.option("--max-length", type=int, help="The most tokens in a row or window (default: the model's)."),
             click.option("--revision", help="A branch, tag or commit on the Hub."),
             click.option("--dtype", type=DTYPE, help="The weights' type (default: float32, or as saved)."),

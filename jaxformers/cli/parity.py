@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from jaxformers.cli.file_options import file_options, records
-from jaxformers.cli.model_options import DTYPE, check_files
+from jaxformers.cli.model_options import DTYPE, check_files, threads_option
 
 
 @click.command()
@@ -17,6 +17,7 @@ from jaxformers.cli.model_options import DTYPE, check_files
 @click.option("--texts", "file", metavar="FILE", help="A file of texts to compare on.")
 @click.option("--tolerance", type=float, help="The largest error for float32 (1e-3); the relative one otherwise.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, not a table.")
+@threads_option
 @file_options
 @click.pass_context
 def parity(

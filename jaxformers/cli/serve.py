@@ -12,7 +12,8 @@ from typing import Any
 import click
 
 from jaxformers.cli.file_options import note
-from jaxformers.cli.model_options import DTYPE
+from jaxformers.cli.model_options import DTYPE, threads_option
+from jaxformers.cli.speculation_options import speculation_options, take_speculation
 from jaxformers.errors import InputError, TextsCut
 from jaxformers.serving.settings import Settings
 
@@ -28,12 +29,14 @@ def _limit(flag: str, default: int | None, meaning: str) -> Callable[[Any], Any]
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
 @click.option("--dtype", type=DTYPE, help="The weights' type (default: float32, or as saved).")
+@threads_option
 @click.option("--api-key", envvar=_KEY_VARIABLE, show_envvar=True, help="Guards every route but /health.")
 @click.option("--alias", multiple=True, metavar="NAME=MODEL", help="Another name for a --model. Repeatable.")
 @click.option("--allow-host", multiple=True, metavar="NAME", help="A host name that clients may use. Repeatable.")
 @click.option("--allow-origin", multiple=True, metavar="URL", help="A web site whose pages may call. Repeatable.")
 @click.option("--truncate", is_flag=True, help="Cut texts past a model's limit, instead of refusing them.")
 @click.option("--accept-token-ids", is_flag=True, help="Take ids in /v1/embeddings as the model's own.")
+@speculation_options
 @_limit("--cache-mb", None, "Each language model's budget for its cache of keys and values.")
 @_limit("--max-body-mb", Settings.max_body_mb, "The largest body.")
 @_limit("--max-inputs", Settings.max_inputs, "The most texts, documents, messages or choices in a request.")
@@ -48,6 +51,7 @@ def serve(models: tuple[str, ...], host: str, port: int, dtype: str | None, cach
         raise click.ClickException('serve needs its extra. In the jaxformers checkout, run `pip install ".[serve]"`.')
     aliases, origins = _aliases(flags.pop("alias"), models), list(map(_origin, flags.pop("allow_origin")))
     hosts = [host.lower(), *map(_host_name, flags.pop("allow_host"))]
+    generating = take_speculation(flags) | {"cache_mb": cache_mb}
     settings = Settings(aliases=aliases, allowed_hosts=hosts, allowed_origins=origins, **flags)
     _check_key(settings.api_key)
 
@@ -58,7 +62,9 @@ def serve(models: tuple[str, ...], host: str, port: int, dtype: str | None, cach
 
     with reserve(host, port) as held, warnings.catch_warnings():
         kinds = {source: runner_kind(source) for source in models}
-        options: dict[type, dict[str, Any]] = {Generator: {"cache_mb": cache_mb}}
+        if generating["assistant_model"] is not None and Generator not in kinds.values():
+            raise InputError("--assistant-model guesses a language model's tokens, but no --model is one.")
+        options: dict[type, dict[str, Any]] = {Generator: generating}
         runners = {source: kind(source, dtype=dtype, **options.get(kind, {})) for source, kind in kinds.items()}
         server = make_server(make_app(runners, settings))
         for source, runner in runners.items():

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +17,7 @@ from jaxformers.programs import store
 from jaxformers.programs.heap import trim_heap
 from jaxformers.programs.signatures import FlatModel, Signature, are_on_first_device, signature_of
 from jaxformers.progress import progress, waiting
+from jaxformers.threads import thread_count
 
 with jax.core.eval_context():
     _NO_TRACE = get_opaque_trace_state()
@@ -129,7 +129,7 @@ def donating(name: str) -> Callable[[Callable[..., Any]], Program]:
 
 def compile_all(preparations: Sequence[Preparation]) -> None:
     """XLA compiles on other threads while this one traces."""
-    threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 4))
+    threads = ThreadPoolExecutor(min(thread_count(), 4))
     with progress(len(preparations), "program", "Compiling") as advance, threads:
         compiling = []
         for prepare in preparations:

@@ -23,6 +23,7 @@ from jaxformers.cache.private_files import read_private, write_private
 from jaxformers.kernels.cpu.library import why_unavailable
 from jaxformers.kernels.gpu import cards
 from jaxformers.kernels.gpu.winners import winners
+from jaxformers.threads import thread_count
 
 # Taken as the code is imported, so that it tells what runs and not what an upgrade has put on the disk since.
 _PACKAGE, _PACKAGE_TIMES = fingerprints.package(), fingerprints.package_times()
@@ -65,8 +66,8 @@ def _environment() -> tuple[object, ...]:
     device, values = jax.local_devices()[0], jax.config.values
     software = (_PACKAGE, platform.python_version(), *(module.__version__ for module in (jax, jaxlib, flax, np)))
     settings = ([values[name] for name in _SETTINGS], [os.environ.get(name) for name in _FLAGS])
-    # XLA splits a loop by the number of cores.
-    hardware = (fingerprints.processor(), fingerprints.cores(), device.id, device.device_kind, cards.card())
+    # XLA splits a loop by the number of threads.
+    hardware = (fingerprints.processor(), thread_count(), device.id, device.device_kind, cards.card())
     # Asking also registers the native kernels, without which a program that calls them cannot load.
     return software, settings, hardware, device.client.platform_version, why_unavailable(), winners()
 

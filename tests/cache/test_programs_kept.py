@@ -87,13 +87,13 @@ def test_other_arguments_get_another_program():
     "change",
     [
         lambda patch: patch.setattr(fingerprints, "processor", lambda: ("another",)),
-        lambda patch: patch.setattr(fingerprints, "cores", lambda: 999),
+        lambda patch: patch.setattr(store, "thread_count", lambda: 999),
         lambda patch: patch.setattr(store, "_PACKAGE", "other code or kernels"),
         lambda patch: patch.setattr(store.jaxlib, "__version__", "0.1"),
         lambda patch: patch.setattr(store, "why_unavailable", lambda: "another build"),
         lambda patch: patch.setenv("XLA_FLAGS", "--xla_cpu_max_isa=AVX2"),
     ],
-    ids=["cpu", "cores", "package", "jaxlib", "kernels", "flags"],
+    ids=["cpu", "threads", "package", "jaxlib", "kernels", "flags"],
 )
 def test_another_machine_or_version_has_programs_of_its_own(change):
     is_a_hit()
