@@ -89,7 +89,8 @@ def pack(rows: Rows, limit: int, *, shards: int = 1, full_lines_only: bool = Fal
             full_lines.append(line)
         else:
             yield _batch(rows, [line], length)
-    yield from _in_batches(rows, full_lines, sizes, limit, shards)
+    if full_lines:
+        yield from _in_batches(rows, full_lines, sizes, limit, shards)
 
 
 def usual_batches(limit: int, longest: int, *, shards: int = 1, has_types: bool = False) -> Iterator[Packed]:

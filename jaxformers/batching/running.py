@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxformers.batching.packing import Batch, Packed, pack
 from jaxformers.batching.rows import Rows
+from jaxformers.kernels.device import on_accelerator
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -40,7 +41,8 @@ def run_rows(
     running = None
     for batch in pack(rows, limit, shards=shards):
         started = (batch, program(batch.packed))
-        jax.copy_to_host_async(started[1])
+        if on_accelerator():
+            jax.copy_to_host_async(started[1])
         if running:
             collect(*running)
         running = started

@@ -92,7 +92,9 @@ void quantized_product(const Product& p, const Matrix& w, const Workers& workers
     const Multiplier multiplier;
     // Unpacking is a pass too. Several groups fetch the next panel between them.
     const int64_t passes = multiplier.passes(share.row_end - share.row) + (block_bytes < kBlock * kPanel);
-    Prefetcher prefetcher(w.values + share.panel * panel_bytes, used_bytes, panel_bytes, groups > 1 ? used_bytes : 4096,
+    // The first pass reads all over a block, which must have arrived by then.
+    const int64_t lead = groups > 1 ? used_bytes : 4096 + (passes > 1 ? block_bytes : 0);
+    Prefetcher prefetcher(w.values + share.panel * panel_bytes, used_bytes, panel_bytes, lead,
                           ceil_div(block_bytes, 8 * passes * 128) * 128);
     Unpacked room;
     alignas(64) float sums[kGroup][kPanel];
