@@ -193,6 +193,12 @@ def test_parity_table(checkpoint, load):
     assert load("measures.parity_table").row(str(checkpoint("gpt2").folder), "float32").endswith("| passes |")
 
 
+def test_products(load, printed, monkeypatch):
+    monkeypatch.setattr(ceilings, "MEMORY_BYTES", 2**20)
+    monkeypatch.setattr(ceilings, "STEPS", 1000)
+    assert "| int8 |" in printed(load("measures.products", LAYERS=1, ROWS=(1,), ROUNDS=2))
+
+
 def test_speculation(load, printed, llama):
     module = load("measures.speculation")
     first = dict(list(module.cases(["A cat sleeps. " * 3]).items())[:1])

@@ -29,11 +29,19 @@ typedef int32_t ints __attribute__((vector_size(BYTES)));
 #elif defined(__AVXVNNI__) && BYTES == 32
 #define DOT(sum, x) (ints) _mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)x, (__m256i)x)
 #elif defined(__AVX2__) && BYTES == 32
-// The three instructions that every engine uses. They are exact only if no pair of products passes 16 bits.
-#define DOT(sum, x) sum + (ints) _mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)x, (__m256i)x), _mm256_set1_epi16(1))
+// Five instructions for two vectors, which is the fewest that leave each input eight bits. Other engines take six.
+#define VECTORS 2
+#define DOT(sum, x) ({ \
+    __m256i first = _mm256_maddubs_epi16((__m256i)x, (__m256i)x); \
+    OPAQUE(x); \
+    sum + (ints) _mm256_madd_epi16(_mm256_add_epi16(first, _mm256_maddubs_epi16((__m256i)x, (__m256i)x)), (__m256i)x); })
 #elif defined(__ARM_FEATURE_DOTPROD)
 #include <arm_neon.h>
 #define DOT(sum, x) (ints) vdotq_s32((int32x4_t)sum, (int8x16_t)x, (int8x16_t)x)
+#endif
+
+#ifndef VECTORS
+#define VECTORS 1
 #endif
 
 #define MULTIPLY(type, step)                            \
@@ -55,7 +63,7 @@ int64_t float32(int64_t steps) {
 #ifdef DOT
 int64_t int8(int64_t steps) {
     MULTIPLY(ints, DOT(sum, x))
-    return steps * CHAINS * 2 * BYTES;
+    return steps * CHAINS * 2 * BYTES * VECTORS;
 }
 #endif
 

@@ -18,11 +18,14 @@ MEMORY_BYTES = 2**30  # far more than a processor's caches hold
 TRIES = 4
 
 
-def measure() -> dict[str, float]:
-    """Operations a second by precision, and bytes a second under "memory". Raises OSError without a C compiler."""
+def measure(*flags: str) -> dict[str, float]:
+    """Operations a second by precision, and bytes a second under "memory". Raises OSError without a C compiler.
+
+    `flags` name an instruction set, in place of the widest.
+    """
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-    target = "-march=haswell" if is_capped() else native
-    loops = library(Path(__file__).with_suffix(".c"), target, "-ffp-contract=fast")
+    target = flags or ["-march=haswell" if is_capped() else native]
+    loops = library(Path(__file__).with_suffix(".c"), *target, "-ffp-contract=fast")
     loops.memory.restype = ctypes.c_int64
     rates = {}
     for dtype in ("float32", "int8"):

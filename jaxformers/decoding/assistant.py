@@ -21,7 +21,11 @@ class Assistant:
         """`engine` runs `model`."""
         self.engine, self._window, self._vocab = engine, model.config.max_length, main.config.vocab_size
         # A step of decoding lasts as long as reading the weights does.
-        self.token_cost = _bytes(model) / _bytes(main)
+        self.step_cost = _bytes(model) / _bytes(main)
+
+    def cost(self, count: int) -> float:
+        """Reading the text's last page again takes about two steps more."""
+        return (count + 2) * self.step_cost
 
     def guess(self, wanted: dict[Chunk, int]) -> dict[Chunk, tuple[int, ...]]:
         longest = min(self._window, self.engine.kept_tokens // max(len(wanted), 1))

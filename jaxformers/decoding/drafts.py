@@ -22,8 +22,8 @@ _LONGEST_REST = 128
 
 
 class Drafter(Protocol):
-    token_cost: float
-    """Of guessing one token, as a share of a step."""
+    def cost(self, count: int) -> float:
+        """Of guessing so many tokens, in steps."""
 
     def guess(self, wanted: dict[Chunk, int]) -> dict[Chunk, tuple[int, ...]]:
         """For some of the chunks, up to so many next tokens."""
@@ -32,7 +32,8 @@ class Drafter(Protocol):
 class PromptLookup:
     """Where a text's last few tokens have come before, it guesses that the same will follow."""
 
-    token_cost = 0.0
+    def cost(self, count: int) -> float:
+        return 0
 
     def guess(self, wanted: dict[Chunk, int]) -> dict[Chunk, tuple[int, ...]]:
         found = {}
@@ -65,6 +66,8 @@ class Speculation:
     """The cheapest first."""
     drafted: int = 0
     accepted: int = 0
+    _crowd: float = 1
+    """How many sequences of the last step waited for each draft."""
 
     def with_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
         """A step's chunks, each with its draft if it gets one."""
@@ -80,6 +83,7 @@ class Speculation:
                 if draft:
                     chunk.sequence.drafter = drafter
                     drafts[chunk] = chunk._replace(end=chunk.end + len(draft), sampled=1 + len(draft), draft=draft)
+        self._crowd = len(chunks) / max(len(drafts), 1)
         return [drafts.get(chunk, chunk) for chunk in chunks]
 
     def steps_until_next_try(self, chunks: list[Chunk]) -> int:
@@ -94,8 +98,8 @@ class Speculation:
     def learn(self, chunk: Chunk, accepted: int) -> None:
         sequence, drafted = chunk.sequence, len(chunk.draft)
         self.drafted, self.accepted = self.drafted + drafted, self.accepted + accepted
-        pace, cost = sequence.paces[sequence.drafter], _CALL_COST + drafted * (_ROW_COST + sequence.drafter.token_cost)
-        pace.gain = 0.75 * pace.gain + accepted - cost
+        pace, cost = sequence.paces[sequence.drafter], _CALL_COST + drafted * _ROW_COST + sequence.drafter.cost(drafted)
+        pace.gain = 0.75 * pace.gain + accepted - cost * self._crowd
         pace.length = min(2 * pace.length, _LONGEST_DRAFT) if accepted == drafted else max(pace.length - 1, 2)
         if pace.gain > 0:
             pace.rest, sequence.patience = max(pace.rest // 2, 1), 1

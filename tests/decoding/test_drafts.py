@@ -24,7 +24,8 @@ ROWS = random_rows([9, 16, 30])
 class Oracle:
     """Knows the texts, and gets every `wrong`th token of them wrong."""
 
-    token_cost = 0.0
+    def cost(self, count):
+        return 0
 
     def __init__(self, rows, texts, wrong):
         self.texts, self.wrong = {tuple(row): text for row, text in zip(rows, texts, strict=True)}, wrong
@@ -158,7 +159,7 @@ def test_look_up_finds_whole_tokens_only(tokens, size):
 def test_an_assistant_that_agrees_has_all_its_drafts_accepted_even_when_sampling(gpt2):
     plain = jf.Generator(gpt2.folder, prompt_lookup=False)
     generator = jf.Generator(gpt2.folder, prompt_lookup=False, assistant_model=gpt2.folder)
-    generator._engine.speculation.drafters[0].token_cost = 0.1
+    generator._engine.speculation.drafters[0].step_cost = 0.05
     options = exactly(40) | {"do_sample": True, "seed": 1, "repetition_penalty": 1.3}
     expected = [one.token_ids for one in plain.generate(ROWS, **options)]
     assert [one.token_ids for one in generator.generate(ROWS, **options)] == expected
