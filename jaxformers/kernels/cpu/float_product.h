@@ -111,7 +111,7 @@ INLINE void strip_tile(const Product& p, const float* strip, int64_t row, int64_
 // For many rows, where arithmetic sets the speed: each strip of weights is turned once for a band of rows.
 template <typename Weight>
 void many_rows_product(const Product& p, const Weight* weight, const Workers& workers) {
-  const int64_t stretch = even_stretch(p.inputs, 384);
+  const int64_t stretch = even_stretch(p.inputs, kLanes == 8 ? 768 : 384);
   const Split split(p, ceil_div(p.outputs, kPanel), kStripRows, stretch * sizeof(float) / 2, workers);
   parallel(workers, split.tasks(), p.rows * p.inputs * p.outputs, [&](int64_t task) {
     const Share share = split.share(task);
@@ -122,13 +122,16 @@ void many_rows_product(const Product& p, const Weight* weight, const Workers& wo
     for (int64_t start = 0; start < p.inputs; start += stretch)
       for (int64_t column = first; column < end; column += kStrip) {
         const int64_t size = min(stretch, p.inputs - start);
-        for (int v = 0; v < kStrip; v += kLanes)
+        for (int v = 0; v < kStrip; v += kLanes) {
+          const Weight* lines[kLanes];
+          UNROLL for (int i = 0; i < kLanes; ++i) lines[i] = weights_at(column + v + i, start);
           each_vector(size, [&](int64_t at, int64_t count) INLINED {
             Floats square[kLanes];
-            UNROLL for (int i = 0; i < kLanes; ++i) square[i] = widen(weights_at(column + v + i, start + at), count);
+            UNROLL for (int i = 0; i < kLanes; ++i) square[i] = widen(lines[i] + at, count);
             transpose(square);
             UNROLL for (int i = 0; i < kLanes; ++i) store(strip + (at + i) * kStrip + v, square[i]);
           });
+        }
         const bool wraps = column + kStrip >= end;
         for (int64_t tile = 0, row = share.row; tile < tiles; ++tile, row += kStripRows) {
           // The tiles of one strip fetch the next between them.

@@ -209,6 +209,20 @@ INLINE void transpose(Floats (&x)[kLanes]) {
   if constexpr (2 * kDistance < kLanes) transpose<2 * kDistance>(x);
 }
 
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+// AVX2 has no shuffle of two whole vectors, so the general form takes twice the instructions.
+INLINE void transpose(Floats (&x)[kLanes]) {
+  Floats pairs[kLanes], fours[kLanes];
+  UNROLL for (int i = 0; i < kLanes; i += 2) pairs[i] = _mm256_unpacklo_ps(x[i], x[i + 1]), pairs[i + 1] = _mm256_unpackhi_ps(x[i], x[i + 1]);
+  UNROLL for (int i = 0; i < kLanes; i += 2) {
+    const int from = (i & 4) + (i & 2) / 2;
+    fours[i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44), fours[i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xee);
+  }
+  UNROLL for (int i = 0; i < 4; ++i)
+    x[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20), x[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
+}
+#endif
+
 // Stops the compiler from loading a vector again for each of its uses.
 template <typename Vector>
 INLINE Vector in_register(Vector x) {
