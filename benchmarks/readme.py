@@ -22,7 +22,7 @@ _WORK = {
     "GPT-2 and SmolLM2, eight prompts": ["GPT-2, batch 8", "SmolLM2, batch 8"],
     "t5-small, translating": ["t5-small"],
 }
-_TYPES = {"float32": "float32", "int8": "int8", "int4": "int4", "int8, all held to AVX2": "AVX2: int8"}
+_TYPES = ("float32", "int8", "int4")
 
 
 def _measured(*first_headings: str) -> dict[str, dict[str, str]]:
@@ -48,8 +48,7 @@ def _span(cells: list[str]) -> str:
 def speed() -> str:
     ratios = _measured("Work", "float32", "int8", "int4")
     rows = [
-        [work, *(_span([ratios[name][column] for name in names]) for column in _TYPES.values())]
-        for work, names in _WORK.items()
+        [work, *(_span([ratios[name][column] for name in names]) for column in _TYPES)] for work, names in _WORK.items()
     ]
     return _table(["Work", *_TYPES], rows)
 

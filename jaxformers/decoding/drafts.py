@@ -18,7 +18,8 @@ _LONGEST_DRAFT = 7
 _ROOM = 16
 # In steps: what leaving the loop of several steps costs, and each further row.
 _CALL_COST, _ROW_COST = 0.25, 0.07
-_LONGEST_REST = 128
+# After drafts that lost time, a drafter rests until that loss is this share of the steps.
+_BEARABLE_LOSS, _LONGEST_REST = 0.03, 128
 
 
 class Drafter(Protocol):
@@ -58,6 +59,11 @@ def look_up(tokens: array.array, count: int, sizes: tuple[int, ...]) -> tuple[in
     return ()
 
 
+def _cost(drafter: Drafter, count: int) -> float:
+    """Of making and checking a draft, in steps."""
+    return _CALL_COST + count * _ROW_COST + drafter.cost(count)
+
+
 @dataclasses.dataclass
 class Speculation:
     """Decides who drafts, and how much. It goes by counts, and not by a clock, so that runs repeat."""
@@ -77,7 +83,7 @@ class Speculation:
             for chunk in chunks:
                 pace = chunk.sequence.paces.setdefault(drafter, Pace())
                 count = min(pace.length, _ROOM // len(chunks) - 1, chunk.request.limit - chunk.end - 1)
-                if chunk not in drafts and chunk.end >= pace.rests_until and count > 0:
+                if chunk not in drafts and chunk.end >= pace.rests_until and count > max(_cost(drafter, count), 0):
                     wanted[chunk] = count
             for chunk, draft in drafter.guess(wanted).items():
                 if draft:
@@ -98,13 +104,13 @@ class Speculation:
     def learn(self, chunk: Chunk, accepted: int) -> None:
         sequence, drafted = chunk.sequence, len(chunk.draft)
         self.drafted, self.accepted = self.drafted + drafted, self.accepted + accepted
-        pace, cost = sequence.paces[sequence.drafter], _CALL_COST + drafted * _ROW_COST + sequence.drafter.cost(drafted)
-        pace.gain = 0.75 * pace.gain + accepted - cost * self._crowd
-        pace.length = min(2 * pace.length, _LONGEST_DRAFT) if accepted == drafted else max(pace.length - 1, 2)
+        pace = sequence.paces[sequence.drafter]
+        pace.gain = 0.75 * pace.gain + accepted - _cost(sequence.drafter, drafted) * self._crowd
+        pace.length = min(2 * pace.length, _LONGEST_DRAFT) if accepted == drafted else max(pace.length - 1, 4)
         if pace.gain > 0:
             pace.rest, sequence.patience = max(pace.rest // 2, 1), 1
         else:
-            pace.gain, pace.rest = 0, min(4 * pace.rest, _LONGEST_REST)
+            pace.gain, pace.rest = 0, min(max(4 * pace.rest, int(-pace.gain / _BEARABLE_LOSS)), _LONGEST_REST)
             pace.rests_until = len(sequence.tokens) + pace.rest
 
     def _may_draft(self, chunks: list[Chunk]) -> bool:

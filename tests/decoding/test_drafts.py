@@ -169,6 +169,7 @@ def test_an_assistant_that_agrees_has_all_its_drafts_accepted_even_when_sampling
 
 def test_an_assistant_that_disagrees_and_has_a_shorter_window_changes_nothing(gpt2, checkpoint):
     generator = jf.Generator(gpt2.folder, assistant_model=jf.load(checkpoint("gpt2", n_layer=1, n_positions=24).folder))
+    generator._engine.speculation.drafters[1].step_cost = 0.05
     for ours, row in zip(generator.generate(ROWS, **exactly(40)), ROWS, strict=True):
         assert_same_generations(ours, transformers_generate(gpt2.torch, row, **exactly(40)))
     assert counts(generator)[0]
