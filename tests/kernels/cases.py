@@ -136,8 +136,8 @@ def attention_case(rng, queries, keys, heads, depth, kv_heads=None, reach=None, 
 def stale_pages(count, kv_heads, depth, dtype):
     """Two layers, as a sequence that held NaN would have left them."""
     shape = (count, 2, PAGE_TOKENS, kv_heads, 2, depth)
-    if dtype == "float32":
-        return Pages(np.full(shape, np.nan, np.float32), None)
+    if dtype != "int16":
+        return Pages(np.full(shape, np.nan, jnp.dtype(dtype)), None)
     return Pages(np.full(shape, -32768, np.int16), np.full(shape[:-1], np.nan, np.float32))
 
 

@@ -13,8 +13,8 @@ from jaxformers.kernels.gpu.softmax import Softmax
 from jaxformers.kernels.mask import Mask
 from jaxformers.kernels.norm import layer_norm
 from jaxformers.kernels.paged_attention import paged_attention
-from jaxformers.kernels.pages import PAGE_TOKENS, PageMap, Pages
-from tests.kernels.cases import attention_case, exact_average, exact_weights, line_mask, normal, paged_case
+from jaxformers.kernels.pages import PAGE_TOKENS, PageMap
+from tests.kernels.cases import attention_case, exact_average, exact_weights, line_mask, normal, paged_case, stale_pages
 from tests.tiny import assert_close
 
 
@@ -126,10 +126,6 @@ def test_a_hidden_key_does_not_leak(pallas, back_end, part, bad, rng):
     spoilt = np.asarray(run(*given, scale=0.25))
     np.testing.assert_array_equal(spoilt[0, rows != 1], clean[0, rows != 1])
     assert np.isnan(spoilt[0, rows == 1]).all() or (part == 1 and not np.isnan(bad))
-
-
-def stale_pages(count, kv_heads, depth, dtype):
-    return Pages(np.full((count, 2, PAGE_TOKENS, kv_heads, 2, depth), np.nan, jnp.dtype(dtype)), None)
 
 
 @pytest.mark.parametrize(
