@@ -39,7 +39,7 @@ class PromptLookup:
     def guess(self, wanted: dict[Chunk, int]) -> dict[Chunk, tuple[int, ...]]:
         found = {}
         for chunk, count in wanted.items():
-            is_quoting = self in chunk.sequence.paces and chunk.sequence.paces[self].gain > 1
+            is_quoting = chunk.sequence.paces[self].gain > 1
             tokens = array.array("i", chunk.request.source) + chunk.sequence.tokens
             found[chunk] = look_up(tokens, count, (16, 8, 4, 3, 2, 1) if is_quoting else (16, 8, 4, 3))
         return found
@@ -83,7 +83,7 @@ class Speculation:
             for chunk in chunks:
                 pace = chunk.sequence.paces.setdefault(drafter, Pace())
                 count = min(pace.length, _ROOM // len(chunks) - 1, chunk.request.limit - chunk.end - 1)
-                if chunk not in drafts and chunk.end >= pace.rests_until and count > max(_cost(drafter, count), 0):
+                if chunk not in drafts and chunk.end >= pace.rests_until and count > _cost(drafter, count):
                     wanted[chunk] = count
             for chunk, draft in drafter.guess(wanted).items():
                 if draft:
