@@ -20,7 +20,7 @@ from .runners.classifier import Classification as Classification
 from .runners.classifier import Classifier as Classifier
 from .runners.embedder import Embedder as Embedder
 from .runners.encoder import Encoder as Encoder
-from .runners.generator import Generation as Generation
+from .runners.generation import Generation as Generation
 from .runners.generator import Generator as Generator
 from .runners.mask_filler import Candidate as Candidate
 from .runners.mask_filler import MaskFiller as MaskFiller
@@ -30,6 +30,7 @@ from .runners.scorer import Attribution as Attribution
 from .runners.tagger import Entity as Entity
 from .runners.tagger import Tagger as Tagger
 from .text.loading import load_tokenizer as load_tokenizer
+from .text.messages import ToolCall as ToolCall
 from .text.tokenizer import Tokenizer as Tokenizer
 from .text.windows import Window as Window
 

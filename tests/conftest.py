@@ -114,7 +114,7 @@ def steps(monkeypatch):
 
     loop_for = multi_step.loop_for
     monkeypatch.setattr(Scheduler, "plan", watched)
-    monkeypatch.setattr(multi_step, "loop_for", lambda chunks, most_steps, vocab: loop_for(chunks, 1, vocab))
+    monkeypatch.setattr(multi_step, "loop_for", lambda chunks, most_steps, model: loop_for(chunks, 1, model))
     return seen
 
 

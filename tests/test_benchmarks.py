@@ -206,6 +206,13 @@ def test_speculation(load, printed, llama):
     assert printed(load("measures.speculation", cases=lambda passages: first), *flags).count("| True |") == 2
 
 
+def test_constraints(checkpoint, load, printed):
+    module = load("measures.constraints", SCHEMAS={"one": {"const": 1}})
+    folder = checkpoint("llama", max_position_embeddings=128).folder
+    report = printed(module, "--model", folder, "--dtype", "float32", "--samples", 2, "--tokens", 4, "--rounds", 1)
+    assert "2 finished and 2 are valid" in report and "| 32 long strings |" in report
+
+
 def test_startup(checkpoint, load, capfd, tmp_path):
     folder = str(checkpoint("gpt2", n_layer=4, n_head=8, n_positions=256).folder)
     module = load("measures.startup", TASKS={folder: "Generator"}, PROMPT="a", NEW_TOKENS=2, FLOOR="pass")

@@ -15,6 +15,7 @@ from jaxformers.cli.speculation_options import speculation_options, take_specula
 from jaxformers.errors import InputError
 
 if TYPE_CHECKING:
+    from jaxformers.replies.parser import Parts
     from jaxformers.text.tokenizer import Tokenizer
 
 Message = dict[str, str]
@@ -32,11 +33,13 @@ def chat(model: ModelChoice, system: str | None, **flags: Any) -> None:
 
     Ctrl-C ends a reply. Ctrl-D or /exit ends the chat, and /clear starts a new one.
     """
-    generator = model.open(jf.Generator, **take_speculation(flags))
+    from jaxformers.runners.generator import stream_parts
+
+    speculation, options = take_speculation(flags), given_options(flags)
+    generator = model.open(jf.Generator, **speculation)
     if (tokenizer := generator.tokenizer) is None:
         raise InputError(f"{model.source} has no tokenizer to chat with. Put its files in the model's folder.")
     window = model.max_length or generator.model.config.max_length
-    options = given_options(flags)
     room = window - min(options.get("max_new_tokens", min(_ROOM_FOR_A_REPLY, window // 4)), window // 2)
     opening = [] if system is None else [{"role": "system", "content": system}]
     # What cannot work is refused before the user has typed anything.
@@ -53,7 +56,7 @@ def chat(model: ModelChoice, system: str | None, **flags: Any) -> None:
         except InputError as error:
             note(f"Note: {error}")
             continue
-        reply = _print_reply(Streamed(generator.stream([*opening, *history], **options)))
+        reply = _print_reply(Streamed(stream_parts(generator, [*opening, *history], options, _ReasoningShown())))
         history.append({"role": "assistant", "content": reply})
 
 
@@ -91,6 +94,21 @@ def _fitting(tokenizer: "Tokenizer", opening: list[Message], history: list[Messa
     last = history[dropped - 2]["content"]
     note(f"Note: The window is full. Dropped the first {dropped} messages, up to the reply to {last[:40]!r}.")
     return kept
+
+
+class _ReasoningShown:
+    """Prints a reply's reasoning on standard error, and gives back its text."""
+
+    _is_thinking = False
+
+    def __call__(self, parts: "Parts") -> str:
+        if parts.reasoning:
+            click.secho(parts.reasoning, nl=False, err=True, dim=True)
+        self._is_thinking |= bool(parts.reasoning)
+        if parts.text and self._is_thinking:
+            click.echo(err=True)
+            self._is_thinking = False
+        return parts.text
 
 
 def _print_reply(pieces: Streamed) -> str:

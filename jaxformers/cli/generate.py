@@ -64,7 +64,8 @@ def _print_continuations(generator: "Generator", prompt: str, options: dict[str,
     spaces_after_words = generator.tokenizer is not None and codec_of(generator.tokenizer).spaces_after_words
     gap = " " if spaces_after_words and prompt[-1:].strip() else ""
     for pieces in texts:
-        if generator.model.head_name == "causal-lm":
+        # A constrained text is for a program to read, so it stands alone.
+        if generator.model.head_name == "causal-lm" and not options.keys() & {"json_schema", "regex", "choices"}:
             click.echo(prompt + gap, nl=False)
         for piece in pieces:
             click.echo(piece, nl=False)
@@ -85,12 +86,15 @@ def _generation_records(
         results: Iterable[tuple[str, Any]] = zip(prompts, generate_some(prompts), strict=True)
     else:
         results = each_result(generate_some, prompts, source, _PROMPTS_AT_ONCE)
+    left_out = {"reasoning", "tool_calls", "activations"}
+    left_out |= {
+        name for name, option in (("logprobs", "logprobs"), ("parsed", "json_schema")) if option not in options
+    }
     cut = 0
     for prompt, result in results:
         for one in result if isinstance(result, list) else [result]:
             record = {"prompt": prompt, **dataclasses.asdict(one)}
-            if one.logprobs is None:
-                del record["logprobs"]
+            record = {name: value for name, value in record.items() if name not in left_out}
             cut += one.finish_reason == "length"
             yield record
     note_cut(cut)

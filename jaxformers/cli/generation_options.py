@@ -1,11 +1,13 @@
 """The flags of `generate` and `chat`."""
 
+import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
 
 from jaxformers.cli.file_options import Command
+from jaxformers.errors import InputError
 
 
 def token_ids(text: str) -> list[int]:
@@ -23,12 +25,29 @@ def ids_and_bias(text: str) -> tuple[list[int], float]:
         raise click.BadParameter(f"{text!r} is not ids and a bias, such as 13,198=-2.5.") from None
 
 
+def json_or_file(given: str) -> Any:
+    from jaxformers.constraints.schemas import MOST_BYTES
+    from jaxformers.records.streams import open_text
+
+    text, name = given, "--json-schema"
+    if not given.lstrip().startswith("{"):
+        with open_text(given) as file:
+            text, name = file.read(10 * MOST_BYTES), given  # Indented, a schema is several times as long.
+    try:
+        schema = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} must hold one JSON object of up to {MOST_BYTES:,} bytes: {error}.") from None
+    if not isinstance(schema, dict):
+        raise InputError(f"{name} must hold one JSON object, not a {type(schema).__name__}.")
+    return schema
+
+
 _IDS = {"type": token_ids, "metavar": "IDS"}
 _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "--min-new-tokens": ({"type": int}, "Ban the end token until so many are added."),
     "--do-sample": ({"is_flag": True, "default": None}, "Sample instead of taking the likeliest token."),
     "--no-sample": ({"is_flag": True}, "Do not sample, though the checkpoint's settings say to."),
-    "--temperature": ({"type": float}, "Sampling: above 1 is more random."),
+    "--temperature": ({"type": float}, "Sampling: above 1 is more random, and 0 is greedy."),
     "--top-k": ({"type": int}, "Sampling: keep so many tokens (default: 50; 0 keeps all)."),
     "--top-p": ({"type": float}, "Sampling: keep the likeliest tokens up to this probability."),
     "--min-p": ({"type": float}, "Sampling: drop tokens below this share of the likeliest one's probability."),
@@ -45,6 +64,12 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     ),
     "--eos-token-id": (_IDS, "Tokens that end the text."),
     "--stop-strings": ({"metavar": "TEXT", "multiple": True}, "A text to stop before. Repeatable."),
+    "--json-schema": ({"metavar": "JSON|FILE"}, "Write a JSON value that meets this schema."),
+    "--regex": ({"metavar": "PATTERN"}, "Write a text that matches this as a whole."),
+    "--choices": (
+        {"metavar": "A,B", "multiple": True},
+        "Write one of these. Repeated, each is one choice, commas and all.",
+    ),
 }
 _NOT_FOR_A_CHAT: dict[str, tuple[dict[str, Any], str]] = {
     "--num-beams": ({"type": int}, "Search with so many beams."),
@@ -74,6 +99,10 @@ def generation_options(usual_length: str, streams_only: bool = False) -> Callabl
 def given_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The options of `Generator.generate` that the flags set."""
     options = {name: value for name, value in flags.items() if value not in (None, ())}
+    if "json_schema" in options:
+        options["json_schema"] = json_or_file(options["json_schema"])
+    if len(options.get("choices", ())) == 1:
+        options["choices"] = [choice.strip() for choice in options["choices"][0].split(",")]
     if options.pop("no_sample"):
         if options.get("do_sample"):
             raise click.UsageError("Give either --do-sample or --no-sample.")

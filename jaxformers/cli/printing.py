@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from jaxformers.cli.file_options import note
 
 if TYPE_CHECKING:
-    from jaxformers.runners.generator import Generation
+    from jaxformers.runners.generation import Generation
 
 
 class Streamed:

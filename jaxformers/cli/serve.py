@@ -47,7 +47,7 @@ def serve(models: tuple[str, ...], host: str, port: int, dtype: str | None, cach
 
     It listens once the models are compiled. SIGTERM lets running requests finish.
     """
-    if not all(map(importlib.util.find_spec, ("starlette", "pydantic", "uvicorn", "prometheus_client"))):
+    if not all(map(importlib.util.find_spec, ("fastapi", "sse_starlette", "uvicorn", "prometheus_client"))):
         raise click.ClickException('serve needs its extra. In the jaxformers checkout, run `pip install ".[serve]"`.')
     aliases, origins = _aliases(flags.pop("alias"), models), list(map(_origin, flags.pop("allow_origin")))
     hosts = [host.lower(), *map(_host_name, flags.pop("allow_host"))]

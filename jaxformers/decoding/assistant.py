@@ -47,7 +47,9 @@ def _job(chunk: Chunk, count: int) -> Job:
     options = dataclasses.replace(request.job.options, stop_strings=(), forced_eos_token_id=(), logprobs=None)
     job, tokens = Job(options, cache_salt=request.job.cache_salt), array.array("i", chunk.sequence.tokens)
     job.requests.append(
-        dataclasses.replace(request, owner=weakref.ref(job), limit=chunk.end + count, sequences=[Sequence(tokens)])
+        dataclasses.replace(
+            request, owner=weakref.ref(job), limit=chunk.end + count, sequences=[Sequence(tokens)], guide=None
+        )
     )
     return job
 

@@ -4,7 +4,7 @@ import array
 import math
 from typing import NamedTuple
 
-from jaxformers.decoding.endings import ended, spelt_on
+from jaxformers.decoding.endings import completes_grammar, ended, spelt_on
 from jaxformers.decoding.page_tables import PageTables
 from jaxformers.decoding.requests import Request, Sequence
 
@@ -25,6 +25,8 @@ def extend_beams(request: Request, tables: PageTables) -> None:
     """Once every beam has its candidates."""
     options, beams = request.job.options, request.sequences
     candidates, length = _best(request), len(beams[0].tokens) + 1
+    if request.guide is not None:  # What it forbids is no result, even if nothing else is left.
+        candidates = [candidate for candidate in candidates if candidate.score > -math.inf]
     is_last = length >= request.limit or all(candidate.stops for candidate in candidates)
     penalty = (length - len(request.prompt)) ** options.length_penalty
 
@@ -37,7 +39,9 @@ def extend_beams(request: Request, tables: PageTables) -> None:
 
     going = [candidate for candidate in candidates if not candidate.stops][: options.num_beams]
     if is_last or _is_settled(request, going[0].score, length):
-        request.results = request.hypotheses[: options.num_return_sequences]
+        # A grammar may allow fewer texts than are asked for.
+        best = request.hypotheses
+        request.results = (best + best[-1:] * options.num_return_sequences)[: options.num_return_sequences]
         return
     going = [candidate for candidate in going if candidate.score > -math.inf] or going[:1]
     request.sequences = [_child(candidate, options.logprobs is not None) for candidate in going]
@@ -54,7 +58,9 @@ def _best(request: Request) -> list[_Candidate]:
     candidates = []
     for pick in sorted(range(len(ranks)), key=ranks.__getitem__, reverse=True)[:count]:
         beam, place = beams[pick // count], pick % count
-        candidates.append(_Candidate(scores[pick], beam, place, *spelt_on(job, beam.tail, beam.candidates.ids[place])))
+        tail, stops = spelt_on(job, beam.tail, token := beam.candidates.ids[place])
+        stops = stops or (scores[pick] > -math.inf and completes_grammar(request, beam, token))
+        candidates.append(_Candidate(scores[pick], beam, place, tail, stops))
     return sorted(candidates, key=lambda candidate: -candidate.score)
 
 

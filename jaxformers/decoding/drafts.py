@@ -30,6 +30,17 @@ class Drafter(Protocol):
         """For some of the chunks, up to so many next tokens."""
 
 
+class Forced:
+    """Where a grammar leaves no choice, as in the keys of an object, a guess cannot fail."""
+
+    def cost(self, count: int) -> float:
+        return 0
+
+    def guess(self, wanted: dict[Chunk, int]) -> dict[Chunk, tuple[int, ...]]:
+        guides = {chunk: chunk.request.guide for chunk in wanted if chunk.request.guide is not None}
+        return {chunk: tuple(guide.forced(chunk.sequence.tokens)[: wanted[chunk]]) for chunk, guide in guides.items()}
+
+
 class PromptLookup:
     """Where a text's last few tokens have come before, it guesses that the same will follow."""
 
@@ -86,6 +97,8 @@ class Speculation:
                 if chunk not in drafts and chunk.end >= pace.rests_until and count > _cost(drafter, count):
                     wanted[chunk] = count
             for chunk, draft in drafter.guess(wanted).items():
+                if chunk.request.guide is not None:
+                    draft = tuple(chunk.request.guide.allowed_start(chunk.sequence.tokens, draft))
                 if draft:
                     chunk.sequence.drafter = drafter
                     drafts[chunk] = chunk._replace(end=chunk.end + len(draft), sampled=1 + len(draft), draft=draft)
@@ -108,11 +121,14 @@ class Speculation:
         pace.gain = 0.75 * pace.gain + accepted - _cost(sequence.drafter, drafted) * self._crowd
         pace.length = min(2 * pace.length, _LONGEST_DRAFT) if accepted == drafted else max(pace.length - 1, 4)
         if pace.gain > 0:
-            pace.rest, sequence.patience = max(pace.rest // 2, 1), 1
+            pace.rest = max(pace.rest // 2, 1)
+            if not isinstance(sequence.drafter, Forced):  # The loop itself stops where tokens are forced.
+                sequence.patience = 1
         else:
             pace.gain, pace.rest = 0, min(max(4 * pace.rest, int(-pace.gain / _BEARABLE_LOSS)), _LONGEST_REST)
             pace.rests_until = len(sequence.tokens) + pace.rest
 
     def _may_draft(self, chunks: list[Chunk]) -> bool:
-        are_plain = all(chunk.request.job.options.num_beams == 1 and not chunk.request.job.editor for chunk in chunks)
+        jobs = (chunk.request.job for chunk in chunks)  # A user's function must not be shown a text that is a guess.
+        are_plain = all(job.options.num_beams == 1 and not job.editor and not job.processors for job in jobs)
         return bool(self.drafters) and 2 * len(chunks) < _ROOM and are_plain and all(map(decodes, chunks))

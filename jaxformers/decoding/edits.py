@@ -20,7 +20,7 @@ from jaxformers.models.forward import activation_points, run
 from jaxformers.models.model import Model
 from jaxformers.models.replacements import Replacement, replaced, replacements_by_name
 
-_IN_SOURCE_PASS = re.compile(r"^backbone\.|\.cross_attention\.(kv\.\w+|key|value)$")
+IN_SOURCE_PASS = re.compile(r"^backbone\.|\.cross_attention\.(kv\.\w+|key|value)$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,21 +49,21 @@ class Editor:
         self._widths = widths
         self._changes = replacements_by_name(replace, activation_points(model))
         self._made: dict[tuple, Edit] = {}
-        self.sees_scores = any(map(_is_by_head, self._changes))
+        self.sees_scores = any(map(is_by_head, self._changes))
 
     def step_edits(self, own: PageMap, source: PageMap | None) -> Edits:
         rows, length = own.starts.shape
         keys = len(own.table) // rows * PAGE_TOKENS  # A source's table is as long.
-        names = [name for name in self._changes if source is None or not _IN_SOURCE_PASS.search(name)]
+        names = [name for name in self._changes if source is None or not IN_SOURCE_PASS.search(name)]
         return {name: self._edit(name, rows, length, keys) for name in names}
 
     def source_edits(self, rows: int, length: int) -> Edits:
-        return {name: self._edit(name, rows, length, length) for name in self._changes if _IN_SOURCE_PASS.search(name)}
+        return {name: self._edit(name, rows, length, length) for name in self._changes if IN_SOURCE_PASS.search(name)}
 
     def _edit(self, name: str, rows: int, length: int, keys: int) -> Edit:
         changes, width = self._changes[name], self._widths[name]
         length = 1 if name.startswith("head.") else length
-        shape = (rows, width[0], length, keys) if _is_by_head(name) else (rows, length, *width[1:])
+        shape = (rows, width[0], length, keys) if is_by_head(name) else (rows, length, *width[1:])
         key = (shape, *map(id, changes))
         if key not in self._made:
             self._made[key] = _trace(name, changes, shape)
@@ -87,7 +87,7 @@ def activation_widths(model: Model) -> dict[str, tuple[int, ...]]:
     return widths
 
 
-def _is_by_head(name: str) -> bool:
+def is_by_head(name: str) -> bool:
     return name.endswith((".scores", ".weights"))
 
 

@@ -1,5 +1,7 @@
 """Adding a chosen token to a sequence, and telling whether its text ends there."""
 
+import array
+
 from jaxformers.decoding.requests import Continuation, Job, Request, Sequence
 from jaxformers.decoding.sampler import Choice
 
@@ -14,6 +16,7 @@ def append(request: Request, sequence: Sequence, choice: Choice) -> None:
             request.results = [Continuation(request.prompt[1:], 0.0, "length", sequence.logprobs)]
         return
     score, (tail, stops) = sequence.score + choice.logprobs[0], spelt_on(job, sequence.tail, token)
+    stops = stops or completes_grammar(request, sequence, token)
     if stops or len(sequence.tokens) + 1 >= request.limit:
         request.results = [ended(request, sequence, choice, 0, score, stops)]
         return
@@ -21,6 +24,14 @@ def append(request: Request, sequence: Sequence, choice: Choice) -> None:
     sequence.score, sequence.tail = score, tail
     sequence.logprobs += logprobs
     sequence.tokens.append(token)
+
+
+def completes_grammar(request: Request, sequence: Sequence, token: int) -> bool:
+    """Asked only where no end token could follow to say so."""
+    may_end_later = request.job.options.eos_token_id and len(sequence.tokens) + 1 < request.limit
+    if request.guide is None or may_end_later:
+        return False
+    return request.guide.is_complete(sequence.tokens + array.array("i", [token]))
 
 
 def spelt_on(job: Job, tail: bytes, token: int) -> tuple[bytes, bool]:

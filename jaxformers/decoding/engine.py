@@ -4,6 +4,7 @@ import bisect
 import collections
 import contextlib
 import math
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -47,6 +48,7 @@ class Engine:
         self._steps, self._step_seconds, self._jobs_ended = 0, _CALL_SECONDS, False
         self._schedulers: list[Scheduler] = []
         self._unsampled: Unsampled | None = None
+        self._stepping_thread: int | None = None
         self._reset()
 
     @property
@@ -67,6 +69,8 @@ class Engine:
             if job.error is not None:
                 raise job.error
 
+        if self._stepping_thread == threading.get_ident():  # It would wait for itself.
+            raise InputError("A logits_processor cannot generate with the Generator that runs it. Make a second one.")
         self._fit_to_budget(job)
         try:
             self._arrivals.append(job)
@@ -100,6 +104,7 @@ class Engine:
         suspects = jobs = self._next_jobs()
         self._is_consistent = False  # Until the step ends, which an error or Ctrl-C may prevent.
         try:
+            self._stepping_thread = threading.get_ident()
             earlier, self._unsampled = self._unsampled, None
             if earlier is not None:
                 earlier.await_tokens()
@@ -116,6 +121,8 @@ class Engine:
                 job.runs_alone = True
                 if len(suspects) == 1:
                     job.error = error
+        finally:
+            self._stepping_thread = None
         before = len(self._jobs) + len(self._arrivals)
         self._tidy()
         self._jobs_ended = len(self._jobs) < before
@@ -146,7 +153,7 @@ class Engine:
         ahead = bool(runner.drawn_room) and not has_drafts and looks_ahead(chunks, not model.mesh)
         if not (model.mesh or ahead or has_drafts):
             steps = min(self._most_steps(), self.speculation.steps_until_next_try(chunks))
-            loop = multi_step.loop_for(chunks, steps, model.config.vocab_size)
+            loop = multi_step.loop_for(chunks, steps, model)
         if loop is not None and self._schedulers[0].reserve(chunks, int(loop.steps) - 1):
             self._settle(draw)
             start = time.perf_counter()
@@ -194,7 +201,7 @@ class Engine:
             job = request.job
             if request.results is not None:
                 self._schedulers[request.shard].finish(request)
-                request.sequences = []
+                request.sequences, request.guide = [], None
                 self._jobs[job] -= 1
             try:
                 job.on_progress(request)

@@ -18,6 +18,7 @@ from jaxformers.decoding.pool import Pool, copy_pages
 from jaxformers.decoding.requests import Request
 from jaxformers.decoding.scheduler import Chunk, LogitRow, Plan
 from jaxformers.decoding.step import StepInputs, edited_lines, encode_sources, padded, rows_spec, step
+from jaxformers.kernels.cpu.host_calls import answering
 from jaxformers.kernels.device import on_accelerator
 from jaxformers.kernels.pages import PageMap, Pages
 from jaxformers.layers.sharding import as_returned
@@ -81,10 +82,11 @@ class ModelRunner:
     def run_steps(self, plan: Plan, editor: Editor | None, loop: multi_step.Loop) -> Any:
         """Several steps of a plan. Returns their record."""
         pages, inputs, _, edits = self._prepare([plan], editor, shortest=1)
-        self._pages, record = multi_step.decode(
-            self._flat, pages, inputs, loop, edits, spelled_out=_sees_scores(editor)
-        )
-        return multi_step.Record._make(map(np.asarray, record))
+        with answering(loop.host) as key:
+            self._pages, record = multi_step.decode(
+                self._flat, pages, inputs, loop._replace(host=key), edits, spelled_out=_sees_scores(editor)
+            )
+            return multi_step.Record._make(map(np.asarray, record))
 
     def preparations(self, longest_source: int) -> Iterator[Preparation]:
         """For every program that a call without edits may need."""
@@ -95,14 +97,16 @@ class ModelRunner:
 
         pool.new_pages()
         for rows, has_beams in () if model.mesh else ((1, False), (8, False), (8, True)):
-            yield of_model(multi_step.decode, self._flat_inputs([[]], rows)[0], multi_step.empty_loop(rows, has_beams))
+            loop = multi_step.empty_loop(model, rows, has_beams)._replace(host=np.int32(0))
+            yield of_model(multi_step.decode, self._flat_inputs([[]], rows)[0], loop)
         for length in sorted(set(map(padded, range(8, pool.limits.tokens + 1)))):
             inputs, owners = self._flat_inputs([[]] * pool.shards, length)
             yield of_model(step, inputs._replace(drawn=self._none_drawn))
             if length <= pool.limits.sequences:
                 sharding = as_returned(model.mesh, rows_spec(model.mesh))
                 logits = jax.ShapeDtypeStruct((len(owners), model.config.vocab_size), np.float32, sharding=sharding)
-                yield functools.partial(sampler.prepare_for, model, logits, self.drawn_room)
+                for has_grammar in (False, True):
+                    yield functools.partial(sampler.prepare_for, model, logits, self.drawn_room, has_grammar)
         yield functools.partial(sampler.uniforms.prepare, np.zeros(5, np.uint32))
         yield functools.partial(copy_pages.prepare, pages, self._copies([[]] * pool.shards), mesh=model.mesh)
         batches = usual_batches(model.config.max_length, longest_source, shards=pool.shards) if model.decoder else ()

@@ -9,16 +9,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt32
 
 from jaxformers.decoding.edits import Edits
+from jaxformers.decoding.guided_steps import GuidedSteps
 from jaxformers.decoding.pool import copy_pages
 from jaxformers.decoding.rules import steps_unchanged
-from jaxformers.decoding.sampler import as_arrays, candidates_for, rules_for, uniform_for
+from jaxformers.decoding.sampler import allowed_for, as_arrays, candidates_for, rules_for, uniform_for
 from jaxformers.decoding.scheduler import Chunk
 from jaxformers.decoding.step import StepInputs, edited_lines, padded, step
+from jaxformers.kernels.cpu.host_calls import ask_host, can_ask_host
 from jaxformers.kernels.pages import PAGE_TOKENS, Pages
-from jaxformers.kernels.sampling import SHORTLIST, Settings, sample
+from jaxformers.kernels.sampling import SHORTLIST, Settings, all_allowed, sample
+from jaxformers.models.model import Model
 from jaxformers.programs.program import donating
 from jaxformers.programs.signatures import FlatModel
 
@@ -35,6 +38,10 @@ class Loop(NamedTuple):
     """The loop stops at any of these tokens."""
     beam_scores: Float[Array, " rows"] | None
     """If the rows are one request's beams."""
+    allowed: UInt32[Array, "rows words"] | None
+    """If the loop can follow a grammar."""
+    host: Any
+    """Its `GuidedSteps`, if any. The program gets a key for them."""
 
 
 class Record(NamedTuple):
@@ -45,11 +52,14 @@ class Record(NamedTuple):
     """As the last step used it."""
 
 
-def loop_for(chunks: list[Chunk], most_steps: int, vocab: int) -> Loop | None:
+def loop_for(chunks: list[Chunk], most_steps: int, model: Model) -> Loop | None:
     """For a step that only decodes, unless its rules or its beams need the host after each token."""
     if len(chunks) > MOST_ROWS or not all(map(decodes, chunks)):
         return None
     if any(len(chunk.request.job.options.eos_token_id) > _MOST_ENDS for chunk in chunks):
+        return None
+    is_guided, vocab = any(chunk.request.guide for chunk in chunks), model.config.vocab_size
+    if any(chunk.request.job.processors for chunk in chunks) or (is_guided and not can_ask_host(model.implementation)):
         return None
     steps = min(most_steps, *(steps_unchanged(chunk.request, chunk.end) for chunk in chunks))
     if has_beams := any(chunk.request.job.options.num_beams > 1 for chunk in chunks):
@@ -58,7 +68,15 @@ def loop_for(chunks: list[Chunk], most_steps: int, vocab: int) -> Loop | None:
     if not steps or any(len(changes.ids) + steps > _ROOM for changes, _ in rules.values()):
         return None
 
-    loop: Any = empty_loop((edited_lines if chunks[0].request.job.editor else padded)(len(chunks)), has_beams, rules)
+    rows = (edited_lines if chunks[0].request.job.editor else padded)(len(chunks))
+    allowed = allowed_for(rules, [(chunk, chunk.start) for chunk in chunks], rows, vocab)
+    loop: Any = empty_loop(model, rows, has_beams, rules)
+    if allowed is not None:
+        # Bans that gave way to a grammar hold again at the next token.
+        changes = [rules_for((chunk, chunk.start))[0] for chunk in chunks]
+        steps = steps if changes == [own for own, _ in rules.values()] else 1
+        may_draft = len(chunks) < MOST_ROWS and not chunks[0].request.job.editor
+        loop = loop._replace(allowed=allowed, host=GuidedSteps(chunks, changes, may_draft))
     for row, (request, sequence, _, end, *_) in enumerate(chunks):
         options = request.job.options
         loop.ends[row, : len(options.eos_token_id)] = options.eos_token_id
@@ -79,18 +97,20 @@ def _steps_for_beams(chunks: list[Chunk], vocab: int) -> int:
     request = chunks[0].request
     options = request.job.options
     is_alone = len(chunks) == options.num_beams and chunks[-1].request is request
-    is_plain = not (options.do_sample or options.stop_strings or request.job.editor)
+    is_plain = not (options.do_sample or options.stop_strings or request.job.editor or request.guide)
     if not (is_alone and is_plain) or candidates_for(options) > min(SHORTLIST, vocab):
         return 0
     may_soon_settle = len(request.hypotheses) == options.num_beams
     return min(PAGE_TOKENS - chunks[0].start % PAGE_TOKENS, 2 if may_soon_settle else MOST_STEPS)
 
 
-def empty_loop(rows: int, has_beams: bool, rules: Any = None) -> Loop:
+def empty_loop(model: Model, rows: int, has_beams: bool, rules: Any = None) -> Loop:
     changes, settings = as_arrays(rules or {}, rows, _ROOM)
     ends = np.full((rows, _MOST_ENDS), -1, np.int32)
     beam_scores = np.full(rows, -np.inf, np.float32) if has_beams else None
-    return Loop._make((np.int32(1), changes, np.tile(settings, (MOST_STEPS, 1, 1)), ends, beam_scores))
+    follows_grammars = can_ask_host(model.implementation) and not has_beams
+    allowed = all_allowed(rows, model.config.vocab_size) if follows_grammars else None
+    return Loop._make((np.int32(1), changes, np.tile(settings, (MOST_STEPS, 1, 1)), ends, beam_scores, allowed, None))
 
 
 class _State(NamedTuple):
@@ -115,7 +135,7 @@ def decode(
         at, table = record.steps, inputs.own.table
         pages, logits = step(flat, pages, inputs, edits, spelled_out=spelled_out)
         settings = jax.lax.dynamic_index_in_dim(loop.settings, at, keepdims=False, allow_negative_indices=False)
-        ids, values = sample(logits, None, loop.changes, settings, implementation=implementation)
+        ids, values = sample(logits, None, loop.changes, settings, loop.allowed, implementation=implementation)
         chosen = jnp.concatenate([ids.astype(jnp.float32), values], 1)
         chosen = jax.lax.dynamic_update_index_in_dim(record.chosen, chosen, at, 0, allow_negative_indices=False)
         record, tokens = Record(at + 1, chosen, table), ids[:, 0, 0]
@@ -126,6 +146,9 @@ def decode(
             loop = loop._replace(beam_scores=scores, changes=loop.changes[parents])
             goes_on = is_clear & (record.steps < loop.steps)
             pages, table = _forked(pages, inputs, parents, is_real & goes_on)
+        if loop.allowed is not None:
+            allowed, may_go_on = ask_host(loop.host, tokens, loop.allowed)
+            loop, goes_on = loop._replace(allowed=allowed), goes_on & may_go_on
         own = inputs.own._replace(table=table, indices=inputs.own.indices + 1)
         inputs = inputs._replace(ids=tokens.reshape(inputs.ids.shape), own=own)
         return _State(pages, inputs, loop._replace(changes=_with_token(loop.changes, tokens)), record, goes_on)

@@ -30,7 +30,17 @@ _OTHER_NAMES = {
     "beam_size": "num_beams",
     "logit_bias": "sequence_bias",
     "top_logprobs": "logprobs",
+    "response_format": "json_schema",
+    "guided_json": "json_schema",
+    "logits_processors": "logits_processor",
+    "enable_thinking": 'chat_template_kwargs={"enable_thinking": ...}',
 }
+EXTRAS = (
+    *("cache_salt", "control_code", "decoder_input_ids", "replace", "capture", "logits_processor"),
+    *("continue_final_message", "chat_template_kwargs", "tools", "tool_choice", "parallel_tool_calls"),
+    *("json_schema", "regex", "choices", "grammar"),
+)
+"""What a call may ask for beside its `Options`."""
 CHECKPOINT_ONLY = ("max_length", "min_length", "renormalize_logits")
 _SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p", "seed")
 _BEAMS_ONLY = ("length_penalty", "early_stopping")
@@ -98,8 +108,7 @@ def parse_options(
     offered = [name for name in defaults if name not in CHECKPOINT_ONLY]
     if unknown := given.keys() - offered:
         name = min(unknown)
-        others = [*offered, "cache_salt", "continue_final_message", "control_code", "replace"]
-        mend = f" Use {_OTHER_NAMES[name]}." if name in _OTHER_NAMES else suggest(name, others)
+        mend = f" Use {_OTHER_NAMES[name]}." if name in _OTHER_NAMES else suggest(name, [*offered, *EXTRAS])
         raise InputError(f"There is no generation option {name!r}.{mend}")
     ends = tuple(dict.fromkeys([*config.eos_token_ids, *chat_ends]))
     defaults |= {"eos_token_id": ends, "seed": secrets.randbits(63)}
@@ -113,6 +122,8 @@ def parse_options(
     values = {name: value.item() if isinstance(value, np.generic) else value for name, value in values.items()}
     options = Options(**values | _with_ids_checked(values, config))
     changed = {name for name in stated if getattr(options, name) != defaults[name]}
+    if options.temperature == 0:
+        options, changed = dataclasses.replace(options, do_sample=False, temperature=1.0), changed - {*_SAMPLING_ONLY}
     _check_together(options, changed, config)
     return options
 
@@ -129,12 +140,8 @@ def _check_numbers(values: dict[str, Any], config: Config, min_is_saved: bool) -
     check_integer("seed", values["seed"], 0, 2**64 - 1)
     if values["logprobs"] is not None:
         check_integer("logprobs", values["logprobs"], 0, MOST_ALTERNATIVES)
-    if check_number("temperature", values["temperature"]) == 0:
-        raise InputError(
-            "temperature=0 would be greedy search, which is the default. Leave out temperature and do_sample, "
-            "or give do_sample=False if the checkpoint's own settings sample."
-        )
-    check_number("temperature", values["temperature"], above=0)
+    if check_number("temperature", values["temperature"]) < 0:
+        raise InputError(f"temperature={values['temperature']} is out of range. Give 0 for greedy search, or more.")
     check_number("repetition_penalty", values["repetition_penalty"], above=0)
     check_number("top_p", values["top_p"], above=0, most=1)
     if check_number("min_p", values["min_p"], most=1) < 0:
@@ -192,7 +199,7 @@ def _check_together(options: Options, changed: set[str], config: Config) -> None
     if options.mode != "sample" and options.num_return_sequences > options.num_beams:
         raise InputError(
             f"num_return_sequences={options.num_return_sequences} is above num_beams={options.num_beams}. "
-            "Use more beams, or do_sample=True and no beams."
+            "Use more beams, or do_sample=True with no beams and a temperature above 0."
         )
     if not all(options.bad_words_ids):
         raise InputError("bad_words_ids holds an empty word. Give each at least one id.")

@@ -4,12 +4,15 @@ import array
 import dataclasses
 import weakref
 from collections import abc
-from typing import Any, Literal, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 from jaxformers.decoding.logprobs import TokenLogprob
 from jaxformers.decoding.options import Options
 from jaxformers.errors import InputError
 from jaxformers.models.config import Config
+
+if TYPE_CHECKING:
+    from jaxformers.constraints.guide import Guide
 
 # T5's window has no natural end, and an answer that has begun to repeat itself would take many minutes to fill it.
 _LONGEST_ANSWER = 1024
@@ -74,7 +77,7 @@ class Request:
     sample: int
     prompt: list[int]
     source: list[int]
-    """For an encoder-decoder, whose prompt is its start token."""
+    """For an encoder-decoder, whose prompt is its start token and whatever it is to continue."""
     limit: int
     """The length, with the prompt, at which it ends."""
     is_open_ended: bool
@@ -85,6 +88,8 @@ class Request:
     hypotheses: list[Continuation] = dataclasses.field(default_factory=list)
     """The best beams that have ended so far."""
     results: list[Continuation] | None = None
+    guide: "Guide | None" = None
+    """If a grammar constrains it."""
 
     @property
     def job(self) -> "Job":
@@ -110,6 +115,8 @@ class Job:
     """Of each token, for stop strings."""
     editor: Any = None
     """The `Editor` of a call with `replace=`."""
+    processors: abc.Sequence[abc.Callable[..., Any]] = ()
+    """A user's functions of the ids so far and the next token's scores."""
     cache_salt: str = ""
     scores_prompts: bool = False
     """Whether its results are its prompts' own tokens after the first, with their logprobs."""
@@ -125,10 +132,21 @@ class Job:
     is_over: bool = False
     """Set once no engine will change it again."""
 
-    def add(self, config: Config, ids: list[int], *, is_reply: bool = False, may_be_cut: bool = False) -> None:
-        """One more prompt. With `may_be_cut`, even a stated length gives way to the cache's budget."""
-        options, start = self.options, config.decoder_start_token_id
-        prompt, source = (ids, []) if start is None else ([start], ids)
+    def add(
+        self,
+        config: Config,
+        ids: list[int],
+        *,
+        begun: abc.Sequence[int] = (),
+        is_reply: bool = False,
+        may_be_cut: bool = False,
+    ) -> list[Request]:
+        """One more prompt, with what an encoder-decoder has `begun` to answer.
+
+        With `may_be_cut`, even a stated length gives way to the cache's budget.
+        """
+        options, start, before = self.options, config.decoder_start_token_id, len(self.requests)
+        prompt, source = (ids, []) if start is None else ([start, *begun], ids)
         if len(prompt) >= options.max_length:
             raise InputError(
                 f"A prompt has {len(prompt)} tokens, but the checkpoint's generation_config ends a text at "
@@ -137,7 +155,8 @@ class Job:
         stated = len(prompt) if self.scores_prompts else options.limit(len(prompt), is_reply or start is not None)
         limit = min(stated or config.max_length, config.max_length)
         if stated is None and source:
-            limit = min(limit, max(_LONGEST_ANSWER, 2 * len(source), options.min_new_tokens + 1, options.min_length))
+            longest = max(_LONGEST_ANSWER, 2 * len(source), options.min_new_tokens + 1, options.min_length)
+            limit = min(limit, len(begun) + longest)
         number = self.requests[-1].number + 1 if self.requests else 0
         for sample in range(options.num_return_sequences // options.results_a_request):
             request = Request(weakref.ref(self), number, sample, prompt, source, limit, stated is None or may_be_cut)
@@ -145,6 +164,7 @@ class Job:
                 nothing = Continuation([], 0.0, "length", None if options.logprobs is None else [])
                 request.results = [nothing] * options.results_a_request
             self.requests.append(request)
+        return self.requests[before:]
 
     def results(self) -> list[list[Continuation]]:
         """For each prompt, the sequences that were asked for."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import UInt32
 
 from jaxformers.decoding.options import Options
 from jaxformers.decoding.requests import Request
@@ -46,6 +47,17 @@ def changes_for(options: Options, tokens: Sequence[int], prompt_length: int, lim
         [token in seen for token in ids] + [True] * len(only_seen),
         [times.get(token, 0) for token in ids],
     )
+
+
+def yielding_to(allowed: UInt32[np.ndarray, " words"], changes: Changes) -> Changes:
+    """Without their bans, if those would leave none of the tokens that a grammar allows."""
+    banned = [token for token, bias in zip(changes.ids, changes.biases, strict=False) if bias == -math.inf]
+    if (
+        not banned
+        or sum(int(allowed[token // 32]) >> token % 32 & 1 for token in banned) < np.bitwise_count(allowed).sum()
+    ):
+        return changes
+    return changes._replace(biases=[0 if bias == -math.inf else bias for bias in changes.biases])
 
 
 def follows_each_token(options: Options) -> bool:

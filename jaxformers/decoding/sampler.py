@@ -12,11 +12,12 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from jaxformers.decoding.logprobs import TokenLogprob
 from jaxformers.decoding.options import Options
+from jaxformers.decoding.processors import processed
 from jaxformers.decoding.requests import Request
-from jaxformers.decoding.rules import Changes, changes_for
+from jaxformers.decoding.rules import Changes, changes_for, yielding_to
 from jaxformers.decoding.scheduler import LogitRow
 from jaxformers.decoding.step import padded, sample_step
-from jaxformers.kernels.sampling import SHORTLIST, Settings, changed, may_be_drawn
+from jaxformers.kernels.sampling import SHORTLIST, Settings, all_allowed, changed, masked, may_be_drawn
 from jaxformers.models.model import Model
 from jaxformers.programs.program import Program
 
@@ -68,10 +69,11 @@ class Draw:
         if not rules:
             return
         count = max(SHORTLIST, padded(max(settings.candidates for _, settings in rules.values())))
-        self._scores = scores = _scores_from_host(logits, rules, owners)
+        allowed = allowed_for(rules, owners, len(owners), logits.shape[1])
+        self._scores = scores = _scores_from_host(logits, allowed, rules, owners)
         given = logits if scores is None else jax.device_put(scores, logits.sharding if logits.committed else None)
         arrays = as_arrays(rules, len(owners), _ROOM)
-        *self._found, self.tokens = sample_step(logits, given, *arrays, **_static(model, count, room))
+        *self._found, self.tokens = sample_step(logits, given, *arrays, allowed, **_static(model, count, room))
 
     def choices(self) -> list[tuple[LogitRow, Choice]]:
         """Waits for them."""
@@ -89,10 +91,22 @@ class Draw:
         return chosen
 
 
-def prepare_for(model: Model, logits: Any, room: int | None) -> Callable[[], object]:
+def prepare_for(model: Model, logits: Any, room: int | None, has_grammar: bool) -> Callable[[], object]:
     """The program that a `Draw` needs for logits of that layout, short of over 32 beams or sampled ones."""
-    arrays = as_arrays({}, logits.shape[0], _ROOM)
-    return sample_step.prepare(logits, logits, *arrays, **_static(model, SHORTLIST, room))
+    arrays, allowed = as_arrays({}, logits.shape[0], _ROOM), all_allowed(*logits.shape) if has_grammar else None
+    return sample_step.prepare(logits, logits, *arrays, allowed, **_static(model, SHORTLIST, room))
+
+
+def allowed_for(rules: dict[int, Rules], owners: Sequence[Any], rows: int, vocab: int) -> np.ndarray | None:
+    """If some rows have a grammar, what each row may choose. Bans that it overrules leave `rules`."""
+    allowed = None
+    for row, (changes, settings) in rules.items():
+        chunk, index = owners[row]
+        if chunk.request.guide is not None and not changes.are_forced:
+            allowed = all_allowed(rows, vocab) if allowed is None else allowed
+            allowed[row] = chunk.request.guide.allowed(chunk.tokens_through(index))
+            rules[row] = yielding_to(allowed[row], changes), settings
+    return allowed
 
 
 def _static(model: Model, count: int, room: int | None) -> dict[str, Any]:
@@ -137,12 +151,13 @@ def as_arrays(rules: dict[int, Rules], rows: int, room: int) -> tuple[np.ndarray
     return changes, np.fromiter(itertools.chain(*settings), np.float32).reshape(rows, -1)
 
 
-def _scores_from_host(logits: Any, rules: dict[int, Rules], owners: Sequence[Any]) -> np.ndarray | None:
+def _scores_from_host(logits: Any, allowed: Any, rules: dict[int, Rules], owners: Sequence[Any]) -> np.ndarray | None:
     """If some rows need the host, all rows' scores. Theirs have had their changes, which leave `rules`."""
+    jobs = {row: owners[row][0].request.job for row in rules}
     rows = [
         row
         for row, (changes, _) in rules.items()
-        if len(changes.ids) > _ROOM or owners[row][0].request.job.options.mode == "beam-sample"
+        if len(changes.ids) > _ROOM or jobs[row].options.mode == "beam-sample" or jobs[row].processors
     ]
     if not rows:
         return None
@@ -152,9 +167,13 @@ def _scores_from_host(logits: Any, rules: dict[int, Rules], owners: Sequence[Any
         ids, (_, biases, are_seen, times) = list(changes.ids), as_arrays({0: rules[row]}, 1, len(changes.ids))[0][0]
         if settings.normalizes:
             own -= own.max() + np.log(np.exp(own - own.max()).sum())
+        if allowed is not None:
+            own[:] = masked(own[None], allowed[row][None], xp=np)[0]
         own[ids] = changed(own[ids], biases, are_seen, times, settings, xp=np)
         if changes.are_forced:
             own[:], own[ids] = -np.inf, 0
+        if jobs[row].processors:
+            own[:] = processed(owners[row][0].request, owners[row][0].sequence.tokens, own)
         rules[row] = (Changes(), settings._replace(normalizes=0, is_forced=0))
     return scores
 

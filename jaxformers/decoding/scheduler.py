@@ -35,7 +35,7 @@ class Chunk(NamedTuple):
     draft: tuple[int, ...] = ()
     """The last of them are these guesses, which are not yet the sequence's."""
 
-    def tokens_through(self, index: int) -> abc.Sequence[int]:
+    def tokens_through(self, index: int) -> array.array:
         """The text that the logits at `index` continue."""
         tokens = self.sequence.tokens
         return tokens + array.array("i", self.draft[: index - self.start]) if self.draft else tokens

@@ -69,6 +69,7 @@ def sample_step(
     scores: Array,
     changes: Array,
     settings: Array,
+    allowed: Array | None,
     *,
     count: int,
     room: int | None,
@@ -77,7 +78,7 @@ def sample_step(
 ) -> tuple[Array, Array, Array | None]:
     """`sample`, with each shard of "data" on its own rows. With `room`, also the next step's `drawn`."""
     run, rows = functools.partial(sample, count=count, implementation=implementation), rows_spec(mesh)
-    ids, values = on_shards(run, mesh, (rows,) * 4, rows)(logits, scores, changes, settings)
+    ids, values = on_shards(run, mesh, (rows,) * 5, rows)(logits, scores, changes, settings, allowed)
     return ids, values, None if room is None else _placed(mesh, jnp.pad(ids[:, 0, 0], (0, room - len(ids))), P())
 
 

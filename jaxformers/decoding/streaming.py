@@ -4,24 +4,25 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from jaxformers.decoding.logprobs import TokenLogprob
+from jaxformers.decoding.reader import Reader
 from jaxformers.decoding.requests import Request
-from jaxformers.decoding.transcript import Transcript
+from jaxformers.replies.parser import Parts
 
 
 class Piece(NamedTuple):
-    """What one of `generate`'s results has gained. A result's pieces join to its text and its logprobs."""
+    """What one of `generate`'s results has gained. A result's pieces join to its parts and its logprobs."""
 
     number: int
     """The result's place among all of the call's, prompt by prompt."""
-    text: str
+    parts: Parts
     logprobs: list[TokenLogprob] | None
 
 
 class Detokenizer:
-    def __init__(self, transcript_for: Callable[[int], Transcript]) -> None:
-        """`transcript_for` makes a new one for the prompt of that number."""
-        self._transcript_for = transcript_for
-        self._transcripts: dict[int, Transcript] = {}
+    def __init__(self, reader_for: Callable[[int], Reader]) -> None:
+        """`reader_for` makes a new one for the prompt of that number."""
+        self._reader_for = reader_for
+        self._readers: dict[int, Reader] = {}
         self._told: dict[int, int] = {}
 
     def has_news(self, request: Request) -> bool:
@@ -41,12 +42,12 @@ class Detokenizer:
         else:
             return
         for number, (tokens, start, logprobs) in enumerate(texts, first):
-            if number not in self._transcripts:
-                self._transcripts[number] = self._transcript_for(request.number)
+            if number not in self._readers:
+                self._readers[number] = self._reader_for(request.number)
             told, count = self._told.get(number, 0), len(tokens) - start
             self._told[number] = count
             size = 1 if by_token and options.num_beams == 1 else max(count, 1)
             for place in range(told, count, size):
-                is_final = results is not None and place + size >= count
-                text = self._transcripts[number].add(tokens[start + place : start + place + size], final=is_final)
-                yield Piece(number, text, None if options.logprobs is None else logprobs[place : place + size])
+                reason = results[number - first].finish_reason if results and place + size >= count else None
+                parts = self._readers[number].add(tokens[start + place : start + place + size], reason)
+                yield Piece(number, parts, None if options.logprobs is None else logprobs[place : place + size])

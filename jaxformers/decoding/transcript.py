@@ -18,18 +18,21 @@ class Transcript:
         self._codec, self._unspelt, self._stops = codec_of(tokenizer), unspelt, stop_strings
         self._drops_space = begins_text and self._codec.pipeline.drops_first_space
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held, self._stopped = "", False
+        self._held, self.has_stopped = "", False
+        self.length = 0
+        """Of all that has been decoded, settled or not."""
 
     def add(self, token_ids: Sequence[int], *, final: bool) -> str:
         """The text that is settled by these further tokens."""
-        if self._stopped:
+        if self.has_stopped:
             return ""
         spelt = b"".join(self._codec.spelling(token) for token in token_ids if token not in self._unspelt)
         if self._drops_space and spelt:
             spelt, self._drops_space = spelt.removeprefix(b" "), False
         text = self._held + self._decoder.decode(spelt, final)
+        self.length += len(text) - len(self._held)
         found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
-        self._stopped = bool(found)
+        self.has_stopped = bool(found)
         settled = text[: min(found) if found else len(text) if final else self._start_of_possible_stop(text)]
         if self._codec.spaces_after_words:
             settled = settled.removesuffix(" ")
@@ -45,17 +48,25 @@ class Transcript:
 class Answer(Transcript):
     """An encoder-decoder's text, which is its tokenizer's `decode` without special tokens."""
 
-    def __init__(self, tokenizer: Tokenizer, unspelt: Collection[int], stop_strings: Sequence[str]) -> None:
-        super().__init__(tokenizer, {*unspelt, *codec_of(tokenizer).special_ids}, stop_strings, begins_text=True)
-        self._whole, self._told = "", 0
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        unspelt: Collection[int],
+        stop_strings: Sequence[str],
+        begins_text: bool = True,
+        tidies: bool = True,
+    ) -> None:
+        """`tidies` is False for a text whose spaces a grammar has chosen."""
+        super().__init__(tokenizer, {*unspelt, *codec_of(tokenizer).special_ids}, stop_strings, begins_text)
+        self._whole, self._told, self._cleans = "", 0, tidies and self._codec.conventions.cleans_spaces
 
     def add(self, token_ids: Sequence[int], *, final: bool) -> str:
         settled = super().add(token_ids, final=final)
-        if not self._codec.conventions.cleans_spaces:
+        if not self._cleans:
             return settled
         self._whole += settled
         cleaned, told = clean_spaces(self._whole), self._told
-        self._told = len(cleaned) if final or self._stopped else max(len(cleaned) - _CLEANING_REACH, told)
+        self._told = len(cleaned) if final or self.has_stopped else max(len(cleaned) - _CLEANING_REACH, told)
         return cleaned[told : self._told]
 
 
@@ -68,8 +79,8 @@ class WholeAnswer(Transcript):
 
     def add(self, token_ids: Sequence[int], *, final: bool) -> str:
         self._ids += [token for token in token_ids if token not in self._unspelt]
-        if not final or self._stopped:
+        if not final or self.has_stopped:
             return ""
-        self._stopped = True
+        self.has_stopped = True
         text = self._codec.for_targets.pipeline.decode(self._ids)
         return clean_spaces(text) if self._codec.conventions.cleans_spaces else text

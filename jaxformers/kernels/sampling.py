@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxformers.kernels.backends import Implementation, dispatch
 from jaxformers.kernels.cpu import calls
@@ -46,6 +47,7 @@ def sample(
     scores: Float[Array, "rows vocab"] | None,
     changes: Float[Array, "rows 4 room"],
     settings: Float[Array, "rows settings"],
+    allowed: UInt32[Array, "rows words"] | None = None,
     count: int = SHORTLIST,
     implementation: Implementation | None = None,
 ) -> tuple[Int[Array, "rows 2 count"], Float[Array, "rows 3 count"]]:
@@ -54,10 +56,20 @@ def sample(
     Those list distinct ids, and then -1. Each comes with a bias, whether it takes the repetition penalty, and how often
     it was generated. The result's ids are the candidates, with the drawn token or else the best one first, and the
     alternatives. Its values are the candidates' scores, their log-probabilities, and those of the alternatives.
-    Entries past those that a row asked for mean nothing.
+    Entries past those that a row asked for mean nothing. `allowed` has a bit for each token that a grammar allows.
     """
     reference, native = (functools.partial(run, count=count) for run in (_reference, calls.sample))
-    return dispatch(implementation, reference, logits, scores, changes, settings, native=native)
+    return dispatch(implementation, reference, logits, scores, changes, settings, allowed, native=native)
+
+
+def masked(scores: Any, allowed: Any, xp: Any = jnp) -> Any:
+    """Minus infinity for each token whose bit is not set, counting from a word's lowest."""
+    is_set = (allowed[..., None] >> xp.arange(32, dtype=xp.uint32)[None, None]) & 1 > 0
+    return xp.where(is_set.reshape(len(allowed), -1)[:, : scores.shape[1]], scores, -xp.inf)
+
+
+def all_allowed(rows: int, vocab: int) -> UInt32[np.ndarray, "rows words"]:
+    return np.full((rows, -(-vocab // 32)), 2**32 - 1, np.uint32)
 
 
 def changed(scores: Any, bias: Any, is_seen: Any, times: Any, settings: Settings, xp: Any = jnp) -> Any:
@@ -69,11 +81,12 @@ def changed(scores: Any, bias: Any, is_seen: Any, times: Any, settings: Settings
 
 
 def _reference(
-    logits: Array, scores: Array | None, changes: Array, numbers: Array, *, count: int
+    logits: Array, scores: Array | None, changes: Array, numbers: Array, allowed: Array | None, *, count: int
 ) -> tuple[Array, Array]:
     settings, columns, (rows, vocab) = Settings(*numbers.T), Settings(*numbers.T[..., None]), logits.shape
     total = logsumexp(logits)[:, None]
     scores = (logits if scores is None else scores) - jnp.where(columns.normalizes > 0, total, 0)
+    scores = scores if allowed is None else masked(scores, allowed)
     listed, is_forced = changes[:, 0].astype(jnp.int32), columns.is_forced > 0  # A float32 holds any id exactly.
     new = changed(
         jnp.take_along_axis(scores, listed, 1, mode="clip"), changes[:, 1], changes[:, 2], changes[:, 3], columns

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import get_opaque_trace_state
 
+from jaxformers.errors import InputError
 from jaxformers.kernels.backends import only_for_cpu
 from jaxformers.programs import store
 from jaxformers.programs.heap import trim_heap
@@ -21,6 +22,11 @@ from jaxformers.threads import thread_count
 
 with jax.core.eval_context():
     _NO_TRACE = get_opaque_trace_state()
+
+_DELETED = (
+    "These weights are gone: a training step reuses the memory of those that it is given. Go on with the model that "
+    "the step returned, as in `generator.model = model`, or make a new runner of it."
+)
 
 Preparation = Callable[[], Callable[[], object]]
 """A `Program.prepare` that has its arguments."""
@@ -60,6 +66,14 @@ class Program:
         functools.update_wrapper(self, function)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
+        try:
+            return self._call(arguments, named)
+        except (RuntimeError, ValueError):
+            if any(one.is_deleted for one in arguments if isinstance(one, FlatModel)):
+                raise InputError(_DELETED) from None
+            raise
+
+    def _call(self, arguments: tuple, named: dict[str, Any]) -> Any:
         call = self._describe(arguments, named)
         if call is None:
             return self.jitted(*arguments, **named)

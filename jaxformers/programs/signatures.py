@@ -69,6 +69,13 @@ class FlatModel:
     def is_on_first_device(self) -> bool:
         return are_on_first_device(self._leaves)
 
+    @property
+    def is_deleted(self) -> bool:
+        arrays = (
+            leaf for leaf in self._leaves if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        )
+        return any(leaf.is_deleted() for leaf in arrays)
+
     def tree_flatten(self) -> tuple[Any, Any]:
         return self._leaves, self._structure
 

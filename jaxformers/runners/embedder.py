@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
@@ -110,15 +111,10 @@ class Embedder(Runner):
         check_choice("normalize", normalize, (None, True, False))
         if dimensions is not None:
             dimensions = check_integer("dimensions", dimensions, 1, self._model.head.width)
-        prompt = _choose_prompt(self._recipe, prompt, prompt_name)
-        if prompt and not all(isinstance(item, str) for item in inputs):
-            raise InputError(
-                f"The prompt {prompt!r:.60} cannot be put before token ids. "
-                'Give the texts, or prompt="" if the ids hold it already.'
-            )
+        prompt = choose_prompt(self._model, prompt, prompt_name)
+        prompted = _prompted(prompt, inputs)
         skip = unpooled_tokens(self._recipe, prompt, self.tokenizer)
         program = functools.partial(_embed, self._flat, skip=skip)
-        prompted = [prompt + text for text in inputs] if prompt else inputs
         vectors = np.empty((len(inputs), dimensions or self.dimensions), np.float32)
         for index, vector in enumerate(self._run_inputs(program, prompted)):
             vectors[index] = self._finished(vector, dimensions, normalize)
@@ -136,7 +132,29 @@ class Embedder(Runner):
         return [(functools.partial(_embed, self._flat, skip=np.int32(0)), False)]
 
 
-def _choose_prompt(recipe: Recipe, prompt: str | None, name: str | None) -> str:
+def token_states(
+    embedder: Embedder, given: list[Input], prompt_name: str | None, check_tokens: Callable[[int], None]
+) -> list[Float[np.ndarray, "length width"]]:
+    """What `embed` would pool. `check_tokens` is told how many there are, before any is computed."""
+    inputs = _prompted(choose_prompt(embedder._model, None, prompt_name), embedder._inputs(given)[0])
+    ids, cut = embedder._to_ids(inputs, embedder._limit)
+    embedder._check_cut(cut)
+    check_tokens(sum(map(len, ids)))
+    program = functools.partial(_token_states, embedder._flat)
+    return embedder._run_rows(program, embedder._pair_rows(ids, None), per_token=True)
+
+
+def _prompted(prompt: str, inputs: list[Any]) -> list[Any]:
+    if prompt and not all(isinstance(item, str) for item in inputs):
+        raise InputError(
+            f"The prompt {prompt!r:.60} cannot be put before token ids. "
+            'Give the texts, or prompt="" if the ids hold it already.'
+        )
+    return [prompt + text for text in inputs] if prompt else inputs
+
+
+def choose_prompt(model: Model, prompt: str | None, name: str | None) -> str:
+    recipe = recipe_of(model.head) or Recipe(max_length=None)
     if prompt is not None:
         if name is not None or not isinstance(prompt, str):
             raise InputError(f"Give either a text as prompt or a prompt_name, not {prompt!r} and {name!r}.")
@@ -165,3 +183,8 @@ def _embed(flat: FlatModel, packed: Packed, skip: Array) -> Array:
         model.head.recipe = dataclasses.replace(recipe, stages=stages, truncate_dim=None)
     tokens = packed.tokens()._replace(unpooled=skip)
     return run(model, tokens, reads_hidden=False, skips_padding=True).outputs["embedding"]
+
+
+@Program
+def _token_states(flat: FlatModel, packed: Packed) -> Array:
+    return run(flat.model, packed.tokens(), skips_padding=True).hidden

@@ -3,53 +3,33 @@
 import functools
 from collections import abc
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from jax.sharding import Mesh
 
+from jaxformers.checkpoints.reading.loading import with_dtype
 from jaxformers.decoding.assistant import Assistant
-from jaxformers.decoding.drafts import Drafter, PromptLookup
-from jaxformers.decoding.edits import Editor, activation_widths
+from jaxformers.decoding.drafts import Drafter, Forced, PromptLookup
+from jaxformers.decoding.edits import activation_widths
 from jaxformers.decoding.engine import Engine
 from jaxformers.decoding.logprobs import TokenLogprob
 from jaxformers.decoding.options import Options
-from jaxformers.decoding.requests import Continuation, Job, Request
+from jaxformers.decoding.requests import Job, Request
 from jaxformers.decoding.streaming import Detokenizer, Piece
-from jaxformers.decoding.transcript import Answer, Transcript, WholeAnswer
 from jaxformers.errors import InputError, check_choice, check_integer
 from jaxformers.hub.sources import Source
 from jaxformers.models.model import Model
-from jaxformers.models.placement import own_mesh
 from jaxformers.models.replacements import Replacement
-from jaxformers.runners.generation_settings import call_options
+from jaxformers.models.weights import check_model
+from jaxformers.replies.parser import Parts
+from jaxformers.runners.call import Call, checked_salt
+from jaxformers.runners.generation import Generation
 from jaxformers.runners.inputs import Batch
 from jaxformers.runners.prompted import Prompt
 from jaxformers.runners.runner import WARM_TOKENS
 from jaxformers.runners.scorer import Scorer
-from jaxformers.text.chat import is_conversation
+from jaxformers.runners.structure import Speech
 from jaxformers.text.tokenizer import Tokenizer, codec_of
-
-
-@dataclass(frozen=True)
-class Generation:
-    """A prompt's continuation.
-
-    `token_ids` end with the end token, or the token that completed a stop string, if there was one; `text`
-    leaves both out, and is None without a tokenizer. `score` is the sum of the tokens' log-probabilities
-    under the model, or for beam search the length-penalised score that ranked it. `logprobs` has an entry for each
-    token, if that option was given. `finish_reason` is "length" if the text was cut, by a length or by the window.
-
-    >>> result = jf.Generator("distilbert/distilgpt2").generate("One, two, three,", max_new_tokens=1)
-    >>> result.text, result.token_ids, result.finish_reason
-    (' four', [1440], 'length')
-    """
-
-    text: str | None
-    token_ids: list[int]
-    score: float
-    finish_reason: Literal["stop", "length"]
-    logprobs: list[TokenLogprob] | None = None
 
 
 class Generator(Scorer):
@@ -81,18 +61,51 @@ class Generator(Scorer):
         check_choice("prompt_lookup", prompt_lookup, (True, False))
         check_choice("generation_config", generation_config, (None, True, False))
         self._follows_settings = generation_config is not False
-        budget = None if cache_mb is None else check_integer("cache_mb", cache_mb, 1) * 10**6
+        self._budget = None if cache_mb is None else check_integer("cache_mb", cache_mb, 1) * 10**6
         super().__init__(
             source_or_model, tokenizer=tokenizer, dtype=dtype, mesh=mesh, revision=revision, max_length=max_length
         )
-        drafters: list[Drafter] = [PromptLookup()] if prompt_lookup else []
-        self._assistant = None
+        self._dtype, self._prompt_lookup, self._assistant = dtype, prompt_lookup, None
         if assistant_model is not None:
             own_dtype = None if isinstance(assistant_model, Model) else dtype
             self._assistant = Generator(assistant_model, dtype=own_dtype, cache_mb=cache_mb, prompt_lookup=False)
             _check_assistant(self._assistant, self)
+        vocab = self._model.config.vocab_size
+        self._speech = None if self._tokenizer is None else Speech(codec_of(self._tokenizer), vocab)
+        self._start_engine()
+
+    @property
+    def model(self) -> Model:
+        """The model that runs, in the runner's dtype and on its mesh.
+
+        Assign one with other weights, as after a training step. With the same shapes, nothing compiles.
+        """
+        return self._whole_model
+
+    @model.setter
+    def model(self, model: Model) -> None:
+        check_model(model)
+        self._check_head(model, "This model")
+        for name in ("model_type", "vocab_size", "max_length"):
+            if (new := getattr(model.config, name)) != (old := getattr(self.model.config, name)):
+                raise InputError(
+                    f"This model's {name} is {new!r}, but the Generator's is {old!r}. Make a new Generator."
+                )
+        self._use(with_dtype(model, self._dtype, lambda: self.tokenizer), self._model.mesh)
+        self._start_engine()
+
+    def _start_engine(self) -> None:
+        """With no pages, since other weights give other keys. Calls that are running keep the engine that they have."""
+        drafters: list[Drafter] = [Forced(), *[PromptLookup()] * self._prompt_lookup]
+        if self._assistant is not None:
             drafters.append(Assistant(self._assistant._engine, self._assistant._model, self._model))
-        self._engine: Engine = Engine(self._model, self._flat, budget, drafters)
+        self._engine: Engine = Engine(self._model, self._flat, self._budget, drafters)
+        self._activation_widths = functools.cache(functools.partial(activation_widths, self._model))
+
+    def _require_speech(self) -> Speech:
+        self._require_tokenizer()
+        assert self._speech is not None
+        return self._speech
 
     def generate(
         self,
@@ -115,8 +128,15 @@ class Generator(Scorer):
         forced_bos_token_id, forced_eos_token_id and stop_strings. presence_penalty and frequency_penalty are
         OpenAI's. `seed` makes sampling repeatable, and `logprobs=n` reports each token with its n likeliest rivals.
 
-        Unless you or the checkpoint set a length, a chat's reply or an encoder-decoder's text runs to its end, and any
-        other text gains up to 64 tokens.
+        One of `json_schema` (a dict or a pydantic class), `regex`, `choices` and `grammar` (in Lark's form) constrains
+        the text. A chat takes `tools` (functions or schemas), `tool_choice` ("auto", "none", "required" or a name),
+        `parallel_tool_calls`, and `chat_template_kwargs` such as `{"enable_thinking": False}`.
+
+        `logits_processor` is a function `(token_ids, logits) -> logits` in NumPy, or a list of them. `capture` names
+        activations to return. An encoder-decoder continues `decoder_input_ids`: ids or a text.
+
+        Unless you or the checkpoint set a length, a chat's reply, a constrained text and an encoder-decoder's text
+        run to their end, and any other text gains up to 64 tokens.
 
         Args:
             continue_final_message: Whether a chat's last message goes on. By default it does if it is the assistant's.
@@ -129,11 +149,13 @@ class Generator(Scorer):
         ' four, five'
         """
         inputs, single = self._prompts(prompts)
-        job = self._job(inputs, self._options(options), continue_final_message, control_code, replace, cache_salt)
+        options |= {"continue_final_message": continue_final_message, "control_code": control_code}
+        call = Call(self, inputs, options | {"replace": replace, "cache_salt": cache_salt})
+        job = call.job
         with self._progress(len(job.requests)) as advance:
             job.on_progress = lambda request: request.results is not None and advance(1)
-            self._engine.run(job)
-        results = self._generations(job, inputs, continue_final_message)
+            call.engine.run(job)
+        results = call.results()
         found: list[Any] = results if job.options.num_return_sequences > 1 else [several[0] for several in results]
         return found[0] if single else found
 
@@ -149,32 +171,17 @@ class Generator(Scorer):
     ) -> abc.Generator[str, None, Generation]:
         """The text of `generate`, piece by piece. Computing stops when you stop reading.
 
-        At its end it returns the `Generation`, as the value of `yield from`.
+        At its end it returns the `Generation`, as the value of `yield from`. Only that has the reasoning and
+        the tool calls.
 
         >>> generator = jf.Generator("distilbert/distilgpt2")
         >>> list(generator.stream("One, two, three,", max_new_tokens=3))
         [' four', ',', ' five']
         """
-        parsed = self._options({"num_return_sequences": 1} | options)
-        if (options.get("num_beams") or 1) > 1 or parsed.num_return_sequences > 1:
-            raise InputError("stream gives one text as it grows, so num_beams and num_return_sequences must be 1.")
-        if parsed.logprobs is not None:
-            raise InputError("stream gives only text. For logprobs, use generate.")
-        prompt = self._only(prompt, "stream")
-        job = self._job([prompt], parsed, continue_final_message, control_code, replace, cache_salt)
-        transcript, (request,) = self._transcript(prompt, parsed, continue_final_message), job.requests
-        detokenizer, job.streams = Detokenizer(lambda _: transcript), True
-
-        def pieces() -> abc.Generator[str, None, Generation]:
-            with self._engine.running(job) as wait:
-                is_last = False
-                while not is_last:
-                    wait(lambda: detokenizer.has_news(request))
-                    is_last = job.is_over and job.error is None
-                    yield from (piece.text for piece in detokenizer.pieces(request, by_token=True) if piece.text)
-            return self._generations(job, [prompt], continue_final_message)[0][0]
-
-        return pieces()
+        options |= {"continue_final_message": continue_final_message, "control_code": control_code}
+        return stream_parts(
+            self, prompt, options | {"replace": replace, "cache_salt": cache_salt}, lambda parts: parts.text
+        )
 
     def warm_up(self) -> None:
         """Compile now what `generate` and `stream` will run, for any lengths, options and number of callers.
@@ -185,66 +192,8 @@ class Generator(Scorer):
         self._compile(self._engine.preparations(longest_source=WARM_TOKENS))
         if self._assistant is not None:
             self._assistant.warm_up()
-
-    def _options(self, given: Mapping[str, Any]) -> Options:
-        options = call_options(given, self._model.config, self.tokenizer, self._follows_settings)
-        if options.stop_strings and self._rewrites_text:
-            raise InputError("stop_strings cannot be sought, since this tokenizer's rules rewrite the decoded text.")
-        return options
-
-    def _job(
-        self,
-        prompts: list[Prompt],
-        options: Options,
-        continues: bool | None = None,
-        control_code: str | None = None,
-        replace: Any = None,
-        cache_salt: str | None = None,
-        *,
-        may_be_cut: bool = False,
-        scores_prompts: bool = False,
-    ) -> Job:
-        if cache_salt is not None and not (isinstance(cache_salt, str) and cache_salt):
-            raise InputError("cache_salt must be a text that is not empty, or None.")
-        job = Job(
-            options, cache_salt=cache_salt or "", scores_prompts=scores_prompts, is_cancelled=self._client.is_gone
-        )
-        for prompt, ids in zip(prompts, self._prompt_ids(prompts, control_code, continues), strict=True):
-            job.add(self._model.config, ids, is_reply=is_conversation(prompt), may_be_cut=may_be_cut)
-        if options.stop_strings:
-            job.spelling = codec_of(self._require_tokenizer()).spelling
-        if replace not in (None, {}):
-            with own_mesh(self._model):
-                job.editor = Editor(self._model, self._activation_widths, replace)
-        return job
-
-    def _generations(self, job: Job, prompts: list[Prompt], continues: bool | None) -> list[list[Generation]]:
-        def described(prompt: Prompt, found: Continuation) -> Generation:
-            if self.tokenizer is None:
-                return Generation(None, *found)
-            return Generation(self._transcript(prompt, job.options, continues).add(found.token_ids, final=True), *found)
-
-        return [[described(prompt, one) for one in found] for prompt, found in zip(prompts, job.results(), strict=True)]
-
-    @property
-    def _rewrites_text(self) -> bool:
-        return self.tokenizer is not None and codec_of(self.tokenizer).pipeline.backend.rewrites_text
-
-    @functools.cached_property
-    def _activation_widths(self) -> dict[str, tuple[int, ...]]:
-        return activation_widths(self._model)
-
-    def _transcript(self, prompt: Prompt, options: Options, continues: bool | None) -> Transcript:
-        tokenizer = self._require_tokenizer()
-        if self._rewrites_text:
-            return WholeAnswer(tokenizer, options.eos_token_id)
-        if self._model.decoder is not None:
-            return Answer(tokenizer, options.eos_token_id, options.stop_strings)
-        begins_text = not len(prompt)
-        if is_conversation(prompt):
-            messages: Any = prompt
-            begins_text = not (self._continues(messages, continues) and messages[-1]["content"])
-        return Transcript(tokenizer, options.eos_token_id, options.stop_strings, begins_text)
+        if self._speech is not None and self._speech.vocabulary.is_usable:
+            self._speech.vocabulary.tokenizer()
 
 
 def _check_assistant(assistant: Generator, main: Generator) -> None:
@@ -264,21 +213,43 @@ def _check_assistant(assistant: Generator, main: Generator) -> None:
         )
 
 
+def stream_parts(
+    generator: Generator, prompt: Prompt | Batch, options: Mapping[str, Any], shown: Callable[[Parts], str]
+) -> abc.Generator[str, None, Generation]:
+    """`stream`, with what is `shown` of each token's parts."""
+    call = Call(generator, [generator._only(prompt, "stream")], {"num_return_sequences": 1, **options})
+    job, detokenizer = call.job, Detokenizer(call.reader)
+    if (options.get("num_beams") or 1) > 1 or job.options.num_return_sequences > 1:
+        raise InputError("stream gives one text as it grows, so num_beams and num_return_sequences must be 1.")
+    if job.options.logprobs is not None:
+        raise InputError("stream gives only text. For logprobs, use generate.")
+    generator._require_tokenizer()
+    (request,), job.streams = job.requests, True
+
+    def pieces() -> abc.Generator[str, None, Generation]:
+        with call.engine.running(job) as wait:
+            is_last = False
+            while not is_last:
+                wait(lambda: detokenizer.has_news(request))
+                is_last = job.is_over and job.error is None
+                yield from filter(None, (shown(piece.parts) for piece in detokenizer.pieces(request, by_token=True)))
+        return call.results()[0][0]
+
+    return pieces()
+
+
 def generate_for_protocol(
     generator: Generator,
     prompts: list[Prompt],
     options: Mapping[str, Any],
     *,
-    continue_final_message: bool | None,
-    cache_salt: str | None,
     may_be_cut: bool,
     on_piece: Callable[[Piece], object] | None,
 ) -> list[list[Generation]]:
     """Each prompt's results. With `may_be_cut`, the length is only a ceiling, and gives way to the cache's budget."""
-    continues, parsed = continue_final_message, generator._options(options)
-    job = generator._job(prompts, parsed, continues, cache_salt=cache_salt, may_be_cut=may_be_cut)
+    call = Call(generator, prompts, options, may_be_cut=may_be_cut)
+    job, detokenizer = call.job, Detokenizer(call.reader)
     generator._client.on_read([len(one.source or one.prompt) for one in job.requests if one.sample == 0])
-    detokenizer = Detokenizer(lambda number: generator._transcript(prompts[number], parsed, continues))
 
     def tell(request: Request) -> None:
         if on_piece is not None:
@@ -286,10 +257,10 @@ def generate_for_protocol(
                 on_piece(piece)
 
     job.on_progress, job.streams = tell, on_piece is not None
-    generator._engine.run(job)
+    call.engine.run(job)
     for request in job.requests:  # Another caller's Ctrl-C may have cut a step short of telling.
         tell(request)
-    return generator._generations(job, prompts, continues)
+    return call.results()
 
 
 def prompt_logprobs(
@@ -297,6 +268,9 @@ def prompt_logprobs(
 ) -> list[list[TokenLogprob]]:
     """What `score` gives with `logprobs`, but from the engine: it compiles nothing, and leaves the prompts' pages."""
     generator._refuse_encoder_decoder()
-    job = generator._job(prompts, Options(logprobs=alternatives), cache_salt=cache_salt, scores_prompts=True)
+    job = Job(Options(logprobs=alternatives), cache_salt=checked_salt(cache_salt), scores_prompts=True)
+    job.is_cancelled = generator._client.is_gone
+    for ids in generator._prompt_ids(prompts):
+        job.add(generator._model.config, ids)
     generator._engine.run(job)
     return [found.logprobs or [] for (found,) in job.results()]

@@ -9,7 +9,7 @@ from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.runners.control_codes import code_id, control_codes, warn_without_code
 from jaxformers.runners.inputs import Batch, Input, types_of
 from jaxformers.runners.runner import Runner
-from jaxformers.text.chat import Messages, ends_in_reply, is_conversation
+from jaxformers.text.messages import Messages, ends_in_reply, is_conversation
 from jaxformers.text.tokenizer import codec_of
 
 Prompt = Input | Messages
@@ -25,12 +25,17 @@ class PromptedRunner(Runner):
         return ([given], True) if is_conversation(given) else self._inputs(given)
 
     def _without_messages(
-        self, inputs: Sequence[Any], add_generation_prompt: bool, continue_final_message: bool | None = False
+        self,
+        inputs: Sequence[Any],
+        add_generation_prompt: bool,
+        continue_final_message: bool | None = False,
+        variables: Mapping[str, Any] = {},
     ) -> list[Input]:
         def ids_of(messages: Messages) -> list[int]:
             self._refuse_far_too_long([message.get("content") for message in messages if isinstance(message, Mapping)])
             continues = self._continues(messages, continue_final_message)
-            return codec_of(self._require_tokenizer()).chats.encode(messages, add_generation_prompt, continues).ids
+            chats = codec_of(self._require_tokenizer()).chats
+            return chats.encode(messages, add_generation_prompt, continues, variables).ids
 
         return [ids_of(item) if is_conversation(item) else item for item in inputs]
 
@@ -41,12 +46,16 @@ class PromptedRunner(Runner):
         return continue_final_message
 
     def _prompt_ids(
-        self, inputs: Sequence[Prompt], control_code: str | None = None, continue_final_message: bool | None = None
+        self,
+        inputs: Sequence[Prompt],
+        control_code: str | None = None,
+        continue_final_message: bool | None = None,
+        variables: Mapping[str, Any] = {},
     ) -> list[list[int]]:
         check_choice("continue_final_message", continue_final_message, (None, True, False))
         config = self._model.config
         self._refuse_far_too_long(inputs)
-        rows, _ = self._to_ids(self._without_messages(inputs, True, continue_final_message))
+        rows, _ = self._to_ids(self._without_messages(inputs, True, continue_final_message, variables))
         if control_code is not None:
             code = code_id(control_code, self._control_codes("control_code"))
             rows = [[code, *row] for row in rows]

@@ -109,16 +109,17 @@ class Runner:
         if max_length is not None:
             max_length = check_integer("max_length", max_length, 1, model.config.max_length)
         self._max_length = max_length
-        model = with_dtype(model, dtype, lambda: self.tokenizer, checkpoint)
-        self._model = self._whole_model = with_mesh(model, mesh)
-        if max_length is not None and self._cuts_nothing:
-            self._model = copy_model(self._model)
-            positions = max_length + model.config.first_position
-            self._model.config = dataclasses.replace(model.config, max_position_embeddings=positions)
-        if self._model.mesh and self._model.mesh.is_multi_process:
-            raise InputError("A runner's mesh must hold this process's devices only: use jax.local_devices().")
-        self._flat, self._batches = FlatModel.of(self._model), SharedBatches()
+        self._use(with_dtype(model, dtype, lambda: self.tokenizer, checkpoint), mesh)
         self._client = Client()
+
+    def _use(self, model: Model, mesh: Mesh | None) -> None:
+        whole = own = with_mesh(model, mesh)
+        if self._max_length is not None and self._cuts_nothing:
+            own, positions = copy_model(whole), self._max_length + model.config.first_position
+            own.config = dataclasses.replace(model.config, max_position_embeddings=positions)
+        if own.mesh and own.mesh.is_multi_process:
+            raise InputError("A runner's mesh must hold this process's devices only: use jax.local_devices().")
+        self._model, self._whole_model, self._flat, self._batches = own, whole, FlatModel.of(own), SharedBatches()
 
     @property
     def model(self) -> Model:
@@ -288,15 +289,18 @@ class Runner:
         truncated = 0
         with self._progress(len(inputs)) as advance:
             for rows, cut in prefetch(prepare, in_chunks(inputs)):
-                if cut and not self._client.cuts_texts:
-                    raise TextTooLong(
-                        f"A text is past the model's limit of {limit} tokens. "
-                        "Shorten it, or start the server with --truncate."
-                    )
+                self._check_cut(cut)
                 truncated += cut
                 yield from self._run_rows(program, rows, per_token=False, advance=advance)
         if truncated:
             warn_caller(TextsCut(truncated, limit))
+
+    def _check_cut(self, count: int) -> None:
+        if count and not self._client.cuts_texts:
+            raise TextTooLong(
+                f"A text is past the model's limit of {self._limit} tokens. "
+                "Shorten it, or start the server with --truncate."
+            )
 
 
 def for_client(runner: R, client: Client) -> R:

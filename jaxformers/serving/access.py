@@ -10,9 +10,12 @@ from urllib.parse import urlsplit
 
 from starlette.types import Scope
 
-from jaxformers.serving.exchange import header
 from jaxformers.serving.refusals import Refusal
 from jaxformers.serving.settings import Settings
+
+
+def header(scope: Scope, name: bytes) -> bytes:
+    return next((value for key, value in scope["headers"] if key == name), b"")
 
 
 def check_sender(scope: Scope, settings: Settings) -> None:

@@ -1,9 +1,9 @@
 """Reading a request's JSON. A field is followed, known to be harmless, or refused by name."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from jaxformers.serving.refusals import Refusal
 
@@ -12,6 +12,7 @@ T = TypeVar("T")
 # Without `fail_fast`, a list of a million wrong items makes a million errors.
 Several = Annotated[list[T], Field(min_length=1, fail_fast=True)]
 TokenIds = Several[Annotated[int, Field(ge=0, lt=2**31)]]
+Listed = Annotated[list[T], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 
 _MOST_FAULTS = 100
@@ -39,28 +40,21 @@ def unsupported(name: str, reason: str = "Leave it out.") -> Refusal:
     return Refusal(400, f"`{name}` is not supported. {reason}", field=name, code="unsupported_parameter")
 
 
-def parse(form: TypeAdapter[T], content: bytes) -> T:
-    try:
-        return form.validate_json(content)
-    except ValidationError as error:
-        raise _described(error) from None
-
-
-def _described(error: ValidationError) -> Refusal:
-    if error.error_count() > _MOST_FAULTS:
-        return Refusal(400, f"The body has {error.error_count()} faults. /openapi.json describes what it may hold.")
-    faults = error.errors(include_url=False, include_input=False, include_context=False)
+def described(faults: Sequence[Any]) -> Refusal:
+    """From pydantic's list of what is wrong with a body."""
+    if len(faults) > _MOST_FAULTS:
+        return Refusal(400, f"The body has {len(faults)} faults. /openapi.json describes what it may hold.")
     # Each member of a union reports a fault. The one that got furthest is the likeliest to have been meant.
     places = [[str(part)[:100] for part in fault["loc"] if _is_field(part)] for fault in faults]
     place = max(places, key=len)
-    reasons = dict.fromkeys(fault["msg"] for fault, at in zip(faults, places, strict=True) if at == place)
+    reasons = dict.fromkeys(fault["msg"][:300] for fault, at in zip(faults, places, strict=True) if at == place)
     where = f"`{'.'.join(place)}`" if place else "The body"
     return Refusal(400, f"{where}: {'; or '.join(reasons)}.", field=place[0] if place else None)
 
 
 def _is_field(part: int | str) -> bool:
     """pydantic also puts the names of a union's members in a fault's place."""
-    return isinstance(part, int) or ("[" not in part and part not in ("str", "int"))
+    return isinstance(part, int) or ("[" not in part and part not in ("str", "int") and not part[:1].isupper())
 
 
 def as_list(inputs: str | list[Any]) -> list[Any]:

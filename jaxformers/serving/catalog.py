@@ -17,6 +17,7 @@ from jaxformers.text.tokenizer import Tokenizer
 R = TypeVar("R", bound=Runner)
 
 _KINDS = {Embedder: "embedding model", Generator: "language model", Reranker: "reranker", Classifier: "classifier"}
+_KINDS[Runner] = "model"
 
 
 def runner_kind(source: str) -> type[Runner]:
@@ -49,6 +50,11 @@ class Catalog:
         """Each name that a request may give, with its model's own."""
         for name, runner in runners.items():
             tokenizer_of(runner, name)
+
+    @property
+    def main_name(self) -> str:
+        """Of the first model that is not a language model, if there is one."""
+        return min(self.runners, key=lambda name: isinstance(self.runners[name], Generator))
 
     def has(self, kind: type[Runner]) -> bool:
         return any(isinstance(runner, kind) for runner in self.runners.values())

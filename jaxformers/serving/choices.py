@@ -1,10 +1,13 @@
 """One choice of a completion or a chat, in OpenAI's form: whole, or a piece at a time."""
 
 import codecs
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jaxformers.decoding.logprobs import TokenLogprob
+from jaxformers.replies.parser import Parts
+from jaxformers.serving.structure import arguments_of, new_call_id
 from jaxformers.text.tokenizer import Tokenizer, codec_of
 
 # JSON has no infinity, so OpenAI writes this for a token that is all but impossible.
@@ -25,17 +28,23 @@ class Echo(NamedTuple):
 class ChatChoice:
     def __init__(self, index: int, tokenizer: Tokenizer) -> None:
         self._index, self._spelling = index, codec_of(tokenizer).spelling
-        self._has_begun = False
+        self._has_begun, self._calls = False, itertools.count()
 
-    def whole(self, text: str, logprobs: Logprobs, finish_reason: str | None) -> dict[str, Any]:
-        return self._form({"message": {"role": "assistant", "content": text}}, logprobs, finish_reason)
+    def whole(self, parts: Parts, logprobs: Logprobs, finish_reason: str | None) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant", **_fields(parts)}
+        if parts.tool_calls and not parts.text:
+            message["content"] = None
+        return self._form({"message": message}, logprobs, finish_reason)
 
-    def chunks(self, text: str, logprobs: Logprobs, finish_reason: str | None) -> Iterator[dict[str, Any]]:
+    def chunks(self, parts: Parts, logprobs: Logprobs, finish_reason: str | None) -> Iterator[dict[str, Any]]:
         # The role comes alone, since OpenAI's client counts the logprobs of a stream's first chunk twice.
         if not self._has_begun:
             self._has_begun = True
             yield self._form({"delta": {"role": "assistant", "content": ""}}, None, None)
-        yield self._form({"delta": {"content": text}}, logprobs, finish_reason)
+        delta = _fields(parts)
+        for call in delta.get("tool_calls", ()):
+            call["index"] = next(self._calls)
+        yield self._form({"delta": delta}, logprobs, finish_reason)
 
     def _form(self, message: dict[str, Any], logprobs: Logprobs, finish_reason: str | None) -> dict[str, Any]:
         return {
@@ -54,17 +63,26 @@ class ChatChoice:
         return {"token": _token_name(spelt), "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(spelt)}
 
 
+def _fields(parts: Parts) -> dict[str, Any]:
+    calls = [
+        {"id": new_call_id(), "type": "function", "function": {"name": call.name, "arguments": arguments_of(call)}}
+        for call in parts.tool_calls
+    ]
+    others = {"reasoning_content": parts.reasoning, "tool_calls": calls}
+    return {"content": parts.text} | {name: value for name, value in others.items() if value}
+
+
 class TextChoice:
     def __init__(self, index: int, tokenizer: Tokenizer, echo: Echo | None, offset: int) -> None:
         """`offset` is the prompt's length. OpenAI counts from the prompt's start, whether or not it is echoed."""
         self._index, self._spelling, self._echo, self._offset = index, codec_of(tokenizer).spelling, echo, offset
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
-    def chunks(self, text: str, logprobs: Logprobs, finish_reason: str | None) -> Iterator[dict[str, Any]]:
+    def chunks(self, parts: Parts, logprobs: Logprobs, finish_reason: str | None) -> Iterator[dict[str, Any]]:
         """A chunk has the form of a whole choice. Only the first has the echo."""
-        yield self.whole(text, logprobs, finish_reason)
+        yield self.whole(parts, logprobs, finish_reason)
 
-    def whole(self, text: str, logprobs: Logprobs, finish_reason: str | None) -> dict[str, Any]:
+    def whole(self, parts: Parts, logprobs: Logprobs, finish_reason: str | None) -> dict[str, Any]:
         echo, self._echo = self._echo or Echo(""), None
         table = None
         if logprobs is not None:
@@ -77,7 +95,7 @@ class TextChoice:
                 "top_logprobs": [*first, *map(self._rivals, scored)],
                 "text_offset": [*self._echo_offsets(echo), *map(self._next_offset, new_ids)],
             }
-        return {"index": self._index, "text": echo.text + text, "logprobs": table, "finish_reason": finish_reason}
+        return {"index": self._index, "text": echo.text + parts.text, "logprobs": table, "finish_reason": finish_reason}
 
     def _rivals(self, token: TokenLogprob) -> dict[str, float]:
         """The likeliest tokens and the chosen one. Of two that are spelt alike, the likelier stays."""

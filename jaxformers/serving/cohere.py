@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from jaxformers.runners.reranker import Reranker, rerank_for_protocol
 from jaxformers.runners.runner import token_limit
+from jaxformers.serving.answers import CohereError, Reranking
 from jaxformers.serving.bodies import Body, Count, Several
 from jaxformers.serving.catalog import tokenizer_of
 from jaxformers.serving.refusals import Refusal
@@ -16,7 +17,7 @@ from jaxformers.text.tokenizer import codec_of
 _CHARACTERS_A_TOKEN = 128  # More than any word that a vocabulary spells.
 
 
-def error_shape(refusal: Refusal) -> Any:
+def error_shape(refusal: Refusal) -> CohereError:
     """Cohere's clients read `message`, and Jina's `detail`."""
     return {"message": refusal.message, "detail": refusal.message}
 
@@ -82,6 +83,6 @@ def _start(text: str, tokens: int, reranker: Reranker, work: Work) -> str:
 
 
 ROUTES = [
-    Post("/v1/rerank", DocumentsBody, rerank_v1, error_shape),
-    Post("/v2/rerank", DocumentsBody, rerank_v2, error_shape),
+    Post("/v1/rerank", DocumentsBody, rerank_v1, Reranking, error_shape),
+    Post("/v2/rerank", DocumentsBody, rerank_v2, Reranking, error_shape),
 ]

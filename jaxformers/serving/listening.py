@@ -11,7 +11,7 @@ from jaxformers.errors import InputError
 # Longer than clients and load balancers keep an idle connection, so that none reuses one just as it is closed.
 _KEEP_ALIVE_SECONDS = 75
 # Without a limit, one client that never reads its answer would keep the server from ending.
-_SHUTDOWN_SECONDS = 300
+SHUTDOWN_SECONDS = 300
 
 
 def reserve(host: str, port: int) -> socket.socket:
@@ -47,6 +47,6 @@ def make_server(app: ASGIApp) -> uvicorn.Server:
         proxy_headers=False,
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
     return uvicorn.Server(config)

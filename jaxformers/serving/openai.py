@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxformers.runners.embedder import Embedder
+from jaxformers.serving import answers
 from jaxformers.serving.bodies import Body, Count, Several, TokenIds, as_list
 from jaxformers.serving.catalog import Catalog
 from jaxformers.serving.refusals import Refusal
@@ -20,7 +21,7 @@ _STARTED = int(time.time())
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
 
 
-def error_shape(refusal: Refusal) -> Any:
+def error_shape(refusal: Refusal) -> answers.OpenAIError:
     kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error")
     return {"error": {"message": refusal.message, "type": kind, "param": refusal.field, "code": refusal.code}}
 
@@ -76,7 +77,9 @@ def model(catalog: Catalog, settings: Settings, name: str) -> Any:
 
 
 ROUTES: list[Get | Post] = [
-    Post("/v1/embeddings", EmbeddingsBody, embeddings, error_shape, is_gathered=True),
-    Get("/v1/models", models, error_shape),
-    Get("/v1/models/{name:path}", model, error_shape),
+    Post("/v1/embeddings", EmbeddingsBody, embeddings, answers.Embeddings, error_shape, is_gathered=True),
+    # Text Embeddings Inference has it here too.
+    Post("/embeddings", EmbeddingsBody, embeddings, answers.Embeddings, error_shape, is_gathered=True),
+    Get("/v1/models", models, answers.Models, error_shape),
+    Get("/v1/models/{name:path}", model, answers.Model, error_shape),
 ]

@@ -34,7 +34,7 @@ def refused(refusal: Refusal, error_shape: ErrorShape) -> Outcome:
 
 
 def outcome_of(route: Post, answer: Callable[[], Any]) -> Outcome:
-    """All that takes time, from parsing to serialising, happens here, off the event loop."""
+    """All that takes time, up to serialising, happens here, off the event loop."""
     try:
         value = answer()
         return Outcome(200, as_json(value.alone() if isinstance(value, Embedding) else value))

@@ -25,7 +25,7 @@ class Work:
     def __init__(self, catalog: Catalog, settings: Settings, emit: Callable[[Any], None]) -> None:
         self.catalog, self.settings = catalog, settings
         self.emit = emit
-        """Sends a server-sent event. The first one makes the answer a stream."""
+        """Sends a server-sent event, named by its "type" if it has one. The first makes the answer a stream."""
         self.is_cancelled = False
         self.model_name = ""
         self.tokens_read = self.tokens_written = 0
@@ -62,11 +62,15 @@ class Post:
     path: str
     body: Any
     answer: Callable[[Any, Work], Any]
+    answers: Any
+    """The type of that value, for the schema."""
     error_shape: ErrorShape
     too_long: int = 400
     """The protocol's status for a text past the model's limit."""
     is_gathered: bool = False
     """Whether `answer` returns an `Embedding`, and is quick until then."""
+    events: str = ""
+    """What a stream's events hold, if it may stream."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,7 @@ class Get:
 
     path: str
     answer: Callable[..., Any]
+    answers: Any
     error_shape: ErrorShape
     media_type: str = "application/json"
     is_open: bool = False

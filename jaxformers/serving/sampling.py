@@ -1,4 +1,4 @@
-"""The fields that OpenAI's two routes for generation share, and the options of `generate` that they stand for."""
+"""The fields that OpenAI's routes for generation share, and the options of `generate` that they stand for."""
 
 from typing import Annotated, Any
 
@@ -6,6 +6,7 @@ from pydantic import Field
 
 from jaxformers.serving.bodies import Body
 from jaxformers.serving.refusals import Refusal
+from jaxformers.serving.structure import PlainFormat, SchemaFormat
 
 Length = Annotated[int, Field(ge=0, lt=2**31)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -24,11 +25,8 @@ class StreamOptions(Body):
 
 class SamplingBody(Body):
     model: str | None = None
-    max_tokens: Length | None = None
-    max_completion_tokens: Length | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Share | None = None
-    n: Annotated[int, Field(ge=1, le=128)] | None = None
     seed: int | None = None
     stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None
     presence_penalty: Penalty | None = None
@@ -41,17 +39,12 @@ class SamplingBody(Body):
     min_p: Share | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     min_tokens: Length | None = None
+    ignore_eos: bool | None = None
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
 
     @property
     def samples(self) -> bool:
         return (self.temperature is None or self.temperature >= _COLDEST) and self.top_p != 0
-
-    def stated_length(self) -> int | None:
-        stated = {self.max_tokens, self.max_completion_tokens} - {None}
-        if len(stated) > 1:
-            raise Refusal(400, "`max_tokens` and `max_completion_tokens` differ. Give one.", field="max_tokens")
-        return stated.pop() if stated else None
 
     def options(self) -> dict[str, Any]:
         """How tokens are chosen follows OpenAI's defaults, whatever the checkpoint's own settings say."""
@@ -63,6 +56,7 @@ class SamplingBody(Body):
             "frequency_penalty": self.frequency_penalty,
             "repetition_penalty": self.repetition_penalty,
             "min_new_tokens": self.min_tokens,
+            "cache_salt": self.cache_salt,
         }
         # Even a None would take the place of the checkpoint's setting.
         options: dict[str, Any] = {name: value for name, value in stated.items() if value is not None}
@@ -74,6 +68,25 @@ class SamplingBody(Body):
                 "top_k": max(self.top_k or 0, 0),
                 "min_p": self.min_p or 0.0,
                 "seed": None if self.seed is None else self.seed % 2**64,
-                "num_return_sequences": self.n or 1,
             }
-        return options
+        return options | ({"eos_token_id": None} if self.ignore_eos else {})
+
+
+class ChoicesBody(SamplingBody):
+    """Of a completion or a chat."""
+
+    max_tokens: Length | None = None
+    max_completion_tokens: Length | None = None
+    n: Annotated[int, Field(ge=1, le=128)] | None = None
+    response_format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = None
+
+    def stated_length(self) -> int | None:
+        stated = {self.max_tokens, self.max_completion_tokens} - {None}
+        if len(stated) > 1:
+            raise Refusal(400, "`max_tokens` and `max_completion_tokens` differ. Give one.", field="max_tokens")
+        return stated.pop() if stated else None
+
+    def options(self) -> dict[str, Any]:
+        count = (self.n or 1) if self.samples else 1
+        schema = None if self.response_format is None else self.response_format.json_schema
+        return super().options() | {"num_return_sequences": count, "json_schema": schema}

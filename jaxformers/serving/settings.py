@@ -27,6 +27,14 @@ class Settings:
             message = f"The request has {count} inputs, but the limit is {self.max_inputs}. Send several requests."
             raise Refusal(413, message, field=name)
 
+    def length(self, stated: int | None, default: int, count: int, name: str) -> int:
+        """The most new tokens of each of so many texts."""
+        length = max(min(default, self.max_new_tokens // count), 1) if stated is None else stated
+        if count * length > self.max_new_tokens:
+            message = f"The request asks for up to {count * length} new tokens in all, but the limit is"
+            raise Refusal(413, f"{message} {self.max_new_tokens}. Lower `{name}`.", field=name)
+        return length
+
     def check_pairs(self, firsts: Sequence[str], seconds: Sequence[str], name: str) -> None:
         """Each of `firsts` is read with each of `seconds`, so a small body can stand for a vast amount of text."""
         self.check_inputs(len(firsts) * len(seconds), name)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Field, Tag, TypeAdapter
+from pydantic import Discriminator, Field, Tag, ValidationError
 
 from jaxformers import __version__
 from jaxformers.models.embedding import recipe_of
@@ -13,7 +13,8 @@ from jaxformers.runners.embedder import Embedder
 from jaxformers.runners.generator import Generator
 from jaxformers.runners.reranker import Reranker, rerank_for_protocol
 from jaxformers.runners.runner import Runner, token_limit
-from jaxformers.serving.bodies import Body, Count, Several, as_list, parse, unsupported
+from jaxformers.serving.answers import Info, Prediction, Rank, TeiError
+from jaxformers.serving.bodies import Body, Count, Several, as_list, described, unsupported
 from jaxformers.serving.catalog import Catalog, tokenizer_of
 from jaxformers.serving.openai import Inputs
 from jaxformers.serving.refusals import Refusal
@@ -23,12 +24,12 @@ from jaxformers.text.tokenizer import codec_of
 
 TextOrPair = Annotated[list[str], Field(min_length=1, max_length=2)]
 
-_TOO_LONG = 422
+TOO_LONG = 422
 _ERROR_TYPES = {429: "Overloaded", 500: "Backend"}
 _POOLINGS = {"first": "cls", "last": "last_token"}
 
 
-def error_shape(refusal: Refusal) -> Any:
+def error_shape(refusal: Refusal) -> TeiError:
     return {"error": refusal.message, "error_type": _ERROR_TYPES.get(refusal.status, "Validation")}
 
 
@@ -77,6 +78,7 @@ class RerankBody(Cutting):
     model: str | None = None
     raw_scores: bool | None = None
     return_text: bool | None = None
+    top_n: Count | None = None
 
 
 class PredictParameters(Body):
@@ -106,7 +108,7 @@ def embed(body: EmbedBody, work: Work) -> Embedding:
 
 
 def similarity(body: SimilarityBody, work: Work) -> Any:
-    """Text Embeddings Inference: how close each sentence is to the source."""
+    """Text Embeddings Inference: how close each sentence is to the source, by the model's own measure."""
     parameters = body.parameters or SimilarityParameters()
     embedder = parameters.runner(Embedder, body.model, work)
     texts = [body.inputs.source_sentence, *body.inputs.sentences]
@@ -121,7 +123,7 @@ def rerank(body: RerankBody, work: Work) -> Any:
     work.settings.check_pairs([body.query], body.texts, "texts")
     return [
         {"index": one.index, "score": one.score} | ({"text": body.texts[one.index]} if body.return_text else {})
-        for one in rerank_for_protocol(reranker, body.query, body.texts, raw=bool(body.raw_scores))
+        for one in rerank_for_protocol(reranker, body.query, body.texts, top_k=body.top_n, raw=bool(body.raw_scores))
     ]
 
 
@@ -175,7 +177,6 @@ AnyBody = Annotated[
     | Annotated[PredictBody, Tag("[predict]")],
     Discriminator(_meant),
 ]
-_PREDICT_FORM = TypeAdapter(PredictBody)
 _ANSWERS: dict[type, Callable[[Any, Work], Any]] = {
     EmbedBody: embed,
     SimilarityBody: similarity,
@@ -187,7 +188,10 @@ _ANSWERS: dict[type, Callable[[Any, Work], Any]] = {
 def root(body: Any, work: Work) -> Any:
     """Text Embeddings Inference: whichever of /embed, /similarity, /rerank and /predict the body and models fit."""
     if isinstance(body, EmbedBody) and _is_for_classifier(body, work.catalog):
-        body = parse(_PREDICT_FORM, body.model_dump_json(exclude_unset=True).encode())
+        try:
+            body = PredictBody.model_validate(body.model_dump(exclude_unset=True))
+        except ValidationError as error:
+            raise described(error.errors()) from None
     return _ANSWERS[type(body)](body, work)
 
 
@@ -200,7 +204,7 @@ def _is_for_classifier(body: EmbedBody, catalog: Catalog) -> bool:
 
 def info(catalog: Catalog, settings: Settings) -> Any:
     """Text Embeddings Inference: the first model that is not a language model, and the limits."""
-    name, runner = min(catalog.runners.items(), key=lambda item: isinstance(item[1], Generator))
+    name, runner = catalog.main_name, catalog.named(catalog.main_name)
     return {
         "model_id": name,
         "model_sha": None,
@@ -231,11 +235,12 @@ def _model_type(runner: Runner) -> dict[str, Any]:
     return {"reranker" if isinstance(runner, Reranker) else "classifier": labels}
 
 
+_VECTORS, _PREDICTIONS = list[list[float]], list[Prediction] | list[list[Prediction]]
 ROUTES: list[Get | Post] = [
-    Post("/embed", EmbedBody, embed, error_shape, _TOO_LONG, is_gathered=True),
-    Post("/", AnyBody, root, error_shape, _TOO_LONG),
-    Post("/rerank", RerankBody, rerank, error_shape, _TOO_LONG),
-    Post("/predict", PredictBody, predict, error_shape, _TOO_LONG),
-    Post("/similarity", SimilarityBody, similarity, error_shape, _TOO_LONG),
-    Get("/info", info, error_shape),
+    Post("/embed", EmbedBody, embed, _VECTORS, error_shape, TOO_LONG, is_gathered=True),
+    Post("/", AnyBody, root, _VECTORS | list[float] | list[Rank] | _PREDICTIONS, error_shape, TOO_LONG),
+    Post("/rerank", RerankBody, rerank, list[Rank], error_shape, TOO_LONG),
+    Post("/predict", PredictBody, predict, _PREDICTIONS, error_shape, TOO_LONG),
+    Post("/similarity", SimilarityBody, similarity, list[float], error_shape, TOO_LONG),
+    Get("/info", info, Info, error_shape),
 ]

@@ -1,21 +1,29 @@
 """A checkpoint's chat template: from messages to text."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jaxformers.errors import CheckpointError, InputError
+from jaxformers.text.messages import Messages, are_parts, plain, text_of
+from jaxformers.text.tools import checked_tools
 
-Messages = Sequence[Mapping[str, Any]]
-"""A conversation, such as `[{"role": "user", "content": "Hi"}]`."""
-
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # Unicode keeps this character for a program's own use, so no text should hold it.
 _MARK = "\ufdd0"
+# Arguments of transformers' method, which a template would pass over in silence.
+_NOT_VARIABLES = {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template", "tokenize"}
+_NOT_VARIABLES |= {
+    "return_tensors",
+    "return_dict",
+    "return_assistant_tokens_mask",
+    "padding",
+    "truncation",
+    "max_length",
+}
+_ASKED: dict[str, Any] = {"role": "user", "content": "Hi"}
 
 
 class Replies(NamedTuple):
@@ -25,14 +33,16 @@ class Replies(NamedTuple):
     spans: list[tuple[int, int]]
 
 
-def is_conversation(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], Mapping)
-
-
-def ends_in_reply(messages: Messages) -> bool:
-    """Whether the last message is a text that the assistant has begun."""
-    last = messages[-1]
-    return isinstance(last, Mapping) and last.get("role") == "assistant" and not last.get("tool_calls")
+def template_variables(tools: Any, given: Any) -> dict[str, Any]:
+    """What one call tells a template beside its messages."""
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise InputError(
+            f'A template\'s variables come as a dict, such as {{"enable_thinking": False}}, not {given!r:.60}.'
+        )
+    for name, value in given.items():
+        if (name in _NOT_VARIABLES or name.startswith("_")) and not (name == "tokenize" and value is False):
+            raise InputError(f"{name!r:.60} is no variable of a chat template. Leave it out.")
+    return plain(given, "A template's variable") | {"tools": checked_tools(tools) or None}
 
 
 @dataclass(frozen=True)
@@ -40,22 +50,72 @@ class ChatTemplate:
     """Its methods take messages from `checked_messages`."""
 
     stored: Any
-    """As the checkpoint has it: a text, a list of named texts, or None."""
+    """As the checkpoint has it: a text, several with their names, or None."""
     special_tokens: Mapping[str, str]
     """Under the names that a template knows them by, such as `bos_token`."""
     control_tokens: Sequence[str]
     """Those that the checkpoint lists, beside its special tokens."""
+    response_template: Any = None
+    """How the checkpoint says that its replies are parsed."""
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """One call's, from `template_variables`."""
+
+    def given(self, variables: Mapping[str, Any]) -> "ChatTemplate":
+        return dataclasses.replace(self, variables=variables)
 
     def render(self, messages: Messages, add_generation_prompt: bool, mark: str = "") -> str:
         """`mark` is written on each side of what the template tags as the assistant's."""
         from jaxformers.text.sandbox import MARK_VARIABLE, compile_template  # Only chats pay for importing jinja2.
 
         template = compile_template(self.source())
-        variables = {"messages": messages, "add_generation_prompt": add_generation_prompt, MARK_VARIABLE: mark}
+        variables = {**self.special_tokens, "tools": None, "documents": None, **self.variables, MARK_VARIABLE: mark}
         try:
-            return template.render(**self.special_tokens, **variables, tools=None, documents=None)
+            return template.render(variables, messages=messages, add_generation_prompt=add_generation_prompt)
         except Exception as error:  # A template is a program, and can fail as any program can.
             raise InputError(f"The checkpoint's chat template does not take these messages: {error}") from None
+
+    def with_parts_joined(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Many templates take only a text. Given parts, they fail, print the list, or leave the message empty."""
+        reads_parts = functools.cache(self._reads_parts)
+        return [
+            one | {"content": text_of(one["content"])}
+            if are_parts(one.get("content")) and not reads_parts(one["role"])
+            else one
+            for one in messages
+        ]
+
+    def _reads_parts(self, role: str) -> bool:
+        probe: dict[str, Any] = {
+            "role": role,
+            "content": [{"type": "text", "text": f"{_MARK}read", "unread": "printed whole"}],
+        }
+        text = self.try_render({"user": [probe], "system": [probe, _ASKED]}.get(role, [_ASKED, probe]))
+        return f"{_MARK}read" in text and "printed whole" not in text
+
+    def try_render(self, messages: Messages, add_generation_prompt: bool = False) -> str:
+        """Nothing, if the template refuses them."""
+        try:
+            return self.render(messages, add_generation_prompt)
+        except InputError:
+            return ""
+
+    def refuse_to_drop_tools(self, messages: Messages) -> None:
+        """A template passes over whatever it has no place for."""
+        calls = any(message.get("tool_calls") for message in messages)
+        if not (calls or self.variables.get("tools")):
+            return
+        text = self.render(messages, False)
+        if self.variables.get("tools") and text == self.given({**self.variables, "tools": None}).try_render(messages):
+            raise InputError(
+                "This checkpoint's chat template has no place for tools, so the model would never see them. "
+                "Leave the tools out, or choose a model that was trained to call them."
+            )
+        without = [{key: value for key, value in message.items() if key != "tool_calls"} for message in messages]
+        if calls and text == self.try_render(without):
+            raise InputError(
+                "This checkpoint's chat template has no place for a message's tool_calls, so the model would never "
+                "see them. Write them in that message's content."
+            )
 
     def split_at_final_message(self, messages: Messages) -> tuple[str, str]:
         """The conversation up to the end of the last message's text, and what the template closes it with."""
@@ -94,6 +154,10 @@ class ChatTemplate:
             found[0].spans.insert(0, (len(prompt) if text.startswith(prompt) else len(prompt.rstrip(" ")), len(text)))
         return found
 
+    def sources(self) -> str:
+        """Those for calls without tools and with them, to search for what the template may write."""
+        return "".join(self.given({"tools": tools}).source() for tools in (False, True))
+
     def source(self) -> str:
         source = self.stored
         if isinstance(source, list):
@@ -101,46 +165,12 @@ class ChatTemplate:
         if isinstance(source, dict):
             if "default" not in source:
                 raise CheckpointError(f"The checkpoint has the chat templates {list(source)}, but no 'default'.")
-            source = source["default"]
+            source = source["tool_use" if self.variables.get("tools") and "tool_use" in source else "default"]
         if isinstance(source, bytes):
             source = source.decode()
         if not isinstance(source, str):
             raise InputError("This checkpoint has no chat template, so it takes no messages. Give it plain text.")
         return source
-
-
-def checked_messages(messages: Any) -> list[dict[str, Any]]:
-    """A copy that holds only JSON's types, so that a template reaches no method of a caller's object."""
-    if not is_conversation(messages):
-        raise InputError(f'Expected messages such as [{{"role": "user", "content": "Hi"}}], not {messages!r:.60}.')
-    result = []
-    for index, message in enumerate(messages):
-        given = message.items() if isinstance(message, Mapping) else ()
-        fields = _plain({key: value for key, value in given if value is not None})
-        has_content = isinstance(fields.get("content"), str | list) or "tool_calls" in fields
-        if not isinstance(fields.get("role"), str) or not has_content:
-            raise InputError(f'Message {index} needs a "role" and a "content", both text, but is {message!r:.80}.')
-        # Templates know a model's reasoning under one name or another.
-        if reasoning := [fields[key] for key in _REASONING_KEYS if key in fields]:
-            fields = {"thinking": reasoning[0], **fields, "reasoning_content": reasoning[0]}
-        result.append(fields)
-    return result
-
-
-def _plain(value: Any) -> Any:
-    if value is None or type(value) in (str, int, float, bool):
-        return value
-    if isinstance(value, Mapping):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if isinstance(value, np.generic):
-        return _plain(value.item())
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return _plain(dataclasses.asdict(value))
-    if hasattr(value, "model_dump"):  # pydantic's models, such as the tool calls from OpenAI's client.
-        return _plain(value.model_dump())
-    return str.__str__(value if isinstance(value, str) else str(value))
 
 
 def _with_ending(message: Mapping[str, Any], ending: str) -> dict[str, Any]:

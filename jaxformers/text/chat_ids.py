@@ -3,15 +3,16 @@
 import collections
 import functools
 import json
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxformers.errors import CheckpointError, InputError
-from jaxformers.text.chat import ChatTemplate, Messages, Replies, checked_messages
+from jaxformers.text.chat import ChatTemplate, Replies
 from jaxformers.text.checks import checked_text
 from jaxformers.text.control_tokens import ControlTokens, Disguise
+from jaxformers.text.messages import Messages, checked_messages
 from jaxformers.text.pipeline import Pipeline
 
 
@@ -36,13 +37,21 @@ class ChatEncoder:
         """A template writes its own start token, so `bare_ids` adds none."""
         self.template, self._pipeline, self._unknown_id, self._bare_ids = template, pipeline, unknown_id, bare_ids
 
-    def encode(self, messages: Messages, add_generation_prompt: bool, continues: bool = False) -> EncodedChat:
-        def write(messages: Messages) -> list[Replies]:
-            if continues:
-                return [Replies(self.template.split_at_final_message(messages)[0], [])]
-            return [Replies(self.template.render(messages, add_generation_prompt), [])]
+    def encode(
+        self, messages: Messages, add_generation_prompt: bool, continues: bool, variables: Mapping[str, Any] | None
+    ) -> EncodedChat:
+        """With `variables`, even empty ones, tools and their calls must all be written."""
 
-        (written,), disguise = self._guarded(write, messages)
+        def write(template: ChatTemplate, messages: Messages) -> list[Replies]:
+            if continues:
+                return [Replies(template.split_at_final_message(messages)[0], [])]
+            return [Replies(template.render(messages, add_generation_prompt), [])]
+
+        template = self.template.given(variables or {})
+        messages = template.with_parts_joined(checked_messages(messages))
+        if variables is not None:
+            template.refuse_to_drop_tools(messages)
+        (written,), disguise = self._guarded(write, template, messages)
         return self._encode(written.text, disguise)
 
     def encode_replies(self, messages: Messages, *, trusted: bool = False) -> Iterator[EncodedReplies]:
@@ -51,8 +60,9 @@ class ChatEncoder:
         In `trusted` messages, a control token that is spelt out counts as that token.
         """
         added = tuple(token["content"] for token in self._pipeline.added.values())
-        write = functools.partial(self.template.replies, end_tokens=added)
-        rows, disguise = (write(checked_messages(messages)), None) if trusted else self._guarded(write, messages)
+        write, template = functools.partial(ChatTemplate.replies, end_tokens=added), self.template
+        messages = template.with_parts_joined(checked_messages(messages))
+        rows, disguise = (write(template, messages), None) if trusted else self._guarded(write, template, messages)
         for text, spans in rows:
             ids = self._encode(text, disguise).ids
             is_reply = np.zeros(len(ids), bool)
@@ -74,9 +84,13 @@ class ChatEncoder:
         return None if token is None else self._pipeline.vocab[token]
 
     @functools.cached_property
+    def control_ids(self) -> dict[str, int]:
+        return {token: self._pipeline.vocab[token] for token in self._controls.tokens}
+
+    @functools.cached_property
     def _controls(self) -> ControlTokens:
         """The special tokens, and the added ones that the checkpoint lists or that its template holds."""
-        source, tokens = self.template.source(), []
+        source, tokens = self.template.sources(), []
         for token in self._pipeline.added.values():
             text = token["content"]
             is_markup = text in source and not "".join(text.split()).isalnum()
@@ -86,17 +100,16 @@ class ChatEncoder:
         return ControlTokens(tokens)
 
     def _guarded(
-        self, write: Callable[[Messages], list[Replies]], messages: Messages
+        self, write: Callable[[ChatTemplate, Messages], list[Replies]], template: ChatTemplate, messages: Messages
     ) -> tuple[list[Replies], Disguise | None]:
-        """What `write` gives, in a disguise if the messages add a control token to it."""
-        messages = checked_messages(messages)
-        plain = write(messages)
-        taken = {*json.dumps(messages, ensure_ascii=False), *self.template.source()}
+        """What `write` gives, in a disguise if the messages, tools or variables add a control token to it."""
+        plain = write(template, messages)
+        taken = {*json.dumps([messages, template.variables], ensure_ascii=False), *template.source()}
         disguise = Disguise(self._controls, taken)
-        hidden = disguise.hide(messages)
-        if hidden == messages:
+        hidden, variables = disguise.hide(messages), disguise.hidden(template.variables)
+        if hidden == messages and variables == template.variables:
             return plain, disguise
-        guarded = [_unescaped(row, disguise) for row in write(hidden)]
+        guarded = [_unescaped(row, disguise) for row in write(template.given(variables), hidden)]
         plain_tokens, own_tokens = ([self._controls.found_in(row.text) for row in rows] for rows in (plain, guarded))
         return plain if plain_tokens == own_tokens else guarded, disguise
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from jaxformers.errors import InputError
-from jaxformers.text.chat import Messages
+from jaxformers.text.messages import Messages
 
 # Rare Han characters. They print, have no case and are no space, so a template's filters leave them alone.
 _STAND_INS = range(0x20000, 0x2A6D0)
@@ -58,7 +58,7 @@ class Disguise:
         self._risky = re.compile("|".join(map(re.escape, [*worded, *marks])) or "(?!)")
 
     def hide(self, messages: Messages) -> list[dict[str, Any]]:
-        return [self._hidden(message, is_reply=message["role"] == "assistant") for message in messages]
+        return [self.hidden(message, is_reply=message["role"] == "assistant") for message in messages]
 
     def unescaped(self, text: str) -> str:
         """A template's `tojson` may have written the stand-ins in ASCII."""
@@ -78,11 +78,11 @@ class Disguise:
         marked.cuts = tuple(sorted(start + 1 for start in spelt))
         return marked
 
-    def _hidden(self, value: Any, is_reply: bool) -> Any:
+    def hidden(self, value: Any, is_reply: bool = False) -> Any:
         if isinstance(value, dict):
-            return {self._hidden(key, is_reply): self._hidden(item, is_reply) for key, item in value.items()}
+            return {self.hidden(key, is_reply): self.hidden(item, is_reply) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._hidden(item, is_reply) for item in value]
+            return [self.hidden(item, is_reply) for item in value]
         if not isinstance(value, str):
             return value
         parts = _REASONING_TAGS.split(value) if is_reply else [value]

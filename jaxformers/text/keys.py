@@ -23,13 +23,13 @@ KEYS = {
         followed="""
             tokenizer_class model_max_length max_len truncation_side padding_side model_input_names
             do_lower_case strip_accents keep_accents tokenize_chinese_chars add_prefix_space trim_offsets
-            legacy extra_ids jaxformers_lowercase chat_template chat_control_tokens
+            legacy extra_ids jaxformers_lowercase chat_template chat_control_tokens response_template
             *_token add_bos_token add_eos_token extra_special_tokens additional_special_tokens
             model_specific_special_tokens added_tokens_decoder split_special_tokens clean_up_tokenization_spaces
             clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output
         """,
         harmless="""
-            sanitize_control_tokens response_template response_schema use_default_system_prompt
+            sanitize_control_tokens response_schema use_default_system_prompt
             max_length stride truncation_strategy pad_to_multiple_of pad_token_type_id
             do_basic_tokenize never_split errors unk_id source_lang target_lang source_spm target_spm target_vocab_file
             special_tokens_pattern token_type_ids_pattern token_type_ids_include_special_tokens

@@ -178,11 +178,14 @@ def _is_cased(spec: Spec) -> bool:
 def _chat_template(settings: Settings, roles: dict[str, Spec], saved: dict[str, bytes]) -> ChatTemplate:
     named = {f"{role}_token": token for role, token in roles.items()} | settings.named_specials()
     tokens = {name: token if isinstance(token, str) else token["content"] for name, token in named.items()}
-    source = settings.arguments.get("chat_template") or saved.get("chat_template.jinja")
+    source: Any = saved.get("chat_template.jinja")
+    if source and (for_tools := saved.get(f"{_MORE_TEMPLATES}/tool_use.jinja")):
+        source = {"default": source, "tool_use": for_tools}
     controls = settings.config.get("chat_control_tokens") or []
     if not isinstance(controls, list):
         raise ValueError(f"chat_control_tokens is {controls!r:.60}, but should be a list")
-    return ChatTemplate(source or settings.config.get("chat_template"), tokens, controls)
+    source = settings.arguments.get("chat_template") or source or settings.config.get("chat_template")
+    return ChatTemplate(source, tokens, controls, settings.config.get("response_template"))
 
 
 def _cleans_spaces(config: dict[str, Any], is_bpe: bool) -> bool:

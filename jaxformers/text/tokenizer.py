@@ -1,17 +1,20 @@
 """The tokenizer that users hold."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxformers.errors import InputError, check_choice, check_integer
 from jaxformers.hub.sources import Source
 from jaxformers.text import pieces, trimming
-from jaxformers.text.chat import Messages
+from jaxformers.text.chat import template_variables
 from jaxformers.text.checks import checked_ids, checked_pair, checked_text
 from jaxformers.text.codec import Codec
+from jaxformers.text.messages import Messages
 from jaxformers.text.template import TRUNCATIONS
+from jaxformers.text.tools import Tool
 from jaxformers.text.windows import Window
 
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
@@ -157,7 +160,13 @@ class Tokenizer:
         return batch
 
     def apply_chat_template(
-        self, messages: Messages, *, add_generation_prompt: bool = True, continue_final_message: bool = False
+        self,
+        messages: Messages,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Tool] | None = None,
+        **variables: Any,
     ) -> str:
         """A conversation as the model's text, which ends where the assistant's reply begins unless told otherwise.
 
@@ -165,13 +174,16 @@ class Tokenizer:
         already, so encode it with `add_special_tokens=False`. Encoded as it is returned, a control token that a
         message spells out stays text.
 
+        `tools` are functions or their JSON schemas. `variables`, such as `enable_thinking`, go to the template.
+
         >>> tok = jf.load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> tok.apply_chat_template([{"role": "user", "content": "Hi"}]).splitlines()[-2:]
         ['Hi<|im_end|>', '<|im_start|>assistant']
         """
         check_choice("add_generation_prompt", add_generation_prompt, (True, False))
         check_choice("continue_final_message", continue_final_message, (True, False))
-        return self._codec.chats.encode(messages, add_generation_prompt, continue_final_message).text
+        given = template_variables(tools, variables) if tools is not None or variables else None
+        return self._codec.chats.encode(messages, add_generation_prompt, continue_final_message, given).text
 
     def windows(self, text: str, pair: str | None = None, *, max_length: int, stride: int = 0) -> list[Window]:
         """Cover the last text with rows of at most `max_length` ids that overlap by `stride` tokens.

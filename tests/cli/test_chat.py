@@ -4,17 +4,18 @@ import io
 
 import pytest
 
-import jaxformers as jf
 from jaxformers.cli import main
 from jaxformers.decoding.model_runner import ModelRunner
+from jaxformers.runners import call, generator
+from tests.chat_models import chat_model, saying
 
 
 @pytest.fixture
 def chat(checkpoint, monkeypatch, capsys):
     """`chat(typed, *flags)` gives the conversations that the model saw, and what was printed."""
-    seen, stream = [], jf.Generator.stream
+    seen, stream = [], generator.stream_parts
     monkeypatch.setattr(
-        jf.Generator, "stream", lambda self, said, **more: seen.append(said) or stream(self, said, **more)
+        generator, "stream_parts", lambda own, said, *more: seen.append(said) or stream(own, said, *more)
     )
 
     def run(typed, *flags):
@@ -54,3 +55,12 @@ def test_ctrl_c_ends_the_reply_and_not_the_chat(chat, monkeypatch):
 def test_a_model_without_a_template_is_refused_at_once(checkpoint, capsys):
     assert main(["chat", "--model", str(checkpoint("gpt2").folder)]) == 1
     assert "no chat template" in capsys.readouterr().err
+
+
+def test_reasoning_goes_to_standard_error_and_a_reply_takes_a_constraint(checkpoint, tmp_path, monkeypatch, capsys):
+    thinker = chat_model(checkpoint, tmp_path, "qwen")
+    jf.save(thinker.model, tmp_path / "model", tokenizer=thinker.tokenizer)
+    monkeypatch.setattr(call, "checked_processors", lambda _: [saying(thinker.tokenizer, "<think>hm</think>b, c")])
+    monkeypatch.setattr("sys.stdin", io.StringIO("a\n"))
+    assert main(["chat", "--model", str(tmp_path / "model"), "--choices", "a", "--choices", "b, c"]) == 0
+    assert tuple(capsys.readouterr()) == ("b, c\n", "hm\n")

@@ -159,7 +159,7 @@ def test_look_up_finds_whole_tokens_only(tokens, size):
 def test_an_assistant_that_agrees_has_all_its_drafts_accepted_even_when_sampling(gpt2):
     plain = jf.Generator(gpt2.folder, prompt_lookup=False)
     generator = jf.Generator(gpt2.folder, prompt_lookup=False, assistant_model=gpt2.folder)
-    generator._engine.speculation.drafters[0].step_cost = 0.05
+    generator._engine.speculation.drafters[-1].step_cost = 0.05
     options = exactly(40) | {"do_sample": True, "seed": 1, "repetition_penalty": 1.3}
     expected = [one.token_ids for one in plain.generate(ROWS, **options)]
     assert [one.token_ids for one in generator.generate(ROWS, **options)] == expected
@@ -169,7 +169,7 @@ def test_an_assistant_that_agrees_has_all_its_drafts_accepted_even_when_sampling
 
 def test_an_assistant_that_disagrees_and_has_a_shorter_window_changes_nothing(gpt2, checkpoint):
     generator = jf.Generator(gpt2.folder, assistant_model=jf.load(checkpoint("gpt2", n_layer=1, n_positions=24).folder))
-    generator._engine.speculation.drafters[1].step_cost = 0.05
+    generator._engine.speculation.drafters[-1].step_cost = 0.05
     for ours, row in zip(generator.generate(ROWS, **exactly(40)), ROWS, strict=True):
         assert_same_generations(ours, transformers_generate(gpt2.torch, row, **exactly(40)))
     assert counts(generator)[0]

@@ -13,6 +13,7 @@ import jaxformers as jf
 from jaxformers.batching.sharing import Cancelled
 from jaxformers.decoding import model_runner, pool
 from jaxformers.models.weights import with_weights
+from jaxformers.runners.call import Call
 from jaxformers.runners.generator import generate_for_protocol, prompt_logprobs
 from jaxformers.runners.runner import Client, for_client
 from tests.answers import recorded
@@ -52,21 +53,21 @@ def pages_held(generator):
 
 def following(generator, prompt, **options):
     """Starts a job, until it has a token. Gives a function that returns its result."""
-    job, stack = generator._job([prompt], generator._options(options)), contextlib.ExitStack()
+    call, stack = Call(generator, [prompt], options), contextlib.ExitStack()
+    job = call.job
     wait, (request,), job.streams = stack.enter_context(generator._engine.running(job)), job.requests, True
     wait(lambda: any(len(sequence.tokens) > len(request.prompt) for sequence in request.sequences))
 
     def result():
         with stack:
             wait(lambda: False)
-        return generator._generations(job, [prompt], None)[0][0]
+        return call.results()[0][0]
 
     return result
 
 
 def for_a_server(generator, prompts, on_piece=None, may_be_cut=False, **options):
-    others = {"continue_final_message": None, "cache_salt": None, "may_be_cut": may_be_cut, "on_piece": on_piece}
-    return generate_for_protocol(generator, prompts, options, **others)
+    return generate_for_protocol(generator, prompts, options, may_be_cut=may_be_cut, on_piece=on_piece)
 
 
 def test_requests_with_their_own_options_join_a_running_batch_and_compile_nothing(gpt2, warm, steps, monkeypatch):
@@ -204,7 +205,7 @@ def test_in_int8_a_sample_has_the_same_bits_alone_and_when_it_is_preempted(gpt2)
     crowded = for_a_server(tight, rows, pieces.append, **options)
     assert tight._engine._pool.count * 16 < 12 * 289 and tight._engine._pool.layout().stored.dtype == np.int16
     for number, (ours,) in enumerate(crowded):
-        assert "".join(piece.text for piece in pieces if piece.number == number) == ours.text
+        assert "".join(piece.parts.text for piece in pieces if piece.number == number) == ours.text
     assert [ours for (ours,) in crowded] == jf.Generator(model, tokenizer=gpt2.folder).generate(rows, **options)
 
 
@@ -225,7 +226,7 @@ def test_finished_rows_of_a_long_list_make_room(gpt2, steps):
 
 
 def test_a_long_list_lets_another_caller_in(warm):
-    job = warm._job([ROWS[1]] * 400, warm._options(exactly(3)))
+    job = Call(warm, [ROWS[1]] * 400, exactly(3)).job
     with warm._engine.running(job) as wait:
         wait(lambda: job.requests[0].results is not None)
         warm.generate(ROWS[0], **exactly(3))
@@ -303,7 +304,7 @@ def test_the_pieces_of_threads_join_to_their_results(warm):
         assert read == [9, 3]
         for number, result in enumerate([*results[0], *results[1]]):
             own = [piece for piece in pieces if piece.number == number]
-            assert "".join(piece.text for piece in own) == result.text
+            assert "".join(piece.parts.text for piece in own) == result.text
             assert [entry for piece in own for entry in piece.logprobs] == result.logprobs
 
     with ThreadPoolExecutor(6) as pool:

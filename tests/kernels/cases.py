@@ -23,7 +23,7 @@ from jaxformers.kernels.norm import layer_norm
 from jaxformers.kernels.paged_attention import paged_attention
 from jaxformers.kernels.pages import PAGE_TOKENS, PageMap, Pages
 from jaxformers.kernels.rotary import Rotation, rotate_heads
-from jaxformers.kernels.sampling import Settings, sample
+from jaxformers.kernels.sampling import Settings, all_allowed, sample
 
 ACTIVATIONS = ("identity", "relu", "gelu", "gelu_tanh", "silu")
 QUANTIZED = ("int8", "int4")
@@ -160,8 +160,8 @@ def paged_case(rng, lengths, heads, kv_heads, depth, dtype, window=None, reach=N
     return Case(attend_in_pages, operands, {"scale": depth**-0.5, "window": window})
 
 
-def sampled(logits, changes, settings, implementation):
-    ids, values = sample(logits, None, changes, settings, implementation=implementation)
+def sampled(logits, changes, settings, allowed, implementation):
+    ids, values = sample(logits, None, changes, settings, allowed, implementation=implementation)
     return np.concatenate([np.asarray(values), np.asarray(ids, np.float32)], 1)
 
 
@@ -178,7 +178,9 @@ def sampling_case(rng, vocab):
     changes = np.abs(normal(rng, len(rows), 4, 40)).round()
     changes[:, 0] = [[*rng.permutation(vocab)[:30], *[-1] * 10] for _ in rows]
     changes[:, 1, 0] = -np.inf
-    return Case(sampled, (3 * normal(rng, len(rows), vocab), changes, settings), {})
+    allowed = all_allowed(len(rows), vocab)
+    allowed[::2] = rng.integers(2**32, size=allowed[::2].shape) | rng.integers(2**32, size=allowed[::2].shape)
+    return Case(sampled, (3 * normal(rng, len(rows), vocab), changes, settings, allowed), {})
 
 
 def joined_case(rng, lengths, depth, group, causal, cached):

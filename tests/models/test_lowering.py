@@ -107,7 +107,7 @@ def test_generation_lowers_for_a_card_and_a_tpu(model_type, dtype):
         flat, pool = FlatModel.of(model), Pool(model, 10**6)
         given, _ = ModelRunner(model, flat, pool)._flat_inputs([[]], 8)
         traced = multi_step.decode.jitted.trace(
-            flat, pool.layout(), given, multi_step.empty_loop(8, True), {}, spelled_out=False
+            flat, pool.layout(), given, multi_step.empty_loop(model, 8, True), {}, spelled_out=False
         )
         for platform in ("cuda", "tpu"):
             assert not [name for name in custom_calls(text_for(traced, platform)) if "jaxformers" in name]

@@ -61,7 +61,7 @@ def test_no_program_copies_the_cache(checkpoint, family, dtype, implementation):
         if not isinstance(prepare.func, types.MethodType):
             continue
         program = prepare.func.__self__.jitted.lower(*prepare.args, **prepare.keywords)
-        name = program.as_text().split()[1], len(jax.tree.leaves(program.args_info))
+        name = program.as_text().split()[1], jax.tree.structure(program.args_info)
         if name not in checked and f"<{shape.replace(',', 'x')}x" in program.as_text():
             made_by = re.findall(rf"= \w+\[{shape}\]\S* ([a-z-]+)\(", program.compile().as_text())
             assert "parameter" in made_by and not {"copy", "transpose"} & set(made_by), name
@@ -160,7 +160,6 @@ def test_an_empty_prompt_starts_from_the_start_token(gpt2, ctrl):
         ({"max_new_tokens": 0}, "max_new_tokens=0"),
         ({"max_new_tokens": 2.5}, "max_new_tokens=2.5"),
         ({"min_new_tokens": 65, "max_new_tokens": 64}, "min_new_tokens=65.*0 to 64"),
-        ({"do_sample": True, "temperature": 0}, "temperature=0"),
         ({"do_sample": True, "temperature": math.nan}, "temperature=nan"),
         ({"do_sample": True, "top_p": 1.1}, "top_p=1.1"),
         ({"do_sample": True, "top_k": -1}, "top_k=-1"),

@@ -100,8 +100,8 @@ def test_nothing_in_a_batch_is_ignored(generator, batch, message):
     [
         ({"stop": "."}, "Use stop_strings"),
         ({"max_tokens": 3}, "Use max_new_tokens"),
-        ({"temperature": 0}, "greedy search, which is the default"),
-        ({"temperature": 0.0, "do_sample": True}, "greedy search, which is the default"),
+        ({"temperature": -1, "do_sample": True}, "Give 0 for greedy search"),
+        ({"response_format": {}}, "Use json_schema"),
         ({"do_sample": True, "num_return_sequences": 10**9}, "from 1 to 100000"),
     ],
 )

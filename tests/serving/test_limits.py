@@ -9,7 +9,8 @@ import pytest
 
 import jaxformers as jf
 from jaxformers.decoding.streaming import Piece
-from jaxformers.serving import completions
+from jaxformers.replies.parser import Parts
+from jaxformers.serving import generating
 from tests.serving.servers import KEY, PATIENCE, metric, serving, wait_until
 from tests.tiny import assert_close
 
@@ -141,16 +142,16 @@ def test_a_body_that_never_comes_gives_up_its_place(runners):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_cancels_its_call(runners, monkeypatch, stream):
-    calls, generate = [], completions.generate_for_protocol
+    calls, generate = [], generating.generate_for_protocol
 
     def generate_once_cancelled(generator, *given, **named):
         calls.append(generator)
         if stream:
-            named["on_piece"](Piece(0, "a", None))
+            named["on_piece"](Piece(0, Parts("a"), None))
         wait_until(generator._client.is_gone)
         return generate(generator, *given, **named)
 
-    monkeypatch.setattr(completions, "generate_for_protocol", generate_once_cancelled)
+    monkeypatch.setattr(generating, "generate_for_protocol", generate_once_cancelled)
     with serving(runners) as http:
         with begin(http, "/v1/completions", {"prompt": "a", "stream": stream}):
             wait_until(lambda: calls)
@@ -160,16 +161,16 @@ def test_a_client_that_leaves_cancels_its_call(runners, monkeypatch, stream):
 
 @pytest.mark.slow
 def test_a_reader_that_stalls_holds_nobody_up_and_loses_its_place(runners, monkeypatch):
-    written, generate = threading.Event(), completions.generate_for_protocol
+    written, generate = threading.Event(), generating.generate_for_protocol
 
     def generate_more_than_a_socket_holds(generator, prompts, options, **named):
         if prompts == ["flood"]:
             for _ in range(32):
-                named["on_piece"](Piece(0, "a" * 2**20, None))
+                named["on_piece"](Piece(0, Parts("a" * 2**20), None))
             written.set()
         return generate(generator, prompts, options, **named)
 
-    monkeypatch.setattr(completions, "generate_for_protocol", generate_more_than_a_socket_holds)
+    monkeypatch.setattr(generating, "generate_for_protocol", generate_more_than_a_socket_holds)
     with (
         serving(runners, patience_seconds=2) as http,
         begin(http, "/v1/completions", {"prompt": "flood", "stream": True}),
@@ -184,10 +185,10 @@ def test_a_reader_that_stalls_holds_nobody_up_and_loses_its_place(runners, monke
 def test_a_fault_is_reported_and_logged_without_the_users_text(http, monkeypatch, caplog, stream):
     def fail(generator, prompts, options, on_piece, **others):
         if stream:
-            on_piece(Piece(0, "a", None))
+            on_piece(Piece(0, Parts("a"), None))
         raise RuntimeError(prompts)
 
-    monkeypatch.setattr(completions, "generate_for_protocol", fail)
+    monkeypatch.setattr(generating, "generate_for_protocol", fail)
     answer = http.post("/v1/completions", json={"prompt": "a secret", "stream": stream})
     last = answer.text.strip().rpartition("data: ")[2]
     assert answer.status_code == (200 if stream else 500) and json.loads(last)["error"]["type"] == "server_error"

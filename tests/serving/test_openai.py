@@ -206,13 +206,15 @@ def test_a_streamed_chat_joins_to_the_whole_one(client):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "`tools`"),
-        ({"response_format": {"type": "json_object"}}, "`response_format`"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "no place for tools"),
+        ({"tools": [{"type": "web_search"}]}, "`tools.0.type`"),
+        ({"tool_choice": "required"}, "Give tools"),
+        ({"response_format": {"type": "yaml"}}, "`response_format`"),
         ({"extra_body": {"made_up": 1}}, "`made_up`"),
         ({"temperature": -1}, "`temperature`"),
         ({"top_logprobs": 2}, "`top_logprobs`"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, "`messages.0.role`"),
+        ({"messages": [{"role": "function", "content": "a"}]}, "`messages.0.role`"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "`messages.0.content.0.type`"),
         ({"messages": [{"role": "user", "content": "b" * WINDOW}]}, str(WINDOW)),
     ],

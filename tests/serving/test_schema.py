@@ -1,18 +1,20 @@
-"""Requests drawn from the server's own OpenAPI schema never make it fail."""
+"""Requests drawn from the server's own OpenAPI schema never make it fail, and its answers meet that schema."""
 
 import collections
 import json
 
+import jsonschema
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis_jsonschema import from_schema
 
-from jaxformers.serving import cohere, completions, openai, tei
+from jaxformers.serving.app import ROUTES
 from jaxformers.serving.routes import Post
 from tests.serving.servers import serving
 
-PATHS = [route.path for each in (openai, completions, tei, cohere) for route in each.ROUTES if isinstance(route, Post)]
+PATHS = [route.path for route in ROUTES if isinstance(route, Post)]
+ENDS_OF_A_RESPONSE = ("event: response.completed", "event: response.incomplete")
 ANY_JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
@@ -29,6 +31,21 @@ def http(runners):
         yield client
 
 
+def assert_as_described(answer, described, path):
+    (operation,) = described["paths"][path].values()
+    content = operation["responses"]["200" if answer.is_success else "4XX"]["content"]
+    jsonschema.validate(answer.json(), content["application/json"]["schema"] | {"components": described["components"]})
+
+
+def test_the_schema_describes_answers(http):
+    described = http.get("/openapi.json").json()
+    for path in ("/info", "/v1/models", "/health"):
+        assert_as_described(http.get(path), described, path)
+        assert http.head(path).is_success
+    with pytest.raises(jsonschema.ValidationError):
+        assert_as_described(http.get("/info"), described, "/v1/chat/completions")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("path", PATHS)
 def test_no_request_gets_a_5xx(http, path):
@@ -40,9 +57,9 @@ def test_no_request_gets_a_5xx(http, path):
         answer = http.post(path, content=json.dumps(body))
         assert answer.status_code in (200, 400, 404, 413, 422), answer.text
         if answer.headers["content-type"].startswith("text/event-stream"):
-            assert answer.text.endswith("data: [DONE]\n\n")
+            assert answer.text.strip().rpartition("\n\n")[2].startswith(("data: [DONE]", *ENDS_OF_A_RESPONSE))
         else:
-            assert answer.json()
+            assert_as_described(answer, described, path)
         statuses[answer.status_code] += 1
 
     @settings(max_examples=25, suppress_health_check=list(HealthCheck))

@@ -1,5 +1,7 @@
 """huggingface_hub's client, and the routes of Text Embeddings Inference, Cohere and Jina, give what the runners do."""
 
+import copy
+import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from huggingface_hub.errors import BadRequestError
 
 import jaxformers as jf
+from tests.resources import reference
 from tests.serving.servers import serving
 from tests.tiny import WINDOW, assert_close, torch_outputs
 
@@ -134,3 +137,43 @@ def test_a_bad_text_among_other_callers_good_ones_fails_alone(http, runners):
     assert [answer.status_code for answer in answers] == [200, 200, 200, 400, 422] * 4
     vectors = np.concatenate([answer.json() for answer in answers if answer.is_success])
     assert_close(vectors, runners["embedder"].embed(TEXTS * 4, normalize=True), 1e-5)
+
+
+def test_tokenize_and_decode(http, folders):
+    text, theirs = "the caf\xe9, a cat", reference("transformers").AutoTokenizer.from_pretrained(folders["embedder"])
+    expected = theirs(text, return_offsets_mapping=True)
+    ((first, *words, last),) = http.post("/tokenize", json={"inputs": text}).json()
+    assert [token["id"] for token in (first, *words, last)] == expected["input_ids"]
+    assert first == {"id": theirs.cls_token_id, "text": "[CLS]", "special": True, "start": None, "stop": None}
+    assert [token["text"] for token in words] == [text[start:stop] for start, stop in expected["offset_mapping"][1:-1]]
+    assert all(text.encode()[token["start"] : token["stop"]].decode() == token["text"] for token in words)
+    assert http.post("/tokenize", json={"inputs": [text], "add_special_tokens": False}).json() == [words]
+    for skips in (None, False):
+        answer = http.post("/decode", json={"ids": expected["input_ids"], "skip_special_tokens": skips})
+        assert answer.json() == [theirs.decode(expected["input_ids"], skip_special_tokens=skips is None)]
+    assert http.post("/decode", json={"ids": [10**6]}).status_code == 400
+    assert http.post("/tokenize", json={"inputs": "a" * 250_001}).status_code == 413
+
+
+def test_embed_all(http, checkpoint, runners):
+    for text, states in zip(TEXTS, http.post("/embed_all", json={"inputs": TEXTS}).json(), strict=True):
+        ids = np.array([runners["embedder"].tokenizer.encode(text)])
+        assert_close(states, torch_outputs(checkpoint("bert", None)[0], ids)["last_hidden_state"][0])
+    assert http.post("/embed_all", json={"inputs": LONG}).status_code == 422
+
+
+def test_the_rest_of_what_litellm_sends(http):
+    asked = {"query": "a cat?", "texts": TEXTS, "raw_scores": False, "truncation_direction": "Right"}
+    assert http.post("/rerank", json=asked | {"top_n": 2}).json() == http.post("/rerank", json=asked).json()[:2]
+    assert (
+        http.post("/embeddings", json={"input": "a"}).json() == http.post("/v1/embeddings", json={"input": "a"}).json()
+    )
+
+
+def test_similarity_is_by_the_models_own_measure(runners):
+    embedder = copy.copy(runners["embedder"])
+    embedder._recipe = dataclasses.replace(embedder._recipe, similarity="euclidean")
+    source, *others = embedder.embed(["a cat", *TEXTS])
+    with serving({"embedder": embedder}) as http:
+        answer = http.post("/similarity", json={"inputs": {"source_sentence": "a cat", "sentences": TEXTS}})
+    assert_close(answer.json(), [-np.linalg.norm(source - other) for other in others], 1e-5)

@@ -87,7 +87,7 @@ def compile_program(work: Work, implementation: Any, layers: int) -> Program:
 
     flat, pool = FlatModel.of(model), Pool(model, _CACHE_BYTES * layers // SHAPES[work.model].layers)
     inputs, _ = ModelRunner(model, flat, pool)._flat_inputs([[]], work.tokens)
-    program, loop = (decode, [empty_loop(work.rows, has_beams=True)]) if work.kind == "looping" else (step, [])
+    program, loop = (decode, [empty_loop(model, work.rows, has_beams=True)]) if work.kind == "looping" else (step, [])
     inputs = inputs if loop else inputs._replace(drawn=np.zeros(pool.limits.sequences, np.int32))
     compiled = compile_for_h100(program.jitted, flat, pool.layout(), inputs, *loop, {}, spelled_out=False)
     in_use = work.rows * CONTEXT // PAGE_TOKENS * (1 if model.decoder is None else 2) * pool.page_bytes

@@ -29,6 +29,8 @@ using Values = ffi::Buffer<ffi::U8, 5>;
 using Int4Scales = ffi::Buffer<ffi::BF16, 3>;
 template <size_t kRank>
 using S32 = ffi::Buffer<ffi::S32, kRank>;
+using Bits = ffi::Buffer<ffi::U32, 2>;
+using Flag = ffi::Buffer<ffi::PRED, 0>;
 
 #if defined(HAS_AMX) && defined(HAS_AVX512_VNNI) && defined(__linux__)
 
@@ -311,18 +313,37 @@ ffi::Error rotate_heads(ffi::ThreadPool pool, F32<4> qkv, S32<1> live, F32<2> co
   return check.then(out->element_count(), [&](const Kernels& k) { k.rotate_heads(r, PoolWorkers(pool)); });
 }
 
-ffi::Error sample(ffi::ThreadPool pool, F32<2> logits, F32<2> scores, F32<3> changes, F32<2> settings, ffi::Result<S32<3>> ids,
-                  ffi::Result<F32<3>> values) {
+ffi::Error sample(ffi::ThreadPool pool, F32<2> logits, F32<2> scores, F32<3> changes, F32<2> settings, Bits allowed,
+                  ffi::Result<S32<3>> ids, ffi::Result<F32<3>> values) {
   const int64_t rows = logits.dimensions()[0], vocab = logits.dimensions()[1], room = changes.dimensions()[2], count = ids->dimensions()[2];
   Checks check;
   const float* own_scores = check.optional("scores", scores, {rows, vocab});
   check.shape("changes", changes, {rows, 4, room});
   check.shape("settings", settings, {rows, sizeof(SamplingSettings) / sizeof(float)});
+  if (allowed.element_count()) check.shape("allowed", allowed, {rows, (vocab + 31) / 32});
   check.shape("the ids", *ids, {rows, 2, count});
   check.shape("the values", *values, {rows, 3, count});
   const Sampling p{rows, vocab, room, count, logits.typed_data(), own_scores ? own_scores : logits.typed_data(), changes.typed_data(),
-                   reinterpret_cast<const SamplingSettings*>(settings.typed_data()), ids->typed_data(), values->typed_data()};
+                   reinterpret_cast<const SamplingSettings*>(settings.typed_data()), ids->typed_data(), values->typed_data(),
+                   allowed.element_count() ? allowed.typed_data() : nullptr};
   return check.then(ids->element_count(), [&](const Kernels& k) { k.sample(p, PoolWorkers(pool)); });
+}
+
+// See host_calls.py.
+using Host = void (*)(int32_t key, const int32_t* tokens, int64_t rows, uint32_t* allowed, int64_t words, bool* goes_on);
+std::atomic<Host> host;
+
+ffi::Error ask_host(S32<0> key, S32<1> tokens, Bits allowed, ffi::Result<Bits> next, ffi::Result<Flag> goes_on) {
+  const int64_t rows = tokens.dimensions()[0], words = allowed.dimensions()[1];
+  Checks check;
+  check.shape("allowed", allowed, {rows, words});
+  check.shape("the result", *next, {rows, words});
+  return check.then(1, [&](const Kernels&) {
+    std::memmove(next->typed_data(), allowed.typed_data(), allowed.size_bytes());
+    *goes_on->typed_data() = !*key.typed_data();
+    if (const Host ask = host; ask && *key.typed_data())
+      ask(*key.typed_data(), tokens.typed_data(), rows, next->typed_data(), words, goes_on->typed_data());
+  });
 }
 
 auto on_pool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
@@ -340,6 +361,8 @@ extern "C" const char* jaxformers_select(const char* name) {
 }
 
 extern "C" void jaxformers_limit_threads(int count) { most_threads = std::max(count, 1); }
+
+extern "C" void jaxformers_set_host(Host function) { host = function; }
 
 // The version of XLA's custom-call interface that this library was built for.
 extern "C" int jaxformers_ffi_major() { return XLA_FFI_API_MAJOR; }
@@ -373,7 +396,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_rotate_heads, rotate_heads,
                               on_pool().Arg<F32<4>>().Arg<S32<1>>().Arg<F32<2>>().Arg<F32<2>>().Arg<F32<1>>().Arg<F32<1>>()
                                   .Attr<float>("epsilon").Ret<F32<4>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_sample, sample,
-                              on_pool().Arg<F32<2>>().Arg<F32<2>>().Arg<F32<3>>().Arg<F32<2>>().Ret<S32<3>>().Ret<F32<3>>());
+                              on_pool().Arg<F32<2>>().Arg<F32<2>>().Arg<F32<3>>().Arg<F32<2>>().Arg<Bits>().Ret<S32<3>>().Ret<F32<3>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_ask_host, ask_host,
+                              ffi::Ffi::Bind().Arg<S32<0>>().Arg<S32<1>>().Arg<Bits>().Ret<Bits>().Ret<Flag>());
 
 #pragma GCC visibility pop
 

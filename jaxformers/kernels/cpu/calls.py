@@ -164,9 +164,12 @@ def rotate_heads(
     return _call("rotate_heads", by_token.shape, *operands, epsilon=np.float32(epsilon)).reshape(qkv.shape)
 
 
-def sample(logits: Array, scores: Array | None, changes: Array, settings: Array, *, count: int) -> tuple[Array, Array]:
+def sample(
+    logits: Array, scores: Array | None, changes: Array, settings: Array, allowed: Array | None, *, count: int
+) -> tuple[Array, Array]:
     rows = len(logits)
     results = jax.ShapeDtypeStruct((rows, 2, count), jnp.int32), jax.ShapeDtypeStruct((rows, 3, count), jnp.float32)
     own_scores = np.zeros((0, 0), np.float32) if scores is None else scores
-    ids, values = jax.ffi.ffi_call("jaxformers_sample", results)(logits, own_scores, changes, settings)
+    bits = np.zeros((0, 0), np.uint32) if allowed is None else allowed
+    ids, values = jax.ffi.ffi_call("jaxformers_sample", results)(logits, own_scores, changes, settings, bits)
     return ids, values

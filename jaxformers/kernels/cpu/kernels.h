@@ -130,6 +130,7 @@ struct Sampling {
   const SamplingSettings* settings;
   int32_t* ids;
   float* values;
+  const uint32_t* allowed = nullptr;
 };
 
 // The threads and the memory that a kernel may use.

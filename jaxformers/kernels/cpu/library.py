@@ -12,7 +12,16 @@ import jax
 from jaxformers.threads import thread_count
 
 _PRODUCTS = ("int8_product", "int4_product", "float_product")
-_TARGETS = (*_PRODUCTS, "int8_rows", "attention", "paged_attention", "layer_norm", "gate", "rotate_heads", "sample")
+_TARGETS: tuple[str, ...] = (
+    *_PRODUCTS,
+    "int8_rows",
+    "attention",
+    "paged_attention",
+    "layer_norm",
+    "gate",
+    "rotate_heads",
+)
+_TARGETS += ("sample", "ask_host")
 # A plain shared library needs no CPython ABI, so one build serves every Python.
 _PATH = Path(__file__).with_name("libjaxformers.so")
 _HEADER = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
@@ -72,6 +81,12 @@ def _register(handlers: dict[str, Any]) -> bool:
 def why_unavailable() -> str | None:
     library = _load()
     return library if isinstance(library, str) else None
+
+
+def set_host(function: Any) -> None:
+    """What the custom call `ask_host` calls. It must outlive every program."""
+    if not isinstance(library := _load(), str):
+        library.jaxformers_set_host(function)
 
 
 def select(instruction_set: str = "") -> str | None:

@@ -100,6 +100,12 @@ inline void change(const Sampling& p, int64_t row, float* scores) {
   }
 }
 
+inline void forbid(const uint32_t* allowed, int64_t vocab, float* scores) {
+  for (int64_t first = 0; first < vocab; first += 32)
+    if (const uint32_t bits = allowed[first / 32]; ~bits)
+      for (int64_t at = first; at < min(first + 32, vocab); ++at) scores[at] = bits >> (at - first) & 1 ? scores[at] : kNever;
+}
+
 inline void sample_row(const Sampling& p, int64_t row, const Workers& workers) {
   const SamplingSettings& s = p.settings[row];
   const float* logits = p.logits + row * p.vocab;
@@ -117,6 +123,7 @@ inline void sample_row(const Sampling& p, int64_t row, const Workers& workers) {
   for (int64_t at = 0; at < alternatives; ++at) top[at] -= all;
 
   if (s.normalizes || p.scores != p.logits) copy_padded(p.scores + row * p.vocab, p.vocab, s.normalizes ? all : 0, scores);
+  if (p.allowed) forbid(p.allowed + row * ((p.vocab + 31) / 32), p.vocab, scores);
   change(p, row, scores);
   highest(scores, padded, candidates, best, ids);
   if (s.renormalizes) {
