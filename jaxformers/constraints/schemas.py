@@ -12,13 +12,14 @@ MOST_BYTES, MOST_PATTERN_BYTES = 200_000, 20_000
 # llguidance follows references by recursion, and a chain of a few thousand overflows the stack.
 MOST_NODES = 1000
 _LARGEST_MULTIPLE = 10_000  # It takes a state for each remainder.
+_LARGEST_EXACT = 2**53 - 1
 # With a choice of white space, a weak model may write nothing else.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _INNER = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 
-def checked_schemas(schemas: list[Any], name: str) -> list[Schema]:
+def checked_schemas(schemas: list[Any], name: str, *, are_tools: bool = False) -> list[Schema]:
     """Copies. Together they must be within the limits, since they make one grammar."""
     schemas = [plain(schema, name) for schema in schemas]
     try:
@@ -29,12 +30,20 @@ def checked_schemas(schemas: list[Any], name: str) -> list[Schema]:
     if (count := sum(map(_objects_in, schemas))) > MOST_NODES:
         raise InputError(f"{name} has {count:,} JSON objects, but the limit is {MOST_NODES:,}. Simplify it.")
     nodes = [node for schema in schemas for node in _nodes(schema)]
+    names = sum(max(len(_named(node, "properties")), len(_listed(node, "required"))) for node in nodes)
+    if names > MOST_NODES:
+        raise InputError(f"{name} has {names:,} properties, but the limit is {MOST_NODES:,}. Simplify it.")
     patterns = [[node.get("pattern"), *_named(node, "patternProperties")] for node in nodes]
     check_size(f"The text of the patterns in {name}", "".join(str(one) for own in patterns for one in own if one))
     for node in nodes:
         if isinstance(multiple := node.get("multipleOf"), int | float) and _digits(multiple) > _LARGEST_MULTIPLE:
             raise InputError(f"{name} cannot be enforced: multipleOf={multiple} has too many digits.")
+        _within_exact_numbers(node, name)
         node.pop("x-guidance", None)  # It could turn the checks off.
+        if node.get("propertyNames") == {"type": "string"}:  # Zod writes this of every record.
+            del node["propertyNames"]
+        if are_tools and node.get("nullable") is True:
+            _allow_null(node)
     return [_narrowed(schema) | {"x-guidance": _ONE_LINE} for schema in schemas]
 
 
@@ -45,6 +54,28 @@ def check_size(name: str, text: str, most: int = MOST_PATTERN_BYTES) -> None:
         raise InputError(f"{name} holds half of a character. Remove it.") from None
     if size > most:
         raise InputError(f"{name} has {size:,} bytes, but the limit is {most:,}. Shorten it.")
+
+
+def _within_exact_numbers(node: Schema, name: str) -> None:
+    """llguidance holds numbers as doubles. A bound beyond their integers, such as int64's, is drawn in."""
+    for key, sign in (("minimum", -1), ("exclusiveMinimum", -1), ("maximum", 1), ("exclusiveMaximum", 1)):
+        if isinstance(node.get(key), int | float) and sign * node[key] > _LARGEST_EXACT:
+            node[key] = sign * _LARGEST_EXACT
+    for key in ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum", "const", "enum"):
+        if any(isinstance(one, int) and abs(one) > _LARGEST_EXACT for one in (node.get(key), *_listed(node, key))):
+            raise InputError(f"{name} cannot be enforced: {key} has an integer beyond 2**53. Make it a text.")
+
+
+def _allow_null(node: Schema) -> None:
+    """`nullable` is no keyword of JSON Schema, but it is how transformers describes an optional argument."""
+    if isinstance(node.get("type"), str | list):
+        node["type"] = [*(_listed(node, "type") or [node["type"]]), "null"]
+    for key, null in (("enum", None), ("anyOf", {"type": "null"})):
+        _listed(node, key).append(null)
+
+
+def _listed(node: Schema, key: str) -> list[Any]:
+    return node[key] if isinstance(node.get(key), list) else []
 
 
 def _digits(number: float) -> int:

@@ -10,6 +10,7 @@ from jaxformers.errors import InputError
 from jaxformers.text.codec import Codec
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_LOOK_AHEAD = 256
 
 
 class Vocabulary:
@@ -44,8 +45,8 @@ class Vocabulary:
 
 
 def refusal(name: str, fault: str) -> InputError:
-    if fault.startswith("NoExtension"):
-        fault = "no token of this model can go on with it"
+    if fault.startswith("NoExtension") or "doesn't satisfy the grammar" in fault:
+        fault = "no token of this model can go on with it. Its vocabulary may lack a character, as T5's lacks braces."
     reason = fault.removesuffix("<non-verbose/>").partition(" Enable '")[0].strip()
     return InputError(f"{name} cannot be enforced: {reason:.400}")
 
@@ -65,16 +66,17 @@ class _Tokens:
         self._ordinary = {spelt: id for id, spelt in enumerate(spellings) if id not in special}
         self._longest = max(map(len, self._ordinary))
 
-    def __call__(self, text: bytes) -> list[int]:
+    def __call__(self, whole: bytes) -> list[int]:
         """The tokens for a stretch that the grammar fixes: the tokenizer's own, which the model knows best."""
+        text = whole[:_LOOK_AHEAD].decode(errors="ignore")  # It is asked again after each token.
         for lead in ("", "\n"):  # Behind a line end, a text does not gain a space.
-            (ids,), own, left = self._codec.bare_ids([lead + text.decode()]), [], text
+            (ids,), own, left = self._codec.bare_ids([lead + text]), [], text.encode()
             while ids and (spelt := self._codec.spelling(ids[-1])) in self._ordinary and left.endswith(spelt):
                 own.append(self._ordinary[spelt])
                 left, _ = left.removesuffix(spelt), ids.pop()
             if not left:
                 return own[::-1]
-        return self._greedy(text)
+        return self._greedy(text.encode())
 
     def _greedy(self, text: bytes) -> list[int]:
         ids, at = [], 0

@@ -5,17 +5,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from jaxformers.replies.arguments import alternatives, as_typed, parameters_of
 from jaxformers.replies.response_template import Field
 from jaxformers.replies.values import parse_value
 from jaxformers.text.messages import ToolCall, plain
 from jaxformers.text.tools import Schema
 
 _PLACEHOLDER = re.compile(r"\{(\w+(?:\.\w+)*)\}")
-_PYTHON_TYPES: dict[str, Any] = {"integer": int, "number": (int, float), "object": dict, "array": list}
-_WORDS: dict[str, Any] = {
-    "boolean": {"true": True, "1": True, "false": False, "0": False},
-    "null": {"null": None, "none": None},
-}
 
 
 def calls_in(text: str, field: Field, captured: Mapping[str, str], tools: Mapping[str, Schema]) -> list[ToolCall]:
@@ -50,44 +46,18 @@ def _filled(transform: Any, names: Mapping[str, Any]) -> Any:
 def _call(item: Any, field: Field, tools: Mapping[str, Schema]) -> ToolCall:
     function = item.get("function", item)
     name, arguments = function["name"], function.get("arguments", function.get("parameters"))
-    if arguments is None and function.keys() <= {"name", "arguments", "id"} and not tools[name].get("required"):
+    root, is_bare = tools[name], field.parser not in ("json", "python-call-list")
+    parameters = parameters_of(root)
+    if arguments is None and function.keys() <= {"name", "arguments", "id"} and not parameters.get("required"):
         arguments = {}
     if isinstance(arguments, str):
         arguments = json.loads(arguments)
-    parameters, typed = tools[name], {}
-    for key, value in arguments.items():
-        types = _types(parameters.get("properties", {}).get(key), parameters)
-        # Where the form itself tells a text from a number, a text that the schema allows stays one.
-        is_meant = field.parser in ("json", "python-call-list") and "string" in types
-        typed[key] = value if is_meant or "value_parser_by" in field.parser_arguments else _as_type(value, types)
-    return ToolCall(name, typed)
-
-
-def _types(schema: Any, root: Schema) -> list[str]:
-    if not isinstance(schema, dict):
-        return []
-    if str(schema.get("$ref")).startswith("#/$defs/"):
-        schema = root.get("$defs", {}).get(schema["$ref"].removeprefix("#/$defs/"), {})
-    own = schema.get("type", [])
-    members = [name for member in (*schema.get("anyOf", ()), *schema.get("oneOf", ())) for name in _types(member, root)]
-    return [*([own] if isinstance(own, str) else own), *members, *["null"] * bool(schema.get("nullable"))]
-
-
-def _as_type(value: Any, types: list[str]) -> Any:
-    """A text as the first of the schema's other types that it spells, if any."""
-    if isinstance(value, list) and "array" not in types:
-        return [_as_type(item, types) for item in value]
-    if not isinstance(value, str):
-        return value
-    try:
-        spelt = json.loads(value)
-    except ValueError:
-        spelt = None
-    for name in types:
-        if value.strip().lower() in _WORDS.get(name, ()):
-            return _WORDS[name][value.strip().lower()]
-        if name == "integer" and isinstance(spelt, float) and spelt.is_integer():
-            return int(spelt)
-        if isinstance(spelt, _PYTHON_TYPES.get(name, ())) and not isinstance(spelt, bool):
-            return spelt
-    return value
+    if is_bare and not arguments and parameters.get("required"):
+        raise ValueError("No argument could be read.")
+    if "value_parser_by" in field.parser_arguments:  # The model itself has said how each value is read.
+        return ToolCall(name, dict(arguments))
+    properties = parameters.get("properties") or {}
+    return ToolCall(
+        name,
+        {key: as_typed(value, alternatives(properties.get(key), root), is_bare) for key, value in arguments.items()},
+    )

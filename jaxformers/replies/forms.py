@@ -47,7 +47,8 @@ _QWEN_TAGS = _KnownForm(
         "close_pattern": r"</function>\s*</tool_call>\s*",
         "content": "xml-inline",
         "content_args": {
-            "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))"
+            "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))",
+            "only_tags": True,
         },
     },
     CallSyntax(
@@ -176,15 +177,16 @@ class ReplyForm:
             others = [field for field in self._own.fields if field.role != "tool_calls"]
             begun = prompt[anchors[-1].end() :] if anchors else ""
             return Expected([*others, *self._call_fields], tools, begun, controls)
-        fields = [*_plain_fields(self.thinking if thought != "over" else None), *self._call_fields]
+        fields = [*_plain_fields(self.thinking if thought != "over" else None, is_constrained), *self._call_fields]
         begun = self.thinking[0] if self.thinking and thought == "begun" else ""
         return Expected(fields, tools, begun, controls, is_constrained)
 
 
 @functools.cache
-def _plain_fields(thinking: tuple[str, str] | None) -> list[Field]:
+def _plain_fields(thinking: tuple[str, str] | None, is_constrained: bool) -> list[Field]:
     if thinking is None:
         return read_template({"fields": _TEXT}).fields
     opening, closing = map(regex.escape, thinking)
-    reasoning = {"open_pattern": rf"\A\s*{opening}", "close_pattern": rf"{closing}\s*"}
+    gap = r"\n{0,2}" if is_constrained else r"\s*"  # A value may begin with a space.
+    reasoning = {"open_pattern": rf"\A\s*{opening}", "close_pattern": closing + gap}
     return read_template({"fields": _TEXT | {"reasoning": reasoning}}).fields

@@ -4,6 +4,7 @@ Each raises ValueError for a text that it cannot read whole.
 """
 
 import json
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,11 @@ _PYTHON_PIECE = regex.compile(
     rf"""(?P<string>{_JSON_STRING}|'(?:[^'\\]|\\.)*')|(?P<name>[A-Za-z_][\w.-]*)\s*(?P<sign>[(=])|\)|True|False|None"""
 )
 _AS_JSON = {")": "}}", "True": "true", "False": "false", "None": "null"}
+
+
+def read_json(text: str) -> Any:
+    """A number too large for a float becomes the largest, since JSON has no infinity to send on."""
+    return json.loads(text, parse_float=lambda number: max(min(float(number), sys.float_info.max), -sys.float_info.max))
 
 
 def parse_value(text: str, parser: str, arguments: Arguments) -> Any:
@@ -35,7 +41,7 @@ def _json(text: str, arguments: Arguments) -> Any:
         return found[0] if found.lastindex is None else json.dumps(found[found.lastindex])
 
     try:
-        return json.loads(regex.sub("|".join([*marked, _JSON_STRING, *bare_keys]), quoted, text, flags=regex.DOTALL))
+        return read_json(regex.sub("|".join([*marked, _JSON_STRING, *bare_keys]), quoted, text, flags=regex.DOTALL))
     except ValueError:
         if arguments.get("allow_non_json"):
             return _text(text, arguments)
@@ -56,6 +62,9 @@ def _tags(text: str, arguments: Arguments) -> dict[str, Any]:
         found.setdefault(groups["key"], []).append(_inner(groups.get("value", ""), parser))
     if (begun := pattern.search(text, end, partial=True)) and begun[0].strip():
         raise ValueError("The last tag is not closed.")
+    # Only our own forms say this. Others leave commas and closing tags between their tags.
+    if arguments.get("only_tags") and (pattern.sub("", text).strip() or any(len(own) > 1 for own in found.values())):
+        raise ValueError("There is more than one tag for each key.")
     merges = arguments.get("merge_duplicates")
     return {key: values if merges and len(values) > 1 else values[-1] for key, values in found.items()}
 

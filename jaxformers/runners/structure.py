@@ -74,7 +74,7 @@ class Structure:
             else {"type": "object"}
             for one in functions.values()
         ]
-        tools = dict(zip(functions, checked_schemas(schemas, "The parameters of tools"), strict=True))
+        tools = dict(zip(functions, checked_schemas(schemas, "The schema of the tools", are_tools=True), strict=True))
         return Calls(form.syntax, tools, self._is_required, self._is_parallel)
 
     def banned_tokens(self) -> list[int]:

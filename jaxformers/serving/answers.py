@@ -127,7 +127,9 @@ class OutputItem(TypedDict):
 
 class ResponseUsage(TypedDict):
     input_tokens: int
+    input_tokens_details: dict[str, int]
     output_tokens: int
+    output_tokens_details: dict[str, int]
     total_tokens: int
 
 

@@ -13,7 +13,7 @@ from jaxformers.serving.openai import error_shape
 from jaxformers.serving.refusals import Refusal
 from jaxformers.serving.routes import Post, Work
 from jaxformers.serving.sampling import ChoicesBody
-from jaxformers.serving.structure import Effort, Function, Mode, template_kwargs
+from jaxformers.serving.structure import Effort, Function, Mode, named_choice, template_kwargs
 
 # What huggingface_hub's client sends as the model of a chat when its caller has named none.
 _UNNAMED = "dummy"
@@ -114,7 +114,7 @@ class ChatBody(ChoicesBody):
         choice = self.tool_choice
         return super().options() | {
             "tools": [tool.function.for_template() for tool in self.tools or ()],
-            "tool_choice": choice.function.name if isinstance(choice, NamedTool) else choice,
+            "tool_choice": named_choice(choice.function.name) if isinstance(choice, NamedTool) else choice,
             "parallel_tool_calls": self.parallel_tool_calls,
             "continue_final_message": self.continue_final_message,
             "chat_template_kwargs": template_kwargs(self.chat_template_kwargs, self.reasoning_effort),

@@ -29,7 +29,7 @@ class Output:
         for call in parts.tool_calls:
             self._call(call)
 
-    def finish(self, is_cut: bool) -> dict[str, Any]:
+    def finish(self, is_cut: bool, reasoning_tokens: int) -> dict[str, Any]:
         status, read, written = (
             "incomplete" if is_cut else "completed",
             self._work.tokens_read,
@@ -42,7 +42,13 @@ class Output:
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "output": self._items,
-            "usage": {"input_tokens": read, "output_tokens": written, "total_tokens": read + written},
+            "usage": {
+                "input_tokens": read,
+                "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},  # Clients need these keys.
+                "output_tokens": written,
+                "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
+                "total_tokens": read + written,
+            },
         }
         self._tell(status, response=response)
         return response

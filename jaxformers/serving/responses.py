@@ -8,13 +8,14 @@ from jaxformers.runners.generator import Generator, generate_for_protocol
 from jaxformers.runners.runner import token_limit
 from jaxformers.serving.answers import ModelResponse
 from jaxformers.serving.bodies import Body, Count, Listed, Several, unsupported
+from jaxformers.serving.catalog import tokenizer_of
 from jaxformers.serving.chat import HINTS
 from jaxformers.serving.generating import parts_of
 from jaxformers.serving.openai import error_shape
 from jaxformers.serving.response_output import Output
 from jaxformers.serving.routes import Post, Work
 from jaxformers.serving.sampling import SamplingBody
-from jaxformers.serving.structure import Effort, Function, Mode, NamedSchema, PlainFormat, template_kwargs
+from jaxformers.serving.structure import Effort, Function, Mode, NamedSchema, PlainFormat, named_choice, template_kwargs
 
 _EVENTS = "With `stream`, OpenAI's events from `response.created` to `response.completed` or `response.incomplete`."
 
@@ -115,7 +116,7 @@ class ResponseBody(SamplingBody):
         return super().options() | {
             "json_schema": form.json_schema if form else None,
             "tools": [tool.for_template() for tool in self.tools or ()],
-            "tool_choice": choice.name if isinstance(choice, FlatNamedTool) else choice,
+            "tool_choice": named_choice(choice.name) if isinstance(choice, FlatNamedTool) else choice,
             "parallel_tool_calls": self.parallel_tool_calls,
             "continue_final_message": False,
             "chat_template_kwargs": template_kwargs(
@@ -145,7 +146,8 @@ def responses(body: ResponseBody, work: Work) -> Any:
     work.tokens_written = len(result.token_ids)
     if not body.stream:
         output.add(parts_of(result))
-    return output.finish(is_cut=result.finish_reason == "length")
+    thought = tokenizer_of(generator).encode(result.reasoning or "", add_special_tokens=False)
+    return output.finish(result.finish_reason == "length", min(len(thought), work.tokens_written))
 
 
 def _repeated(body: ResponseBody) -> dict[str, Any]:

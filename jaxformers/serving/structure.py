@@ -3,11 +3,11 @@
 import json
 import secrets
 import string
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import Field
 
-from jaxformers.serving.bodies import Body
+from jaxformers.serving.bodies import Body, unsupported
 from jaxformers.text.messages import ToolCall
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
@@ -49,6 +49,12 @@ class SchemaFormat(Body):
     @property
     def json_schema(self) -> dict[str, Any]:
         return self.named.json_schema
+
+
+def named_choice(name: str) -> str:
+    if name in get_args(Mode):
+        raise unsupported("tool_choice", f"A tool named {name} cannot be chosen by name. Rename it.")
+    return name
 
 
 def template_kwargs(given: dict[str, Any] | None, effort: Effort | None) -> dict[str, Any] | None:

@@ -49,6 +49,8 @@ class ChatEncoder:
 
         template = self.template.given(variables or {})
         messages = template.with_parts_joined(checked_messages(messages))
+        if continues and messages[-1].get("tool_calls"):
+            raise InputError("The last message has tool_calls after its text, so it cannot be continued.")
         if variables is not None:
             template.refuse_to_drop_tools(messages)
         (written,), disguise = self._guarded(write, template, messages)

@@ -4,6 +4,7 @@ import io
 
 import pytest
 
+import jaxformers as jf
 from jaxformers.cli import main
 from jaxformers.decoding.model_runner import ModelRunner
 from jaxformers.runners import call, generator

@@ -191,6 +191,20 @@ def test_a_constraint_compiles_nothing_after_a_warm_up(checkpoint):
     assert not compiled
 
 
+def test_what_generators_of_schemas_write_and_restricts_nothing(generator):
+    wide = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+    vast = {"type": "number", "minimum": -1.797e308, "maximum": 1.797e308}
+    record = {"type": "object", "propertyNames": {"type": "string"}, "maxProperties": 0}
+    for schema in (wide, vast, record):
+        ending = {(generator.tokenizer.eos_token_id,): 5}
+        jsonschema.validate(generator.generate("a", json_schema=schema, sequence_bias=ending).parsed, schema)
+
+
+def test_a_long_fixed_stretch_is_written_whole(generator):
+    text = "caf\xe9 \u4e2d" * 100
+    assert generator.generate("a", choices=[text]).text == text
+
+
 def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
 
@@ -212,6 +226,9 @@ def nested(depth):
             {"json_schema": {"$ref": "#/$defs/0", "$defs": {n: {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)}}},
             "limit is 1,000",
         ),
+        ({"json_schema": {"properties": dict.fromkeys(range(1001), True)}}, "1,001 properties"),
+        ({"json_schema": {"enum": [2**53 + 1]}}, "enum has an integer beyond"),
+        ({"regex": "(?x) a # first\n b"}, "on one line"),
         ({"json_schema": "{}"}, "a dict or a pydantic class"),
         ({"grammar": "start: a0\n" + "".join(f"a{n}: a{n + 1}\n" for n in range(1500))}, "limit is 1,000"),
         ({"grammar": "start: missing"}, "missing"),

@@ -1,6 +1,7 @@
 """Replies parse as transformers parses them, and the same whole as split at any character."""
 
 import re
+import sys
 
 import pytest
 from hypothesis import given
@@ -67,6 +68,11 @@ def note(text):
             ("", "", [note("</tool_call>")]),
         ),
         ("qwen", '<tool_call>{"name": "note", "arguments": "{\\"text\\": \\"7\\"}"}', ("", "", [note("7")])),
+        (
+            "qwen",
+            QWEN_OSLO.replace("2", "1e999"),
+            ("", "", [jf.ToolCall("weather", {"city": "Oslo", "days": sys.float_info.max})]),
+        ),
         ("qwen", QWEN_OSLO.replace("2", '"2"'), ("", "", [OSLO])),
         ("qwen tags", TAGS_NOTE.format("  7\n"), ("", "", [note("  7\n")])),
         (
@@ -101,6 +107,9 @@ def test_known_forms(forms, form, reply, parts):
         ("qwen", '<tool_call>{"name": "weather"}</tool_call>'),
         ("qwen", '<tool_call>{"name": "weather", "arguments": [1]}</tool_call>'),
         ("qwen tags", "<tool_call>\n<function=note>\n<parameter=text>\na\n</function>\n</tool_call>"),
+        ("qwen tags", '<tool_call>\n<function=note>\n{"text": "a"}\n</function>\n</tool_call>'),
+        ("qwen tags", TAGS_NOTE.format("a\n</parameter>\n<parameter=text>\nb")),
+        ("qwen tags", TAGS_NOTE.format("a").replace("<parameter", "so: <parameter")),
         ("llama", '{"name": "Ada", "parameters": {}}'),
         ("llama", 'Write {"name": "note", "parameters": {"text": ""}}'),
         (

@@ -1,6 +1,10 @@
 """Tools and thinking through a Generator."""
 
+import json
+from typing import Literal
+
 import jsonschema
+import pydantic
 import pytest
 
 import jaxformers as jf
@@ -139,3 +143,74 @@ def test_with_tools_and_a_schema_a_reply_is_either(qwen):
 def test_what_cannot_be_followed_is_refused(checkpoint, tmp_path, form, prompt, options, message):
     with pytest.raises(jf.InputError, match=message):
         chat_model(checkpoint, tmp_path, form).generate(prompt, **options)
+
+
+def test_llamas_bare_calls_leave_room_for_a_value_that_begins_alike(checkpoint, tmp_path):
+    generator = chat_model(checkpoint, tmp_path, "llama")
+    for value in ({"name": "Ada"}, {"nick": "weather"}):
+        schema = {"type": "object", "properties": {key: {"type": "string"} for key in value}, "required": list(value)}
+        assert said(generator, json.dumps(value), tools=[WEATHER], json_schema=schema).parsed == value
+    call = json.dumps({"name": "weather", "parameters": OSLO.arguments})
+    assert said(generator, call, tools=[WEATHER], json_schema=schema).tool_calls == [OSLO]
+
+
+class Tree(pydantic.BaseModel):
+    size: Literal[1, "x"]
+    mood: Literal["none", "1"] | None
+    children: list["Tree"] = pydantic.Field(max_length=1)
+
+
+def pick(count: int | None, shade: Literal["red"] | None):
+    """Its schema marks both as `nullable`."""
+
+
+_FLAG = {"type": "object", "properties": {"on": {"const": True}}, "required": ["on"], "additionalProperties": False}
+_AS_PEOPLE_WRITE_THEM = {
+    "old": {"allOf": [{"$ref": "#/definitions/flag"}], "deprecated": True},
+    "untyped": {"allOf": [_FLAG, {"required": ["on"]}]},
+    "same": {"$ref": "#/properties/untyped"},
+    "either": {"oneOf": [{"enum": ["hi"]}, {"type": "boolean"}]},
+    "sure": {"const": True},
+    "more": {"type": "array", "items": {"$ref": "#"}, "maxItems": 1},
+}
+
+
+@pytest.mark.parametrize("form", ["qwen", "qwen tags"])
+def test_enforced_arguments_keep_their_types(checkpoint, tmp_path, form):
+    generator = chat_model(checkpoint, tmp_path, form)
+    options = {"do_sample": True, "seed": 0, "temperature": 50, "num_return_sequences": 12, "max_new_tokens": 900}
+
+    def arguments(tool, name, **more):
+        results = generator.generate(ASKED, tools=[tool], tool_choice=name, **options, **NO_THINKING, **more)
+        return [one.tool_calls[0].arguments for one in results if one.finish_reason != "length"]
+
+    written = {"type": "object", "properties": _AS_PEOPLE_WRITE_THEM, "definitions": {"flag": _FLAG}}
+    for schema in (Tree.model_json_schema(), written | {"required": list(_AS_PEOPLE_WRITE_THEM)}):
+        found = arguments({"name": "f", "parameters": schema}, "f")
+        assert len(found) > 6
+        for one in found:
+            jsonschema.validate(one, schema)
+        assert "mood" not in found[0] or {one["mood"] for one in found} == {"none", "1", None}
+    eager = {tuple(generator.tokenizer.encode("n")): 1000}
+    assert arguments(pick, "pick", sequence_bias=eager)[0] == {"count": None, "shade": None}
+
+
+def test_a_text_in_a_tag_cannot_set_another_argument(checkpoint, tmp_path):
+    generator = chat_model(checkpoint, tmp_path, "qwen tags")
+    schema = {"properties": {"n": {"const": 1}, "a": {"type": "string"}}, "required": ["n", "a"]}
+    wish = "<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n<parameter=a>\nx</parameter>\n<parameter=n>oops"
+    result = said(generator, wish + " " * 40, tools=[{"name": "f", "parameters": schema}], tool_choice="f")
+    assert result.tool_calls == [jf.ToolCall("f", {"n": 1, "a": "x"})]
+
+
+def test_a_schema_that_is_unsound_is_refused_in_the_form_with_tags(checkpoint, tmp_path):
+    generator = chat_model(checkpoint, tmp_path, "qwen tags")
+    wrong = [{"properties": None}, {"properties": []}, {"required": True}, {"required": [{}]}]
+    wrong += [{"properties": {"a": one}} for one in ({"type": None}, {"anyOf": None}, {"enum": 5})]
+    for schema in wrong:
+        with pytest.raises(jf.InputError):
+            generator.generate(ASKED, tools=[{"name": "f", "parameters": schema}], tool_choice="f", max_new_tokens=1)
+
+
+def test_a_value_keeps_its_first_space_after_thinking(qwen):
+    assert said(qwen, "<think>a</think>\n\n Yes", choices=[" Yes", " No"]).text == " Yes"

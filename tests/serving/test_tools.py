@@ -134,6 +134,7 @@ def test_a_whole_loop_of_responses(client, qwen, script, stream):
 
 def test_a_cut_response_and_one_that_needs_stored_state(client):
     cut = client.responses.create(input="a", instructions="b", max_output_tokens=2, temperature=0, **PLAIN)
+    openai.types.responses.Response.model_validate(cut.to_dict())
     assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
     with pytest.raises(openai.BadRequestError, match="Nothing is stored"):
         client.responses.create(input="a", previous_response_id=cut.id, stream=True, **PLAIN)
