@@ -4,6 +4,7 @@ A browser lets any page send requests to a server on its own machine or network.
 or, if the page's name was pointed at this address (DNS rebinding), the page's `Host`.
 """
 
+import functools
 import hmac
 import ipaddress
 from urllib.parse import urlsplit
@@ -20,7 +21,7 @@ def header(scope: Scope, name: bytes) -> bytes:
 
 def check_sender(scope: Scope, settings: Settings) -> None:
     host, origin = (header(scope, name).decode("latin-1").lower() for name in (b"host", b"origin"))
-    if host and not _is_our_host(host, scope, settings):
+    if host and not _is_our_host(host, scope["server"][0], tuple(settings.allowed_hosts)):
         message = f"This server does not answer to the host {host!r:.100}. Start it with --allow-host to add that name."
         raise Refusal(403, message, code="host_not_allowed")
     is_own = origin.partition("://")[2] == host
@@ -44,16 +45,17 @@ def check_media_type(scope: Scope) -> None:
         raise Refusal(415, "Send the body as `Content-Type: application/json`.", code="unsupported_media_type")
 
 
-def _is_our_host(host: str, scope: Scope, settings: Settings) -> bool:
+@functools.lru_cache(maxsize=64)
+def _is_our_host(host: str, own_address: str, allowed: tuple[str, ...]) -> bool:
     try:
         name = urlsplit(f"//{host}").hostname or ""
     except ValueError:
         return False
-    if name == "localhost" or not {name, "*"}.isdisjoint(settings.allowed_hosts):
+    if name == "localhost" or not {name, "*"}.isdisjoint(allowed):
         return True
     try:
         address = ipaddress.ip_address(name)
     except ValueError:
         return False
     # An address cannot be rebound. Behind a router or a container's port, it is not the one that the server listens on.
-    return address.is_loopback or address.is_unspecified or not ipaddress.ip_address(scope["server"][0]).is_loopback
+    return address.is_loopback or address.is_unspecified or not ipaddress.ip_address(own_address).is_loopback

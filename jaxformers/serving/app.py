@@ -40,7 +40,7 @@ def make_app(runners: Mapping[str, Runner], settings: Settings) -> FastAPI:
         title="jaxformers",
         version=__version__,
         openapi_url=None,  # Ours is behind the key.
-        telemetry={"logs": False},  # They would quote requests.
+        telemetry={"tracing": False, "metrics": False, "logs": False},  # Its logs would quote requests.
         exception_handlers={HTTPException: functools.partial(_no_route, routes)},
     )
     app.router.routes += endpoints

@@ -4,12 +4,12 @@ import asyncio
 import inspect
 import time
 from collections.abc import Callable, Coroutine
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, cast, get_type_hints
 
 import fastapi
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
-from pydantic_core import from_json
+from pydantic_core import ValidationError, from_json
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
@@ -111,7 +111,8 @@ class Endpoint(APIRoute):
             else:
                 check_media_type(scope)
                 with self._places:
-                    await super().handle(scope, receive, send)
+                    is_short = self._route.is_gathered and scope["method"] == "POST"
+                    await (self._handle_quickly if is_short else super().handle)(scope, receive, send)
             status = scope.get(Exchange.STATUS, 200)
         except ClientDisconnect:
             status = CLIENT_LEFT
@@ -120,6 +121,16 @@ class Endpoint(APIRoute):
             await json_response(*refused(refusal, self._route.error_shape))(scope, receive, send)
         self._service.metrics.requests.labels(self._route.path, status).inc()
         self._seconds.observe(time.perf_counter() - start)
+
+    async def _handle_quickly(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """FastAPI's way to a body takes a tenth of the time that embedding a sentence does."""
+        route, request = cast(Post, self._route), _Request(scope, receive)
+        await request.read(self._service.settings)
+        try:
+            body = route.body.model_validate(await request.json())
+        except ValidationError as error:
+            raise described(error.errors()) from None
+        await Exchange(self._service, route, body, len(await request.body()))(scope, receive, send)
 
 
 class _Request(fastapi.Request):

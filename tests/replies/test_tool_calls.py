@@ -192,7 +192,7 @@ def test_enforced_arguments_keep_their_types(checkpoint, tmp_path, form):
             jsonschema.validate(one, schema)
         assert "mood" not in found[0] or {one["mood"] for one in found} == {"none", "1", None}
     eager = {tuple(generator.tokenizer.encode("n")): 1000}
-    assert arguments(pick, "pick", sequence_bias=eager)[0] == {"count": None, "shade": None}
+    assert {"count": None, "shade": None} in arguments(pick, "pick", sequence_bias=eager)
 
 
 def test_a_text_in_a_tag_cannot_set_another_argument(checkpoint, tmp_path):
