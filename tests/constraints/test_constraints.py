@@ -229,6 +229,8 @@ def nested(depth):
         ({"json_schema": {"properties": dict.fromkeys(range(1001), True)}}, "1,001 properties"),
         ({"json_schema": {"enum": [2**53 + 1]}}, "enum has an integer beyond"),
         ({"regex": "(?x) a # first\n b"}, "on one line"),
+        ({"json_schema": {"type": "integer", "minimum": "1"}}, "minimum"),
+        ({"json_schema": {"type": "Object"}}, "Object"),
         ({"json_schema": "{}"}, "a dict or a pydantic class"),
         ({"grammar": "start: a0\n" + "".join(f"a{n}: a{n + 1}\n" for n in range(1500))}, "limit is 1,000"),
         ({"grammar": "start: missing"}, "missing"),

@@ -70,7 +70,7 @@ int main(int count, char** arguments) {
     std::vector<int32_t> ids(rows * 2 * each);
     std::vector<float> values(rows * 3 * each);
     kernels.sample({rows, size(1), size(2), each, floats(0), floats(0), floats(1), reinterpret_cast<const SamplingSettings*>(floats(2)),
-                    ids.data(), values.data()}, workers);
+                    ids.data(), values.data(), reinterpret_cast<const uint32_t*>(ints(3))}, workers);
     for (int64_t row = 0; row < rows; ++row)
       for (int64_t at = 0; at < 5 * each; ++at)
         out[row * 5 * each + at] = at < 3 * each ? values[row * 3 * each + at] : ids[row * 2 * each + at - 3 * each];

@@ -1,4 +1,4 @@
-"""The tile code on its own: under AddressSanitizer and UBSan, for Arm under an emulator, and for AMX on a stand-in."""
+"""The tile code on its own: under sanitizers, for Arm under an emulator, and for VNNI and AMX on stand-ins."""
 
 import json
 import platform
@@ -111,6 +111,17 @@ class TestAmxInSoftware:
     def test_it_is_the_default_only_if_it_is_right_and_faster(self, tmp_path):
         program = build(tmp_path, "g++", "amx", [*AMX_IN_SOFTWARE, *SANITIZED], main="run_trial")
         assert subprocess.run([program], capture_output=True, text=True, check=True).stdout == "1 0 0 0"
+
+
+@pytest.mark.sweep
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++") or platform.machine() != "x86_64", reason="needs g++ on x86-64")
+@pytest.mark.parametrize(("name", "flag"), [("avx512_vnni", "-DAVX512_STAND_IN"), ("avx_vnni", "-DAVX_VNNI")])
+def test_vnni_in_software_matches_the_reference(name, flag, tmp_path):
+    """So a machine with AVX2 alone still checks the tiles' shapes and arithmetic for the wider sets."""
+    stand_in = ["-include", Path(__file__).with_name("vnni_stand_in.h"), flag, "-Wno-psabi"]
+    program = build(tmp_path, "g++", name, [*SETS["x86_64"]["avx2"], *stand_in, "-Og", "-fsanitize=address"])
+    check_all_cases([program], tmp_path, name)
 
 
 @pytest.mark.slow

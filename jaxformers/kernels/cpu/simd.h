@@ -43,6 +43,7 @@ typedef float Four __attribute__((vector_size(16)));
 
 constexpr int kTileRows = 6, kTileVectors = 4;
 constexpr bool kSeesOffset = true, kHasDot2 = true;
+#ifndef VNNI_STAND_IN
 // Given the intrinsics, GCC copies every sum to another register and back.
 INLINE Ints dot4(Ints sum, Ints w, Ints x) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
@@ -52,6 +53,7 @@ INLINE Ints dot2(Ints sum, Ints a, Ints b) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
+#endif
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
 INLINE bool any(Ints x) { return _mm512_test_epi32_mask((__m512i)x, (__m512i)x); }
@@ -84,6 +86,7 @@ constexpr bool kSeesOffset = true, kHasDot2 = true;
 #define VEX "%{vex%} "
 #endif
 constexpr int kTileRows = 6;
+#ifndef VNNI_STAND_IN
 INLINE Ints dot4(Ints sum, Ints w, Ints x) {
   asm(VEX "vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
   return sum;
@@ -92,6 +95,7 @@ INLINE Ints dot2(Ints sum, Ints a, Ints b) {
   asm(VEX "vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
   return sum;
 }
+#endif
 #else
 constexpr int kTileRows = 4;
 INLINE Ints dot2(Ints sum, Ints a, Ints b) {
@@ -226,7 +230,7 @@ INLINE void transpose(Floats (&x)[kLanes]) {
 // Stops the compiler from loading a vector again for each of its uses.
 template <typename Vector>
 INLINE Vector in_register(Vector x) {
-#if defined(__x86_64__)
+#if defined(__x86_64__) && !defined(VNNI_STAND_IN)
   asm("" : "+v"(x));
 #endif
   return x;
