@@ -140,6 +140,17 @@ def test_neither_drafts_a_loop_neighbours_nor_a_preemption_change_a_text(generat
     assert texts(plain) == usual
 
 
+def test_ctrl_c_within_a_loop_of_steps_reaches_the_caller(generator, monkeypatch):
+    def interrupted(*given):
+        raise KeyboardInterrupt
+
+    usual = generator.generate("a", regex=r"\d{20}")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(multi_step.GuidedSteps, "__call__", interrupted)
+        generator.generate("a", regex=r"\d{20}")
+    assert generator.generate("a", regex=r"\d{20}") == usual
+
+
 def test_the_grammar_wins_over_every_ban(generator):
     (yes,), end = generator.tokenizer.encode("y"), generator.tokenizer.eos_token_id
     bans = [

@@ -25,22 +25,28 @@ INLINE Floats widen(const float* w, int64_t count) { return load(w, count); }
 INLINE Floats widen(const Bfloat16* w, int64_t count) { return from_bfloat16(load<Halves>(w, count)); }
 INLINE Floats widen(const Float16* w, int64_t count) { return from_float16(load<Halves>(w, count)); }
 
+// One vector's products, for the rows of `x` and the columns of `w`.
+template <int kRows, int kColumns, typename Weight>
+INLINE void add_dots(const float* x, int64_t row_size, const Weight* const (&w)[kColumns], int64_t at, int64_t count,
+                     Floats (&dots)[kRows][kColumns]) {
+  Floats inputs[kRows];
+  UNROLL for (int r = 0; r < kRows; ++r) inputs[r] = load(x + r * row_size + at, count);
+  UNROLL for (int c = 0; c < kColumns; ++c) {
+    const Floats weights = in_register(widen(w[c] + at, count));
+    UNROLL for (int r = 0; r < kRows; ++r) dots[r][c] += inputs[r] * weights;
+  }
+}
+
 // Adds to kRows by kFloatColumns outputs their dot products over `size` inputs.
 template <int kRows, typename Weight>
 INLINE void float_tile(const Product& p, const Weight* const (&w)[kFloatColumns], int64_t row, int64_t column,
                        int64_t start, int64_t size, uintptr_t ahead, int64_t step) {
-  const float* x = p.x + row * p.inputs + start;
   constexpr int kFetchedBytes = kFloatColumns * kLanes * sizeof(Weight) / (kRows < kFloatRows ? 1 : 2);
   Floats dots[kRows][kFloatColumns] = {};
   each_vector(size, [&](int64_t at, int64_t count) INLINED {
-    Floats inputs[kRows];
-    UNROLL for (int r = 0; r < kRows; ++r) inputs[r] = load(x + r * p.inputs + at, count);
     UNROLL for (int line = 0; line < kFetchedBytes; line += 64) __builtin_prefetch((void*)(ahead + line), 0, 2);
     ahead += step;
-    UNROLL for (int c = 0; c < kFloatColumns; ++c) {
-      Floats weights = in_register(widen(w[c] + start + at, count));
-      UNROLL for (int r = 0; r < kRows; ++r) dots[r][c] += inputs[r] * weights;
-    }
+    add_dots(p.x + row * p.inputs, p.inputs, w, start + at, count, dots);
   });
   UNROLL for (int r = 0; r < kRows; ++r)
     UNROLL for (int c = 0; c < kFloatColumns; c += 4) {
@@ -50,6 +56,26 @@ INLINE void float_tile(const Product& p, const Weight* const (&w)[kFloatColumns]
       Four sums = sum4(dots[r][c], dots[r][c + 1], dots[r][c + 2], dots[r][c + 3]);
       store(out, start ? load<Four>(out, count) + sums : sums, count);
     }
+}
+
+// For one tile's rows. Its four columns each come from another quarter of a task's outputs, so the processor's own prefetcher
+// follows four long streams. On a Zen 3 that reads a fifth faster. Wider sets have not been measured, and do not take this way.
+template <int kRows, typename Weight>
+void product_in_streams(const Product& p, const Weight* weight, int64_t first, int64_t end, int64_t stretch) {
+  const int64_t quarter = ceil_div(end - first, 4);
+  for (int64_t column = first; column < first + quarter; ++column) {
+    const Weight* w[4];
+    UNROLL for (int c = 0; c < 4; ++c) w[c] = weight + min(column + c * quarter, end - 1) * p.inputs;
+    Four sums[kRows] = {};
+    for (int64_t start = 0; start < p.inputs; start += stretch) {
+      Floats dots[kRows][4] = {};
+      each_vector(min(stretch, p.inputs - start),
+                  [&](int64_t at, int64_t count) INLINED { add_dots(p.x, p.inputs, w, start + at, count, dots); });
+      UNROLL for (int r = 0; r < kRows; ++r) sums[r] += sum4(dots[r][0], dots[r][1], dots[r][2], dots[r][3]);
+    }
+    for (int r = 0; r < kRows; ++r)
+      for (int c = 0; c < 4 && column + c * quarter < end; ++c) p.out[r * p.outputs + column + c * quarter] = sums[r][c];
+  }
 }
 
 // For few rows, where memory sets the speed: dot products straight from the matrix.
@@ -62,7 +88,9 @@ void few_rows_product(const Product& p, const Weight* weight, const Workers& wor
     const int64_t first = share.panel * kPanel, end = min(share.panel_end * kPanel, p.outputs);
     // The tiles of some columns fetch the next columns' weights between them.
     const int64_t step = ceil_div(kFloatColumns * kLanes * sizeof(Weight), ceil_div(share.row_end - share.row, kFloatRows));
-    for (int64_t column = first; column < end; column += kFloatColumns) {
+    const bool in_streams = kLanes == 8 && p.rows <= kFloatRows;
+    if (in_streams) with_constant<kFloatRows>(p.rows, [&](auto rows) { product_in_streams<rows.value>(p, weight, first, end, stretch); });
+    for (int64_t column = first; !in_streams && column < end; column += kFloatColumns) {
       const Weight* w[kFloatColumns];  // Past the last column, the last is read again.
       for (int c = 0; c < kFloatColumns; ++c) w[c] = weight + min(column + c, p.outputs - 1) * p.inputs;
       uintptr_t ahead = (uintptr_t)w[0] + kFloatColumns * p.inputs * sizeof(Weight);
