@@ -48,7 +48,6 @@ class Exchange(Response):
         # Unbounded, so that a slow reader never holds the model up. The limit on new tokens bounds it.
         self._reports: asyncio.Queue[ServerSentEvent | Outcome] = asyncio.Queue()
         self._outcome: Outcome | None = None
-        self._is_sent = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = self._begin()
@@ -58,18 +57,20 @@ class Exchange(Response):
             watcher.cancel()
             if first is not None:
                 await self._stream(first, scope, receive, send)
-                work.is_cancelled = not self._is_sent
+                work.is_cancelled = True  # In case the stream ended early.
+            has_left = first is None and work.is_cancelled
+            # A client may hang up on the last event, before the work reports. Only one that missed some has left.
             while self._outcome is None:
-                await self._next()
+                has_left |= await self._next() is not None
         except asyncio.CancelledError:
             work.is_cancelled = True
             raise
         finally:
             watcher.cancel()
-        scope[self.STATUS] = CLIENT_LEFT if work.is_cancelled else self._outcome.status
+        scope[self.STATUS] = CLIENT_LEFT if has_left else self._outcome.status
         if scope[self.STATUS] == 200:
             self._service.metrics.count_tokens(work)
-        if first is None and not work.is_cancelled:
+        if first is None and not has_left:
             await json_response(*self._outcome)(scope, receive, send)
 
     def _begin(self) -> Work:
@@ -108,7 +109,6 @@ class Exchange(Response):
                 yield event
             if self._outcome is not None and self._outcome.status != 200:
                 yield ServerSentEvent(self._outcome.content.decode(), sep="\n")
-            self._is_sent = True
 
         self._service.metrics.first_event_seconds.observe(time.perf_counter() - self._start)
         patience = self._service.settings.patience_seconds

@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 import jaxformers as jf
 from jaxformers.decoding.streaming import Piece
 from jaxformers.replies.parser import Parts
-from jaxformers.serving import generating
+from jaxformers.serving import exchange, generating
 from tests.serving.servers import KEY, PATIENCE, metric, serving, wait_until
 from tests.tiny import assert_close
 
@@ -157,6 +158,24 @@ def test_a_client_that_leaves_cancels_its_call(runners, monkeypatch, stream):
             wait_until(lambda: calls)
         wait_until(lambda: metric(http, "jaxformers_requests_total", status="499") == 1)
         assert running(http) == 0 and metric(http, "jaxformers_tokens_total") == 0
+
+
+def test_a_client_that_hangs_up_on_the_last_event_has_had_its_answer(runners, monkeypatch):
+    emitted, outcome_of = threading.Event(), exchange.outcome_of
+
+    def outcome_once_gone(route, answer):
+        outcome = outcome_of(route, answer)
+        emitted.wait(PATIENCE)
+        time.sleep(0.2)  # For the server to notice.
+        return outcome
+
+    monkeypatch.setattr(exchange, "outcome_of", outcome_once_gone)
+    with serving(runners) as http:
+        with http.stream("POST", "/v1/completions", json={"prompt": "a", "stream": True, "max_tokens": 2}) as answer:
+            assert "data: [DONE]" in answer.iter_lines()
+        emitted.set()
+        wait_until(lambda: metric(http, "jaxformers_tokens_total") > 0)
+        assert metric(http, "jaxformers_requests_total", status="499") == 0
 
 
 @pytest.mark.slow
