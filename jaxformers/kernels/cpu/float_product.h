@@ -59,7 +59,7 @@ INLINE void float_tile(const Product& p, const Weight* const (&w)[kFloatColumns]
 }
 
 // For one tile's rows. Its four columns each come from another quarter of a task's outputs, so the processor's own prefetcher
-// follows four long streams. On a Zen 3 that reads a fifth faster. Wider sets have not been measured, and do not take this way.
+// follows four long streams. On a Zen 3 and a Zen 5, that reads a fifth faster.
 template <int kRows, typename Weight>
 void product_in_streams(const Product& p, const Weight* weight, int64_t first, int64_t end, int64_t stretch) {
   const int64_t quarter = ceil_div(end - first, 4);
@@ -88,7 +88,7 @@ void few_rows_product(const Product& p, const Weight* weight, const Workers& wor
     const int64_t first = share.panel * kPanel, end = min(share.panel_end * kPanel, p.outputs);
     // The tiles of some columns fetch the next columns' weights between them.
     const int64_t step = ceil_div(kFloatColumns * kLanes * sizeof(Weight), ceil_div(share.row_end - share.row, kFloatRows));
-    const bool in_streams = kLanes == 8 && p.rows <= kFloatRows;
+    const bool in_streams = p.rows <= kFloatRows;
     if (in_streams) with_constant<kFloatRows>(p.rows, [&](auto rows) { product_in_streams<rows.value>(p, weight, first, end, stretch); });
     for (int64_t column = first; !in_streams && column < end; column += kFloatColumns) {
       const Weight* w[kFloatColumns];  // Past the last column, the last is read again.
@@ -109,19 +109,26 @@ void few_rows_product(const Product& p, const Weight* weight, const Workers& wor
 constexpr int kStripRows = 6, kStrip = kTileVectors * kLanes;
 
 // Adds to kRows by kStrip outputs their products over `size` inputs, whose weights are in `strip`.
-template <int kRows>
-INLINE void strip_tile(const Product& p, const float* strip, int64_t row, int64_t column, int64_t start, int64_t size) {
+// Meanwhile it asks for the same stretch of `lines` rows of the matrix, from `ahead` on. Asked for at once, they would stall it.
+template <int kRows, typename Weight>
+INLINE void strip_tile(const Product& p, const float* strip, int64_t row, int64_t column, int64_t start, int64_t size,
+                       const Weight* ahead, int64_t lines) {
+  constexpr int64_t kLine = 64 / sizeof(Weight);
   const float* x = p.x + row * p.inputs + start;
   const int64_t width = min(kStrip, p.outputs - column);
   Floats sums[kRows][kTileVectors] = {};
   UNROLL for (int r = 0; r < kRows; ++r)
     for (int64_t at = 0; at < width; at += 16) __builtin_prefetch(p.out + (row + r) * p.outputs + column + at, 1);
-  _Pragma("GCC unroll 2") for (int64_t k = 0; k < size; ++k, strip += kStrip) {
-    Floats weights[kTileVectors];
-    UNROLL for (int v = 0; v < kTileVectors; ++v) weights[v] = in_register(load(strip + v * kLanes));
-    UNROLL for (int r = 0; r < kRows; ++r) {
-      const Floats input = splat(x[r * p.inputs + k]);
-      UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] += input * weights[v];
+  for (int64_t k = 0; k < size;) {
+    for (int64_t i = 0; i < lines; ++i) __builtin_prefetch((void*)((uintptr_t)ahead + (i * p.inputs + k) * sizeof(Weight)), 0, 2);
+    const int64_t stop = min(k + kLine, size);
+    _Pragma("GCC unroll 2") for (; k < stop; ++k, strip += kStrip) {
+      Floats weights[kTileVectors];
+      UNROLL for (int v = 0; v < kTileVectors; ++v) weights[v] = in_register(load(strip + v * kLanes));
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        const Floats input = splat(x[r * p.inputs + k]);
+        UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] += input * weights[v];
+      }
     }
   }
   alignas(64) float spilled[kRows][kStrip];
@@ -139,7 +146,7 @@ INLINE void strip_tile(const Product& p, const float* strip, int64_t row, int64_
 // For many rows, where arithmetic sets the speed: each strip of weights is turned once for a band of rows.
 template <typename Weight>
 void many_rows_product(const Product& p, const Weight* weight, const Workers& workers) {
-  const int64_t stretch = even_stretch(p.inputs, kLanes == 8 ? 768 : 384);
+  const int64_t stretch = even_stretch(p.inputs, 768);
   const Split split(p, ceil_div(p.outputs, kPanel), kStripRows, stretch * sizeof(float) / 2, workers);
   parallel(workers, split.tasks(), p.rows * p.inputs * p.outputs, [&](int64_t task) {
     const Share share = split.share(task);
@@ -163,12 +170,10 @@ void many_rows_product(const Product& p, const Weight* weight, const Workers& wo
         const bool wraps = column + kStrip >= end;
         for (int64_t tile = 0, row = share.row; tile < tiles; ++tile, row += kStripRows) {
           // The tiles of one strip fetch the next between them.
-          for (int64_t i = tile * kStrip / tiles; i < (tile + 1) * kStrip / tiles; ++i) {
-            auto next = (uintptr_t)(wraps ? weights_at(first + i, start + size) : weights_at(column + kStrip + i, start));
-            for (size_t byte = 0; byte < size * sizeof(Weight); byte += 64) __builtin_prefetch((void*)(next + byte), 0, 2);
-          }
+          const int64_t line = tile * kStrip / tiles, lines = (tile + 1) * kStrip / tiles - line;
+          const Weight* ahead = wraps ? weights_at(first + line, start + size) : weights_at(column + kStrip + line, start);
           with_constant<kStripRows>(share.row_end - row,
-                                   [&](auto rows) { strip_tile<rows.value>(p, strip, row, column, start, size); });
+                                    [&](auto rows) { strip_tile<rows.value>(p, strip, row, column, start, size, ahead, lines); });
         }
       }
   });

@@ -1,5 +1,6 @@
 """Which card is here, and which kernels it can run. Pallas is imported only once a kernel is traced."""
 
+import functools
 import importlib
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -34,7 +35,11 @@ class Card(NamedTuple):
 
 def card() -> Card | None:
     """JAX's default device, if that is an NVIDIA card."""
-    device = jax.local_devices()[0]
+    return _as_card(jax.local_devices()[0])
+
+
+@functools.cache  # A device is slow to answer, and slower to say that it has no such attribute.
+def _as_card(device: Any) -> Card | None:
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]  # AMD's is a name, such as gfx942.
     return Card(device.device_kind, int(major)) if device.platform == "gpu" and major.isdigit() else None
 
