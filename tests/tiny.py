@@ -1,7 +1,8 @@
 """Tiny random checkpoints that transformers writes, and PyTorch's answers for them.
 
 Biases and norm scales are random and several matrices are square, since zeros, ones and unequal shapes
-hide most conversion faults. A new family needs a line in CONFIGS, one in TOKENIZERS, and then `make answers`.
+hide most conversion faults. A registered family joins by itself, with usual sizes and a tokenizer of bytes. Give it a
+line in CONFIGS that takes its own settings off their defaults, and then run `make answers`.
 """
 
 import copy
@@ -14,9 +15,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxformers.models.registry import ARCHITECTURES
 from tests.answers import recorded
 from tests.resources import reference
-from tests.tiny_tokenizers import NEW_TOKENIZERS, write_llama, write_marian, write_t5
+from tests.tiny_tokenizers import NEW_TOKENIZERS, write_gemma, write_llama, write_marian, write_nllb, write_t5
 
 VOCAB, WINDOW, WIDTH = 300, 48, 32
 END = 256
@@ -46,6 +48,13 @@ _BART = {"d_model": WIDTH, "max_position_embeddings": WINDOW} | {
     for key, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", WIDTH))
 }
 _MARIAN_IDS = {"pad_token_id": VOCAB - 1, "decoder_start_token_id": VOCAB - 1}
+_IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+# What the relatives of Llama and of BERT share, each off its default.
+_UNUSUAL = _LLAMA | {"intermediate_size": 40, "rms_norm_eps": 1e-3, "rope_theta": 300.0, "pad_token_id": END}
+_UNUSUAL_ENCODER = _ENCODER | {"intermediate_size": 40, "layer_norm_eps": 1e-3, "type_vocab_size": 3}
+_MULTIPLIERS = {"embedding_multiplier": 3, "residual_multiplier": 0.6, "attention_multiplier": 0.2, "logits_scaling": 2}
+_ORIGINAL = 12
+_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.4, 3.0, 9.0]}
 CONFIGS = {
     "bert": _ENCODER,
     "roberta": _ROBERTA,
@@ -69,10 +78,56 @@ CONFIGS = {
     "mt5": _T5 | {"feed_forward_proj": "gated-gelu"},
     "bart": _BART | {"decoder_attention_heads": 2, "decoder_ffn_dim": 48},
     "marian": _BART | _MARIAN_IDS | {"scale_embedding": True, "activation_function": "swish"},
+    "m2m_100": _BART | {"decoder_attention_heads": 2, "decoder_ffn_dim": 48, "activation_function": "gelu"},
+    "gemma3_text": _UNUSUAL
+    | _IDS
+    | {"head_dim": 12, "query_pre_attn_scalar": 20, "attention_bias": True, "final_logit_softcapping": 4.0}
+    | {"sliding_window": 5, "sliding_window_pattern": 2, "rope_local_base_freq": 50.0, "hidden_activation": "gelu"}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}, "max_position_embeddings": WINDOW // 2},
+    # The longest test row passes the original length, and the others do not.
+    "phi3": _UNUSUAL
+    | {"rope_scaling": _LONGROPE, "original_max_position_embeddings": _ORIGINAL, "partial_rotary_factor": 0.75}
+    | {"sliding_window": 7, "tie_word_embeddings": True},
+    "granite": _UNUSUAL | _MULTIPLIERS | {"attention_bias": True, "mlp_bias": True},
+    "granitemoehybrid": _UNUSUAL
+    | _MULTIPLIERS
+    | {"num_local_experts": 0, "layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+    | {"shared_intermediate_size": 24, "mamba_n_heads": 4, "attention_bias": True},
+    "smollm3": _UNUSUAL
+    | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5, "tie_word_embeddings": False}
+    | {"attention_bias": True, "mlp_bias": True},
+    "olmo2": _UNUSUAL | {"attention_bias": True, "hidden_act": "gelu"},
+    "qwen3_moe": _UNUSUAL
+    | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True}
+    | {
+        "decoder_sparse_step": 2,
+        "head_dim": 12,
+        "attention_bias": True,
+        "use_sliding_window": True,
+        "sliding_window": 6,
+    },
+    "qwen3_5_text": _UNUSUAL
+    | {"head_dim": 12, "partial_rotary_factor": 0.5, "attention_bias": True, "full_attention_interval": 2}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 12, "linear_value_head_dim": 8}
+    | {"linear_conv_kernel_dim": 3},
+    "deberta-v2": _UNUSUAL_ENCODER
+    | {"relative_attention": True, "share_att_key": True, "pos_att_type": "p2c|c2p", "norm_rel_ebd": "layer_norm"}
+    | {"position_buckets": 8, "max_relative_positions": 11, "conv_kernel_size": 3, "conv_act": "gelu"}
+    | {"pooler_hidden_act": "tanh", "hidden_act": "gelu_new"},
+    "nomic_bert": _UNUSUAL_ENCODER | {"rope_theta": 300.0, "head_dim": 12, "hidden_act": "gelu"},
+    "gte": _UNUSUAL_ENCODER | {"rope_theta": 300.0, "hidden_act": "silu", "pad_token_id": 0},
 }
-ENCODER_DECODERS = ("t5", "mt5", "bart", "marian")
+
+
+def _usual_sizes(architecture):
+    sizes = _ENCODER | {"num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 0}
+    return {architecture.keys[field][0]: size for field, size in sizes.items() if field in architecture.keys}
+
+
+CONFIGS = {name: CONFIGS.get(name) or _usual_sizes(architecture) for name, architecture in ARCHITECTURES.items()}
+ENCODER_DECODERS = tuple(name for name, architecture in ARCHITECTURES.items() if architecture.decoder)
 DECODERS = ("gpt2", "ctrl")
-LANGUAGE_MODELS = (*DECODERS, "llama", "mistral", "qwen2", "qwen3", "gpt_neox")
+LANGUAGE_MODELS = tuple(name for name, architecture in ARCHITECTURES.items() if "causal-lm" in architecture.heads)
 _AUTO_CLASSES = {
     None: "AutoModel",
     "masked-lm": "AutoModelForMaskedLM",
@@ -187,6 +242,16 @@ def write_byte_tokenizer(folder, name="GPT2Tokenizer"):
     _write_bpe(folder, tokens, merges, name)
 
 
+def write_generic_tokenizer(folder):
+    """Every byte and the end token, in a tokenizer.json that stands as it is."""
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+    model = {"type": "BPE", "vocab": {token: id for id, token in enumerate([*_BYTES, "<|endoftext|>"])}, "merges": []}
+    spec = {"version": "1.0", "added_tokens": [], "pre_tokenizer": step, "decoder": step, "model": model}
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
 def write_roberta_tokenizer(folder):
     merges = [("\u0120", letter) for letter in string.ascii_lowercase]
     tokens = ["<s>", "<pad>", "</s>", "<unk>", *_BYTES, *(a + b for a, b in merges), "<mask>"]
@@ -233,6 +298,7 @@ def _write_bpe(folder, tokens, merges, name):
 
 
 TOKENIZERS = {
+    **dict.fromkeys(ARCHITECTURES, write_generic_tokenizer),
     "bert": write_wordpiece_tokenizer,
     "roberta": write_roberta_tokenizer,
     "xlm-roberta": write_unigram_tokenizer,
@@ -248,6 +314,12 @@ TOKENIZERS = {
     "marian": write_marian,
     "llama": write_llama,
     "mistral": write_llama,
+    "gemma3_text": write_gemma,
+    "m2m_100": write_nllb,
+    "nomic_bert": write_wordpiece_tokenizer,
+    "gte": write_unigram_tokenizer,
+    "qwen3_moe": functools.partial(write_byte_tokenizer, name="Qwen2Tokenizer"),
+    "qwen3_5_text": functools.partial(write_byte_tokenizer, name="Qwen3_5Tokenizer"),
     **NEW_TOKENIZERS,
 }
 

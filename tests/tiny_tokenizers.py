@@ -87,6 +87,40 @@ def write_llama(folder):
     _write_config(folder, "LlamaTokenizer", bos_token="<s>", eos_token="</s>", unk_token="<unk>", chat_template=chat)
 
 
+def write_gemma(folder):
+    merges = [["\u2581", letter] for letter in "tcah"] + [["\u2581t", "h"], ["a", "t"], ["\u2581", "\u2581"]]
+    special = ["<pad>", "<bos>", "<eos>", "<unk>", "<mask>"]
+    tokens = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), "\u2581", *_LETTERS, *map("".join, merges)]
+    _write_spec(
+        folder,
+        {"type": "BPE", "vocab": {token: id for id, token in enumerate(tokens)}, "merges": merges},
+        added_tokens=[_added(id, token) for id, token in enumerate(special)],
+        post_processor=_template("<bos> A", "<bos> A <bos>:1 B:1", {"<bos>": 1}),
+    )
+    _write_config(folder, "GemmaTokenizer")
+
+
+def write_deberta(folder):
+    template = _template("[CLS] A [SEP]", "[CLS] A [SEP] B:1 [SEP]:1", {"[CLS]": 1, "[SEP]": 2})
+    _write_unigram(folder, ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]"], string.ascii_letters, template, "[UNK]")
+    _write_config(folder, "DebertaV2Tokenizer")
+
+
+LANGUAGES = ["eng_Latn", "fra_Latn", "deu_Latn"]
+
+
+def write_nllb(folder):
+    merges = [["\u2581", letter] for letter in _LETTERS] + [["\u2581t", "h"], ["a", "t"]]
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", "\u2581", *string.ascii_letters, *_MARKS, *map("".join, merges)]
+    tokens += [*(f"\u2581w{number}" for number in range(len(tokens), 296)), *LANGUAGES, "<mask>"]
+    _write_spec(
+        folder,
+        {"type": "BPE", "vocab": {token: id for id, token in enumerate(tokens)}, "merges": merges},
+        added_tokens=[_added(id, token, token == "<mask>") for id, token in enumerate(tokens) if not 4 <= id < 296],
+    )
+    _write_config(folder, "NllbTokenizer", additional_special_tokens=LANGUAGES)
+
+
 def write_t5(folder):
     template = _template("A </s>", "A </s> B </s>", {"</s>": 1})
     _write_unigram(folder, ["<pad>", "</s>", "<unk>"], string.ascii_letters, template)
@@ -123,14 +157,14 @@ def _write_words(folder, words, name):
     _write_config(folder, name)
 
 
-def _write_unigram(folder, special, letters, template):
+def _write_unigram(folder, special, letters, template, unknown="<unk>"):
     pieces = [*letters, *_DIGITS, *_MARKS, *(f"\u2581{word}" for word in ["", *letters, "the", "cat"])]
     # Unequal scores leave no ties between two ways to split a word.
     vocab = [[token, 0.0] for token in special] + [[piece, -3 - at / 128] for at, piece in enumerate(pieces)]
     spaces = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": "always", "split": True}
     _write_spec(
         folder,
-        {"type": "Unigram", "unk_id": special.index("<unk>"), "vocab": vocab, "byte_fallback": False},
+        {"type": "Unigram", "unk_id": special.index(unknown), "vocab": vocab, "byte_fallback": False},
         added_tokens=[_added(id, token, lstrip=token == "<mask>") for id, token in enumerate(special)],
         normalizer=None,
         pre_tokenizer={"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, spaces]},
@@ -174,4 +208,5 @@ NEW_TOKENIZERS = {
     "electra": write_electra,
     "camembert": write_camembert,
     "clip_text_model": write_clip,
+    "deberta-v2": write_deberta,
 }

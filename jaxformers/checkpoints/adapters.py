@@ -17,7 +17,6 @@ from jaxformers.models.config import with_tying
 from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
 from jaxformers.models.placement import on_mesh
-from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import copy_model, in_storage_dtype, is_quantized, named_weights
 
 # These are new, or small and specific to their task, so they go with the adapters.
@@ -94,8 +93,6 @@ def has_tied_head(model: Model) -> bool:
 
 
 def _untie(model: Model) -> None:
-    if ARCHITECTURES[model.config.model_type].fixed.get("tie_word_embeddings"):
-        raise InputError(f"It has an output table of its own, which a {model.config.model_type} model cannot have.")
     words = model.backbone.words.weight.get_value()
     table = Embedding(*words.shape)
     table.weight.set_value(words)

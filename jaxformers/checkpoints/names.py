@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from flax import nnx
 
-from jaxformers.layers.block import gate_groups
+from jaxformers.layers.context import module_name
+from jaxformers.layers.linear import Layout
 from jaxformers.models.architecture import Architecture, Names
 from jaxformers.models.embedding import Dense, Norm, RecipeHead, Stage
-from jaxformers.models.forward import stacks
 from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import named_weights
@@ -20,7 +21,7 @@ _STAGE_NAMES = {"dense.{}": "dense.{}.linear", "norms.{}": "norms.{}.norm"}
 
 @dataclass(frozen=True)
 class Stored:
-    """One weight as PyTorch holds it: in one tensor, or in three for queries, keys and values."""
+    """One weight as PyTorch holds it: in one tensor, or in several, as for queries, keys and values."""
 
     names: tuple[str, ...]
     shape: tuple[int, ...]
@@ -29,9 +30,13 @@ class Stored:
     """Set for a product of several kinds of output. PyTorch orders them by kind, and we by head or group."""
     kinds: tuple[int, ...] = ()
     """How many outputs are of each kind."""
+    taps: int = 0
+    """Set for a convolution's matrix, which PyTorch gives a third axis."""
 
     @property
     def part_shapes(self) -> dict[str, tuple[int, ...]]:
+        if self.taps:
+            return {self.names[0]: (self.shape[0], self.shape[1] // self.taps, self.taps)}
         sizes = self.kinds if len(self.names) > 1 else self.shape[:1]
         shapes = [(size, *self.shape[1:]) for size in sizes]
         return {name: shape[::-1] if self.transposed else shape for name, shape in zip(self.names, shapes, strict=True)}
@@ -47,7 +52,7 @@ class Stored:
         """PyTorch's tensors to our weight."""
         parts = [part.T if self.transposed else part for part in parts]
         if not self.groups:
-            return parts[0]
+            return parts[0].reshape(self.shape) if self.taps else parts[0]
         if len(parts) == 1:
             parts = np.split(parts[0], np.cumsum(self.kinds)[:-1])
         by_group = [part.reshape(self.groups, -1, *self.shape[1:]) for part in parts]
@@ -55,7 +60,7 @@ class Stored:
 
     def split(self, weight: np.ndarray) -> list[np.ndarray]:
         """Our weight to PyTorch's tensors."""
-        parts = [weight]
+        parts = [weight.reshape(len(weight), -1, self.taps) if self.taps else weight]
         if self.groups:
             by_group = weight.reshape(self.groups, -1, *self.shape[1:])
             kinds = np.split(by_group, np.cumsum(self.kinds)[:-1] // self.groups, 1)
@@ -65,7 +70,9 @@ class Stored:
 
 
 def plain_name(name: str, architecture: Architecture) -> str:
-    """A stored name without the backbone's prefix, and with TensorFlow's names for a norm's parts updated."""
+    """A stored name without the backbone's prefix, and in today's spelling."""
+    for pattern, replacement in architecture.renames.items():
+        name = re.sub(pattern, replacement, name)
     module, dot, part = name.removeprefix(architecture.prefix).rpartition(".")
     return architecture.aliases.get(module, module) + dot + {"gamma": "weight", "beta": "bias"}.get(part, part)
 
@@ -92,35 +99,35 @@ def stored_weights(model: Model) -> dict[str, Stored]:
     if model.head_name is not None and not isinstance(model.head, RecipeHead):
         tables["head"] = architecture.heads[model.head_name].names
 
-    stored = {}
+    stored, modules = {}, {module_name(path): module for path, module in nnx.iter_modules(model)}
     for path, weight in named_weights(model).items():
         owner, _, inner = path.partition(".")
         numbers, pattern = _LAYER_NUMBER.findall(inner), _LAYER_NUMBER.sub("{}", inner)
-        module, _, part = pattern.rpartition(".")
-        entry = tables[owner][module or part]
-        groups = 0
-        kinds: tuple[int, ...] = ()
-        if inner.startswith("blocks."):
-            block = stacks(model)[owner].spec.blocks[int(numbers[0])]
+        module = modules[path.rpartition(".")[0]]
+        layout, experts = getattr(module, "layout", Layout()), getattr(module, "experts", 0)
+        names = _torch_names(tables[owner], pattern, "experts" if experts else "gated" if layout.kinds else "")
+        if is_in_block := inner.startswith("blocks."):
             numbers = list(architecture.layer_numbers(model.config, int(numbers[0])))
-            if module.endswith(".qkv") and not architecture.qkv_by_head:
-                groups, depth = block.attention.kv_heads, block.attention.depth
-                kinds = (block.attention.heads * depth, groups * depth, groups * depth)
-            elif module.endswith(".kv") and block.cross:
-                groups, kinds = block.cross.kv_heads, (block.cross.kv_heads * block.cross.depth,) * 2
-            elif module.endswith(".up") and block.gated:
-                entry = tables[owner].get(f"{module}, gated", entry)
-                groups, kinds = gate_groups(block.inner), (block.inner, block.inner)
-        names = (entry,) if isinstance(entry, str) else entry
+        if architecture.qkv_by_head and ".qkv." in path:
+            layout = Layout()
         shape = tuple(weight.get_value().shape)
         stored[path] = Stored(
-            tuple(name.format(*numbers) + (f".{part}" if module else "") for name in names),
+            tuple(name.format(*numbers, expert) for expert in range(experts or 1) for name in names),
             shape,
-            transposed=architecture.transposed and inner.startswith("blocks.") and len(shape) == 2,
-            groups=groups,
-            kinds=kinds,
+            transposed=architecture.transposed and is_in_block and len(shape) == 2,
+            groups=layout.groups,
+            kinds=layout.kinds,
+            taps=layout.taps if path.endswith(".weight") else 0,
         )
     return stored
+
+
+def _torch_names(table: Names, pattern: str, variant: str) -> list[str]:
+    if pattern in table:
+        return [str(table[pattern])]
+    module, _, part = pattern.rpartition(".")
+    entry = table.get(f"{module}, {variant}") or table[module]
+    return [f"{name}.{part}" for name in ((entry,) if isinstance(entry, str) else entry)]
 
 
 def output_module(model: Model) -> str | None:

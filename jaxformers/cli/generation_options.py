@@ -79,6 +79,8 @@ _NOT_FOR_A_CHAT: dict[str, tuple[dict[str, Any], str]] = {
     "--forced-bos-token-id": ({"type": int}, "The token that must follow a lone start token."),
     "--forced-eos-token-id": (_IDS, "The last token, if the text reaches its greatest length."),
     "--logprobs": ({"type": int}, "Give each token's log-probability, and so many likeliest others'."),
+    "--src-lang": ({"metavar": "CODE"}, "NLLB and M2M-100: the prompts' language, such as eng_Latn."),
+    "--tgt-lang": ({"metavar": "CODE"}, "NLLB and M2M-100: the language to translate into."),
     "--control-code": ({"metavar": "CODE"}, "CTRL: the code to put before each prompt."),
 }
 

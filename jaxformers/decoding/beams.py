@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jaxformers.decoding.endings import completes_grammar, ended, spelt_on
 from jaxformers.decoding.page_tables import PageTables
-from jaxformers.decoding.requests import Request, Sequence
+from jaxformers.decoding.requests import Request, Sequence, State
 
 # What a banned continuation scores, if it is all that is left.
 _BANNED = -1e30
@@ -81,4 +81,5 @@ def _child(candidate: _Candidate, has_logprobs: bool) -> Sequence:
     tokens = beam.tokens[:]
     tokens.append(beam.candidates.ids[place])
     logprobs = [*beam.logprobs, beam.candidates.logprob(place)] if has_logprobs else []
-    return Sequence(tokens, score, logprobs, tail, None, beam.pages[:], beam.computed, beam.hashes)
+    cached = (beam.pages[:], beam.computed, beam.hashes, State(beam.state.slot), beam.horizon)
+    return Sequence(tokens, score, logprobs, tail, None, *cached)

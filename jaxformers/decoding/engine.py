@@ -83,6 +83,12 @@ class Engine:
     def _fit_to_budget(self, job: Job) -> None:
         """An open-ended text ends where the budget does. Any other request that could never fit is refused."""
         tables, pool = self._schedulers[0].tables, self._pool
+        if pool.slots and (beams := job.options.num_beams) > pool.slots // 2:
+            raise InputError(
+                f"num_beams={beams} needs {_size(2 * beams * pool.slot_bytes)} for this model's states, but the "
+                f"cache has {_size(pool.slots * pool.slot_bytes)}. "
+                f"Use at most {pool.slots // 2} beams, or a larger cache_mb."
+            )
         for request in job.requests:
             if request.results is not None or tables.peak_pages(request, request.limit) <= pool.count:
                 continue
@@ -194,6 +200,8 @@ class Engine:
             if request.results is not None or choice.ids[0] != guess:
                 break
             accepted += 1
+        if (states := self._schedulers[request.shard].tables.states) is not None:
+            states.roll_back(sequence)
         self.speculation.learn(chunk, accepted)
 
     def _report(self, sampled: list[Chunk]) -> None:
@@ -257,7 +265,8 @@ class Engine:
                     scheduler.remove(job)
                 job.is_over = True
                 del self._jobs[job]
-        allocators = [scheduler.tables.allocator for scheduler in self._schedulers]
+        every = [scheduler.tables for scheduler in self._schedulers]
+        allocators = [one.allocator for tables in every for one in (tables, tables.states) if one is not None]
         if not self._jobs:
             self._unsampled = None
         if not self._jobs and any(allocator.touched > allocator.most_kept for allocator in allocators):
@@ -266,7 +275,7 @@ class Engine:
 
     def _reset(self) -> None:
         """The pages are gone, as in a preemption of all."""
-        self._runner.drop_pages()
+        self._runner.drop_memory()
         self._unsampled = None
         self._schedulers = [self._pool.new_scheduler() for _ in range(self._pool.shards)]
         for job in list(self._jobs):

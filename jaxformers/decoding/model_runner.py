@@ -1,4 +1,4 @@
-"""Running a plan: it becomes arrays, for the programs in `step.py`. The runner owns the pages."""
+"""Running a plan: it becomes arrays, for the programs in `step.py`. The runner owns the cache's memory."""
 
 import functools
 import itertools
@@ -19,17 +19,22 @@ from jaxformers.decoding.requests import Request
 from jaxformers.decoding.scheduler import Chunk, LogitRow, Plan
 from jaxformers.decoding.step import StepInputs, edited_lines, encode_sources, padded, rows_spec, step
 from jaxformers.kernels.cpu.host_calls import answering
+from jaxformers.kernels.delta_rule_xla import CONTINUES, PADDING, Moves
 from jaxformers.kernels.device import on_accelerator
-from jaxformers.kernels.pages import PageMap, Pages
+from jaxformers.kernels.pages import PageMap
+from jaxformers.layers.paged_cache import Memory
 from jaxformers.layers.sharding import as_returned
 from jaxformers.models.model import Model
 from jaxformers.programs.program import Preparation, Program
 from jaxformers.programs.signatures import FlatModel
 
+_PADDING = np.array([0, 0, -1, -1, 0, 0, PADDING, -1], np.int32)
+"""As one of a line's tokens. It has no tables."""
+
 
 class _Line(NamedTuple):
     tokens: list[tuple[int, ...]]
-    """Of each: its id and index, where its own table and its source's start, and its source's last index."""
+    """Of each: id, index, where its table and its source's start, its source's last index, horizon, and moves."""
     table: list[int]
     source_table: list[int]
     owners: dict[int, LogitRow]
@@ -48,7 +53,8 @@ def _line_of(chunks: list[Chunk], first_entry: int) -> _Line:
             if index >= end - sampled:
                 line.owners[len(line.tokens)] = (chunk, index)
             token = tokens[index] if index < len(tokens) else -1 - (sequence.awaited or 0)
-            line.tokens.append((token, index, first_entry + len(line.table), *source))
+            moves = (sequence.state.read if index == start else CONTINUES, sequence.state.written.get(index, -1))
+            line.tokens.append((token, index, first_entry + len(line.table), *source, sequence.horizon, *moves))
         line.table.extend(sequence.pages)
     return line
 
@@ -60,43 +66,44 @@ def _sees_scores(editor: Editor | None) -> bool:
 class ModelRunner:
     def __init__(self, model: Model, flat: FlatModel, pool: Pool) -> None:
         self._model, self._flat, self._pool = model, flat, pool
-        self._pages: Pages | None = None
+        self._memory: Memory | None = None
         # On a CPU, planning would take its cores from the step that it ran beside.
         self.drawn_room = pool.shards * pool.limits.sequences if on_accelerator() else None
         """If a step may start before the host has the last one's tokens: how many of them it takes."""
         place = as_returned(model.mesh, PartitionSpec())
         self._none_drawn = jax.device_put(np.zeros(self.drawn_room, np.int32), place) if self.drawn_room else None
 
-    def drop_pages(self) -> None:
-        self._pages = None
+    def drop_memory(self) -> None:
+        self._memory = None
 
     def run_step(
         self, plans: list[Plan], editor: Editor | None, drawn: Array | None
     ) -> tuple[Float[Array, "rows vocab"], list[LogitRow | None]]:
         """One plan for each shard. Returns the logits, and whose each row is."""
-        pages, inputs, owners, edits = self._prepare(plans, editor, shortest=8)
+        memory, inputs, owners, edits = self._prepare(plans, editor, shortest=8)
         inputs = inputs._replace(drawn=self._none_drawn if drawn is None else drawn)
-        self._pages, logits = step(self._flat, pages, inputs, edits, spelled_out=_sees_scores(editor))
+        self._memory, logits = step(self._flat, memory, inputs, edits, spelled_out=_sees_scores(editor))
         return logits, owners
 
     def run_steps(self, plan: Plan, editor: Editor | None, loop: multi_step.Loop) -> Any:
         """Several steps of a plan. Returns their record."""
-        pages, inputs, _, edits = self._prepare([plan], editor, shortest=1)
+        memory, inputs, _, edits = self._prepare([plan], editor, shortest=1)
         with answering(loop.host) as key:
-            self._pages, record = multi_step.decode(
-                self._flat, pages, inputs, loop._replace(host=key), edits, spelled_out=_sees_scores(editor)
+            self._memory, record = multi_step.decode(
+                self._flat, memory, inputs, loop._replace(host=key), edits, spelled_out=_sees_scores(editor)
             )
             return multi_step.Record._make(map(np.asarray, record))
 
     def preparations(self, longest_source: int) -> Iterator[Preparation]:
         """For every program that a call without edits may need."""
-        model, pool, pages = self._model, self._pool, self._pool.layout()
+        model, pool, memory = self._model, self._pool, self._pool.layout()
 
         def of_model(program: Program, *arguments: Any) -> Preparation:
-            return functools.partial(program.prepare, self._flat, pages, *arguments, {}, spelled_out=False)
+            return functools.partial(program.prepare, self._flat, memory, *arguments, {}, spelled_out=False)
 
-        pool.new_pages()
-        for rows, has_beams in () if model.mesh else ((1, False), (8, False), (8, True)):
+        pool.new_memory()
+        loops = [(1, False), (8, False)] + [(8, True)] * multi_step.can_fork(model)
+        for rows, has_beams in () if model.mesh else loops:
             loop = multi_step.empty_loop(model, rows, has_beams)._replace(host=np.int32(0))
             yield of_model(multi_step.decode, self._flat_inputs([[]], rows)[0], loop)
         for length in sorted(set(map(padded, range(8, pool.limits.tokens + 1)))):
@@ -108,27 +115,28 @@ class ModelRunner:
                 for has_grammar in (False, True):
                     yield functools.partial(sampler.prepare_for, model, logits, self.drawn_room, has_grammar)
         yield functools.partial(sampler.uniforms.prepare, np.zeros(5, np.uint32))
-        yield functools.partial(copy_pages.prepare, pages, self._copies([[]] * pool.shards), mesh=model.mesh)
+        yield functools.partial(copy_pages.prepare, memory.pages, self._copies([[]] * pool.shards), mesh=model.mesh)
         batches = usual_batches(model.config.max_length, longest_source, shards=pool.shards) if model.decoder else ()
         for packed in {one.ids.shape: one for one in map(self._widened, batches)}.values():
             yield of_model(encode_sources, packed, self._source_map(packed, []))
 
     def _prepare(
         self, plans: list[Plan], editor: Editor | None, shortest: int
-    ) -> tuple[Pages, StepInputs, list[LogitRow | None], Edits]:
-        """The pages, with the plans' sources and copies in them, and what else the step takes."""
-        pages, self._pages = self._pages or self._pool.new_pages(), None
+    ) -> tuple[Memory, StepInputs, list[LogitRow | None], Edits]:
+        """The memory, with the plans' sources and copies in it, and what else the step takes."""
+        memory, self._memory = self._memory or self._pool.new_memory(), None
         for packed, where in self._source_batches([plan.sources for plan in plans], editor):
             edits = {} if editor is None else editor.source_edits(*packed.ids.shape)
-            pages = encode_sources(self._flat, pages, packed, where, edits, spelled_out=_sees_scores(editor))
+            memory = encode_sources(self._flat, memory, packed, where, edits, spelled_out=_sees_scores(editor))
         if any(plan.copies for plan in plans):
-            pages = copy_pages(pages, self._copies([plan.copies for plan in plans]), mesh=self._model.mesh)
+            copies = self._copies([plan.copies for plan in plans])
+            memory = memory._replace(pages=copy_pages(memory.pages, copies, mesh=self._model.mesh))
         chunks = [plan.chunks for plan in plans]
         if editor is not None:
             inputs, owners = self._inputs_by_line(chunks)
-            return pages, inputs, owners, editor.step_edits(inputs.own, inputs.source)
+            return memory, inputs, owners, editor.step_edits(inputs.own, inputs.source)
         length = max(shortest, *(sum(chunk.end - chunk.start for chunk in own) for own in chunks))
-        return pages, *self._flat_inputs(chunks, padded(length)), {}
+        return memory, *self._flat_inputs(chunks, padded(length)), {}
 
     def _flat_inputs(self, chunks: list[list[Chunk]], length: int) -> tuple[StepInputs, list[LogitRow | None]]:
         limits = self._pool.limits
@@ -147,23 +155,24 @@ class ModelRunner:
         self, lines: list[list[Chunk]], length: int, rows: int, entries: int, by_line: bool
     ) -> tuple[StepInputs, list[LogitRow | None]]:
         """Each line has room for `length` tokens, `rows` of logits, and so many `entries` of each table."""
-        tokens = np.zeros((5, len(lines), length), np.int32)
-        tokens[2:4] = -1  # Padding has no tables.
+        tokens = np.tile(_PADDING[:, None, None], (1, len(lines), length))
         tables, selected = np.zeros((2, len(lines), entries), np.int32), np.zeros((len(lines), rows), np.int32)
         owners: list[LogitRow | None] = []
         for number, chunks in enumerate(lines):
             line = _line_of(chunks, first_entry=number % (len(lines) // self._pool.shards) * entries)
             start = length - len(line.tokens) if by_line else 0
-            tokens[:, number, start : start + len(line.tokens)] = np.reshape(line.tokens, (-1, 5)).T
+            tokens[:, number, start : start + len(line.tokens)] = np.reshape(line.tokens, (-1, len(_PADDING))).T
             tables[0, number, : len(line.table)] = line.table
             tables[1, number, : len(line.source_table)] = line.source_table
             selected[number, : len(line.owners)] = [start + place for place in line.owners]
             owners += [*line.owners.values(), *[None] * (rows - len(line.owners))]
-        ids, indices, starts, source_starts, source_lasts = tokens
+        ids, indices, starts, source_starts, source_lasts, horizons, reads, writes = tokens
         own = PageMap._make((tables[0].ravel(), starts, indices))
         source = PageMap._make((tables[1].ravel(), source_starts, source_lasts)) if self._model.decoder else None
         live = (len(line.tokens), len(line.owners)) if len(lines) == 1 and not by_line else (ids.size, selected.size)
-        return StepInputs._make((ids, own, source, selected, tuple(map(np.int32, live)), None)), owners
+        moves = Moves._make((reads, writes)) if self._pool.slots else None
+        rest = (None, moves, horizons if self._pool.horizon(1, 1) else None)
+        return StepInputs._make((ids, own, source, selected, tuple(map(np.int32, live)), *rest)), owners
 
     def _copies(self, copies: list[list[tuple[int, int]]]) -> np.ndarray:
         pairs = np.full((len(copies), self._pool.limits.sequences, 2), -1, np.int32)

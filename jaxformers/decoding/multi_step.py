@@ -19,8 +19,10 @@ from jaxformers.decoding.sampler import allowed_for, as_arrays, candidates_for, 
 from jaxformers.decoding.scheduler import Chunk
 from jaxformers.decoding.step import StepInputs, edited_lines, padded, step
 from jaxformers.kernels.cpu.host_calls import ask_host, can_ask_host
+from jaxformers.kernels.delta_rule_xla import PADDING
 from jaxformers.kernels.pages import PAGE_TOKENS, Pages
 from jaxformers.kernels.sampling import SHORTLIST, Settings, all_allowed, sample
+from jaxformers.layers.paged_cache import Memory
 from jaxformers.models.model import Model
 from jaxformers.programs.program import donating
 from jaxformers.programs.signatures import FlatModel
@@ -63,7 +65,7 @@ def loop_for(chunks: list[Chunk], most_steps: int, model: Model) -> Loop | None:
         return None
     steps = min(most_steps, *(steps_unchanged(chunk.request, chunk.end) for chunk in chunks))
     if has_beams := any(chunk.request.job.options.num_beams > 1 for chunk in chunks):
-        steps = min(steps, _steps_for_beams(chunks, vocab))
+        steps = min(steps, _steps_for_beams(chunks, vocab)) if can_fork(model) else 0
     rules = {row: rules_for((chunk, chunk.start)) for row, chunk in enumerate(chunks)}
     if not steps or any(len(changes.ids) + steps > _ROOM for changes, _ in rules.values()):
         return None
@@ -85,6 +87,11 @@ def loop_for(chunks: list[Chunk], most_steps: int, model: Model) -> Loop | None:
         if has_beams:
             loop.beam_scores[row] = sequence.score
     return loop._replace(steps=np.int32(steps))
+
+
+def can_fork(model: Model) -> bool:
+    """The loop copies beams' pages, but not their states."""
+    return not model.backbone.spec.delta_nets
 
 
 def decodes(chunk: Chunk) -> bool:
@@ -114,26 +121,26 @@ def empty_loop(model: Model, rows: int, has_beams: bool, rules: Any = None) -> L
 
 
 class _State(NamedTuple):
-    pages: Pages
+    memory: Memory
     inputs: StepInputs
     loop: Loop
     record: Record
     goes_on: Array
 
 
-@donating("pages")
+@donating("memory")
 def decode(
-    flat: FlatModel, pages: Pages, inputs: StepInputs, loop: Loop, edits: Edits, *, spelled_out: bool
-) -> tuple[Pages, Record]:
+    flat: FlatModel, memory: Memory, inputs: StepInputs, loop: Loop, edits: Edits, *, spelled_out: bool
+) -> tuple[Memory, Record]:
     """Each row has one token, and pages for all the steps."""
     rows, implementation = inputs.ids.size, flat.model.implementation
     is_real = inputs.own.starts.ravel() >= 0
 
     # Each fusion takes XLA as long to compile as several blocks do, so these lines are written to make few.
     def take_step(state: _State) -> _State:
-        pages, inputs, loop, record, _ = state
+        memory, inputs, loop, record, _ = state
         at, table = record.steps, inputs.own.table
-        pages, logits = step(flat, pages, inputs, edits, spelled_out=spelled_out)
+        memory, logits = step(flat, memory, inputs, edits, spelled_out=spelled_out)
         settings = jax.lax.dynamic_index_in_dim(loop.settings, at, keepdims=False, allow_negative_indices=False)
         ids, values = sample(logits, None, loop.changes, settings, loop.allowed, implementation=implementation)
         chosen = jnp.concatenate([ids.astype(jnp.float32), values], 1)
@@ -145,19 +152,24 @@ def decode(
             scores, parents, tokens, is_clear = _best_beams(loop, ids[:, 0], values[:, 0], is_real)
             loop = loop._replace(beam_scores=scores, changes=loop.changes[parents])
             goes_on = is_clear & (record.steps < loop.steps)
-            pages, table = _forked(pages, inputs, parents, is_real & goes_on)
+            pages, table = _forked(memory.pages, inputs, parents, is_real & goes_on)
+            memory = memory._replace(pages=pages)
         if loop.allowed is not None:
             allowed, may_go_on = ask_host(loop.host, tokens, loop.allowed)
             loop, goes_on = loop._replace(allowed=allowed), goes_on & may_go_on
         own = inputs.own._replace(table=table, indices=inputs.own.indices + 1)
         inputs = inputs._replace(ids=tokens.reshape(inputs.ids.shape), own=own)
-        return _State(pages, inputs, loop._replace(changes=_with_token(loop.changes, tokens)), record, goes_on)
+        if inputs.moves is not None:
+            inputs = inputs._replace(
+                moves=inputs.moves._replace(reads=jnp.where(own.starts < 0, PADDING, inputs.moves.writes))
+            )
+        return _State(memory, inputs, loop._replace(changes=_with_token(loop.changes, tokens)), record, goes_on)
 
     record = Record(jnp.int32(0), jnp.zeros((MOST_STEPS, rows, 5, SHORTLIST), jnp.float32), inputs.own.table)
     end = jax.lax.while_loop(
-        lambda state: state.goes_on, take_step, _State(pages, inputs, loop, record, jnp.bool_(True))
+        lambda state: state.goes_on, take_step, _State(memory, inputs, loop, record, jnp.bool_(True))
     )
-    return end.pages, end.record
+    return end.memory, end.record
 
 
 def _with_token(changes: Float[Array, "rows 4 room"], tokens: Int[Array, " rows"]) -> Array:

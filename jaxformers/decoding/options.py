@@ -37,6 +37,7 @@ _OTHER_NAMES = {
 }
 EXTRAS = (
     *("cache_salt", "control_code", "decoder_input_ids", "replace", "capture", "logits_processor"),
+    *("src_lang", "tgt_lang"),
     *("continue_final_message", "chat_template_kwargs", "tools", "tool_choice", "parallel_tool_calls"),
     *("json_schema", "regex", "choices", "grammar"),
 )

@@ -69,6 +69,9 @@ class PageAllocator:
     def is_shared(self, page: int) -> bool:
         return self._holders[page] > 1
 
+    def is_registered(self, page: int) -> bool:
+        return page in self._hashes
+
     def register(self, page: int, content: bytes) -> None:
         """Let others find a page by the hash of its `content`. It must never be written again."""
         if self._given_up.pop(content, False):

@@ -2,15 +2,26 @@
 
 import array
 import hashlib
+from collections.abc import Callable
 
 from jaxformers.decoding.page_allocator import PageAllocator
-from jaxformers.decoding.requests import Request, Sequence
+from jaxformers.decoding.requests import Request, Sequence, State
+from jaxformers.decoding.state_slots import StateSlots
 
 
 class PageTables:
-    def __init__(self, allocator: PageAllocator, size: int, window: int | None, longest_chunk: int) -> None:
+    def __init__(
+        self,
+        allocator: PageAllocator,
+        size: int,
+        window: int | None,
+        longest_chunk: int,
+        states: StateSlots | None = None,
+        horizon: Callable[[int, int], int] = lambda prompt_length, length: 0,
+    ) -> None:
         """A page holds `size` tokens. With a `window`, no layer sees further back than that."""
         self.allocator, self._size, self._window, self._longest_chunk = allocator, size, window, longest_chunk
+        self.states, self.horizon = states, horizon
 
     def entries(self, request: Request, sequence: Sequence, length: int) -> int:
         """In the tables of a sequence of that length and of its source."""
@@ -46,6 +57,10 @@ class PageTables:
         for number in range(max(sequence.computed // self._size - 1, 0), min(end, len(sequence.tokens)) // self._size):
             if pages[number] >= 0 and (content := self._hash(request, sequence, number)):
                 self.allocator.register(pages[number], content)
+        if self.states is not None:
+            lengths = [one for one in self._worth_saving(request, sequence) if sequence.computed < one <= end]
+            hashes = {length: self._hash(request, sequence, length // self._size - 1) for length in lengths}
+            self.states.advance(sequence, end, {length: content for length, content in hashes.items() if content})
         sequence.computed = end
         return copies
 
@@ -55,14 +70,38 @@ class PageTables:
 
     def reuse_prefix(self, request: Request, sequence: Sequence) -> None:
         """Skip the pages that another sequence has computed, short of the first token whose logits are wanted."""
+        found = {}
         for number in range(sequence.computed // self._size, request.first_sampled(sequence) // self._size):
             page = self.allocator.find(self._hash(request, sequence, number))
             if page is None:
                 break
+            found[number] = page
+        if self.states is not None and found:
+            sequence.state.shared_length = (max(found) + 1) * self._size
+            saved = {number: self.states.allocator.find(sequence.hashes[number]) for number in found}
+            last, slot = max(((number, slot) for number, slot in saved.items() if slot is not None), default=(-1, -1))
+            found = {number: page for number, page in found.items() if number <= last}
+            if found:
+                self.states.take(sequence, slot)
+        for number, page in found.items():
             self.allocator.share([page])
             self.allocator.release(sequence.pages[number:])
             sequence.pages[number:], sequence.computed = [page], (number + 1) * self._size
             self.slide(sequence)
+
+    def awaits_state(self, sequence: Sequence) -> bool:
+        """Whether the planned step saves the state that this sequence would next compute its way to."""
+        length = sequence.state.shared_length
+        if self.states is None or length <= sequence.computed:
+            return False
+        return self.states.is_coming(sequence.hashes[length // self._size - 1])
+
+    def follow_horizon(self, request: Request, sequence: Sequence) -> None:
+        """A text whose earlier keys would now be turned otherwise is computed again."""
+        horizon = self.horizon(len(request.prompt), sequence.length)
+        if horizon != sequence.horizon:
+            self._give_back(sequence)
+            sequence.horizon, sequence.hashes = horizon, []
 
     def slide(self, sequence: Sequence) -> None:
         """Give back the pages that the window has left. Only between steps, when no planned token needs them."""
@@ -91,8 +130,10 @@ class PageTables:
         for beam in beams:
             for _ in range(parents.count(beam) - 1):
                 self.allocator.share(beam.pages)
+                if self.states is not None:
+                    self.states.allocator.share([beam.state.slot])
             if beam not in parents:
-                self.allocator.release(beam.pages)
+                self._give_back(beam)
 
     def adopt(self, beams: list[Sequence], table: list[int]) -> None:
         """Beams have forked within one call, and these are now their tables, end to end."""
@@ -107,8 +148,17 @@ class PageTables:
         self.allocator.release(request.source_pages, keep=False)
         request.source_pages = []
         for sequence in request.sequences:
-            self.allocator.release(sequence.pages)
-            sequence.pages, sequence.computed = [], 0
+            self._give_back(sequence)
+
+    def _give_back(self, sequence: Sequence) -> None:
+        self.allocator.release(sequence.pages)
+        if self.states is not None:
+            self.states.allocator.release([sequence.state.slot])
+        sequence.pages, sequence.computed, sequence.state = [], 0, State()
+
+    def _worth_saving(self, request: Request, sequence: Sequence) -> tuple[int, int]:
+        """The lengths at which another text may take up this one's state."""
+        return sequence.state.shared_length, request.first_sampled(sequence) // self._size * self._size
 
     def _hash(self, request: Request, sequence: Sequence, number: int) -> bytes:
         """Of a full page, or nothing if it is no other request's business."""
@@ -117,7 +167,7 @@ class PageTables:
         if request.source or job.editor is not None or is_of_one_beam:
             return b""
         for start in range(len(hashes) * size, (number + 1) * size, size):
-            before = hashes[-1] if hashes else _salt(request)
+            before = hashes[-1] if hashes else _salt(request) + sequence.horizon.to_bytes(4)
             hashes.append(_digest(before + sequence.tokens[start : start + size].tobytes()))
         return hashes[number]
 

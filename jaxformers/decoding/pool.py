@@ -1,4 +1,4 @@
-"""The cache's pool of pages: how large it is, making it, and copying pages within it."""
+"""The cache's pools of pages and states: how large they are, making them, and copying pages."""
 
 import functools
 import math
@@ -17,9 +17,11 @@ from jaxformers.decoding.options import MOST_BEAMS
 from jaxformers.decoding.page_allocator import PageAllocator
 from jaxformers.decoding.page_tables import PageTables
 from jaxformers.decoding.scheduler import Limits, Scheduler
+from jaxformers.decoding.state_slots import StateSlots
 from jaxformers.kernels.device import accelerator_bytes, on_accelerator
 from jaxformers.kernels.pages import PAGE_TOKENS, Pages
-from jaxformers.layers.sharding import as_returned, axis_size, on_shards, pages_spec
+from jaxformers.layers.paged_cache import Memory, memory_specs
+from jaxformers.layers.sharding import as_returned, axis_size, on_shards, pages_spec, states_spec
 from jaxformers.models.forward import activation_types, last_stack
 from jaxformers.models.model import Model
 from jaxformers.models.weights import is_quantized
@@ -32,6 +34,8 @@ _LONE_BYTES = 4 * 10**9
 _FIRST_KEPT_BYTES, _KEPT_BYTES = 64 * 10**6, 512 * 10**6
 # A step's page tables have room for this many pages for each sequence, or for the longest text.
 _USUAL_PAGES = 512
+# For a draft's states, and those of a few prompts.
+_FIRST_KEPT_SLOTS = 12
 
 
 class Pool:
@@ -40,14 +44,19 @@ class Pool:
     def __init__(self, model: Model, budget: int | None) -> None:
         """`budget` is in bytes."""
         self._mesh, self.shards = model.mesh, axis_size(model.mesh, "data")
-        blocks = last_stack(model)[1].spec.steps
-        attention, windows = blocks[0].attention, [block.attention.window for block in blocks]
-        self._window = None if None in windows else max(filter(None, windows))
-        self._shape = (len(blocks), PAGE_TOKENS, attention.kv_heads, 2, attention.depth)
+        spec = last_stack(model)[1].spec
+        attentions, windows = spec.attentions, [attention.window for attention in spec.attentions]
+        self._window = None if None in windows or not windows else max(filter(None, windows))
+        # Pages count a text's tokens even where no layer has keys, as in a model that was cut to its first few.
+        kv_heads, depth = (
+            (attentions[0].kv_heads, attentions[0].depth) if attentions else (spec.blocks[0].mixer.kv_heads, 1)
+        )
+        self._shape = (max(len(attentions), 1), PAGE_TOKENS, kv_heads, 2, depth)
+        self._stretching = [rotary for rotary in spec.rotaries if rotary.original_length]
         dtype = activation_types(model, in_pages=True).heads
         self._dtype = jnp.dtype("int16" if is_quantized(model) and dtype == "float32" else dtype)
         scale_bytes = 4 * (self._dtype == jnp.int16)
-        self.page_bytes = math.prod(self._shape[:-1]) * (attention.depth * self._dtype.itemsize + scale_bytes)
+        self.page_bytes = math.prod(self._shape[:-1]) * (depth * self._dtype.itemsize + scale_bytes)
 
         has_source, tokens = model.decoder is not None, tokens_per_batch()
         self.longest = -(-model.config.max_length // PAGE_TOKENS)
@@ -56,31 +65,54 @@ class Pool:
         shared = lone = budget or max(_BUDGET_BYTES, accelerator_bytes() // 4 * self.shards)
         if budget is None and not on_accelerator():
             lone = max(shared, min(max(_LONE_BYTES, self.longest * self.page_bytes), _memory_bytes() // 2))
+        self._state_shape = next(
+            ((len(spec.delta_nets), one.kv_heads, one.state_size) for one in spec.delta_nets), None
+        )
+        self.slots = self.slot_bytes = 0
+        if self._state_shape:  # States take up to half of the budget.
+            self.slot_bytes = 4 * math.prod(self._state_shape)
+            self.slots = min(max(shared // 2 // self.shards // self.slot_bytes, 2), 3 * max(sequences, MOST_BEAMS))
+            shared, lone = (size - self.shards * self.slots * self.slot_bytes for size in (shared, lone))
         shared, lone = (max(size // self.shards // self.page_bytes, 1) for size in (shared, lone))
         self.count = min(lone, (MOST_BEAMS + sequences) * (self.longest + 1))
         kept = max(_KEPT_BYTES // self.shards // self.page_bytes, shared // 4)
         first_kept = _FIRST_KEPT_BYTES // self.shards // self.page_bytes if budget is None else kept
         self._kept = (self.count, self.count) if on_accelerator() else (min(first_kept, kept), kept)
 
-        width, inner = model.config.hidden_size, blocks[0].inner * (2 + blocks[0].gated)
+        width = spec.width
+        weights = sum(width * (4 * width + block.feed_forward.active_width) for block in spec.steps)
         # A product with a key or a value runs at about half the rate of one with a weight.
-        keys_a_token = width * (4 * width + inner) / (4 * attention.heads * attention.depth)
+        keys_a_token = weights / max(sum(4 * attention.heads * attention.depth for attention in attentions), 1)
         entries = max(2 * self.longest, sequences * min(2 * self.longest, _USUAL_PAGES))
         self.limits = Limits(tokens, sequences, entries, min(shared, self.count), keys_a_token)
 
     def new_scheduler(self) -> Scheduler:
         allocator = PageAllocator(self.count, *self._kept)
-        return Scheduler(PageTables(allocator, PAGE_TOKENS, self._window, self.limits.tokens), self.limits)
+        kept = (self.slots, self.slots) if on_accelerator() else (_FIRST_KEPT_SLOTS, self.slots // 2)
+        states = StateSlots(PageAllocator(self.slots, *kept)) if self.slots else None
+        tables = PageTables(allocator, PAGE_TOKENS, self._window, self.limits.tokens, states, self.horizon)
+        return Scheduler(tables, self.limits)
+
+    def horizon(self, prompt_length: int, length: int) -> int:
+        """0 unless rotary positions follow a text's length."""
+        return max((rotary.horizon(prompt_length, length) for rotary in self._stretching), default=0)
 
     def layout(self) -> Any:
-        """The shapes, types and shardings of the pages."""
+        """The shapes, types and shardings of the memory."""
         shape = (self.shards * self.count, *self._shape)
         sharding = as_returned(self._mesh, pages_spec(self._mesh))
         stored: Any = jax.ShapeDtypeStruct(shape, self._dtype, sharding=sharding)
         scales: Any = jax.ShapeDtypeStruct(shape[:-1], jnp.float32, sharding=sharding)
-        return Pages(stored, scales if self._dtype == jnp.int16 else None)
+        states: Any = None
+        if self._state_shape:
+            shape, sharding = (
+                (self.shards * self.slots, *self._state_shape),
+                as_returned(self._mesh, states_spec(self._mesh)),
+            )
+            states = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding)
+        return Memory._make((Pages(stored, scales if self._dtype == jnp.int16 else None), states))
 
-    def new_pages(self) -> Pages:
+    def new_memory(self) -> Memory:
         return _unwritten(self.layout(), self._mesh)
 
 
@@ -90,17 +122,17 @@ def _memory_bytes() -> int:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _unwritten(layout: Pages, mesh: Mesh | None) -> Pages:
+def _unwritten(layout: Memory, mesh: Mesh | None) -> Memory:
     def shard(whole: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(whole.sharding.shard_shape(whole.shape) if mesh else whole.shape, whole.dtype)
 
-    def make() -> Pages:
+    def make() -> Memory:
         shards = jax.tree.map(shard, layout)
         # On a CPU, memory that nothing has written to is not resident. `jnp.empty` would write zeros.
         untouched = buffer_callback(lambda context, out: None, shards)
         return jax.lax.platform_dependent(cpu=untouched, default=lambda: jax.tree.map(jnp.zeros_like, shards))
 
-    return on_shards(make, mesh, (), pages_spec(mesh))()
+    return on_shards(make, mesh, (), memory_specs(mesh))()
 
 
 @donating("pages")

@@ -38,6 +38,20 @@ class Pace:
     """After drafts that did not pay, it waits for `rest` tokens: until the text has this length."""
 
 
+@dataclasses.dataclass(slots=True)
+class State:
+    """Where a sequence's recurrent layers keep their states. -1 stands for no slot, and a state of zeros."""
+
+    slot: int = -1
+    """After its computed tokens."""
+    read: int = -1
+    """Where the planned step begins."""
+    written: dict[int, int] = dataclasses.field(default_factory=dict)
+    """The slots that the planned step fills, by the index of the token that each follows."""
+    shared_length: int = 0
+    """How much of its text another's has begun with too."""
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class Sequence:
     tokens: array.array
@@ -54,6 +68,9 @@ class Sequence:
     """How many of its tokens have their keys and values in those pages, counting the step that is planned."""
     hashes: list[bytes] = dataclasses.field(default_factory=list)
     """Of each full page with all that comes before it."""
+    state: State = dataclasses.field(default_factory=State)
+    horizon: int = 0
+    """For rotary positions that follow a text's length: the one that its keys were turned for."""
     awaited: int | None = None
     """While the next step is planned ahead: the row of the running step that gives one more token."""
     paces: dict[Any, Pace] = dataclasses.field(default_factory=dict)
@@ -101,7 +118,8 @@ class Request:
         if job.options.num_beams > 1 or not self.sequences:
             tokens = self.prompt[:-1] if job.scores_prompts else self.prompt
             self.sequences, self.hypotheses = [Sequence(array.array("i", tokens))], []
-        self.sequences[0].pages, self.sequences[0].computed, self.source_pages = [], 0, []
+        first = self.sequences[0]
+        first.pages, first.computed, first.state, self.source_pages = [], 0, State(), []
 
     def first_sampled(self, sequence: Sequence) -> int:
         """The index of the first token whose logits are still wanted."""

@@ -83,12 +83,17 @@ class Scheduler:
 
     def plan(self, jobs: abc.Container[Job]) -> Plan:
         """The next step, for some of the jobs. From here on its tokens count as computed."""
-        plan = Plan([], [], [])
+        plan, states = Plan([], [], []), self.tables.states
+        if states is not None:
+            states.end_step()
         for request in self.running:
             for sequence in request.sequences:
+                self.tables.follow_horizon(request, sequence)
                 self.tables.slide(sequence)
         promised = self._preempt()
         self._admit(jobs, promised, plan)
+        if states is not None:
+            states.begin_step(sum(request.job.options.num_beams for request in self.running))
         decodes: list[tuple[Request, Sequence]] = []
         prefills: list[tuple[Request, Sequence]] = []
         for request in self.running:
@@ -107,8 +112,15 @@ class Scheduler:
         entries = sum(self.tables.entries(chunk.request, chunk.sequence, chunk.end + tokens) for chunk in chunks)
         if self.tables.allocator.held + len(chunks) > self.limits.pages or entries > self.limits.entries:
             return False
+        states, horizon = self.tables.states, self.tables.horizon
+        if any(horizon(len(one.request.prompt), one.end + tokens) != one.sequence.horizon for one in chunks):
+            return False
+        if states is not None and not states.has_room(sum(len(chunk.draft) for chunk in chunks)):
+            return False
         for chunk in chunks:
             self.tables.grow(chunk.sequence, chunk.end + tokens)
+            if states is not None:
+                states.save_each(chunk.sequence, chunk.end)
         return True
 
     def _preempt(self) -> int:
@@ -125,14 +137,16 @@ class Scheduler:
         """The job with the fewest running goes first, and nobody passes a request that waits for room."""
         tables, running = self.tables, collections.Counter(request.job for request in self.running)
         sequences = sum(job.options.num_beams * count for job, count in running.items())
+        most = min(self.limits.sequences, tables.states.most_sequences) if tables.states else self.limits.sequences
         while candidates := [job for job, queue in self.waiting.items() if queue]:
             job = min(candidates, key=running.__getitem__)
             request, beams = self.waiting[job][0], job.options.num_beams
-            if job not in jobs or (self.running and sequences + beams > self.limits.sequences):
+            if job not in jobs or (self.running and sequences + beams > most):
                 return
             if request.source and not self._may_encode(running[job] * beams, plan):
                 return
             request.start()
+            tables.follow_horizon(request, request.sequences[0])
             tables.reuse_prefix(request, request.sequences[0])
             if self.running and tables.allocator.held + promised + tables.needed(request) > self.limits.pages:
                 tables.free(request)
@@ -166,6 +180,8 @@ class Scheduler:
             count = 1
             if place >= len(decodes):
                 self.tables.reuse_prefix(request, sequence)
+                if self.tables.awaits_state(sequence):
+                    continue
                 cost = 1 + sequence.computed / self.limits.keys_a_token
                 unsampled = max(request.first_sampled(sequence) - sequence.computed, 0)
                 most = min(sequence.length - sequence.computed, tokens, unsampled + rows, allowance / cost)

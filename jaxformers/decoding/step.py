@@ -12,12 +12,13 @@ from jaxtyping import Array, Float, Int
 from jaxformers.batching.packing import Packed
 from jaxformers.decoding.edits import Edits
 from jaxformers.kernels.backends import Implementation
-from jaxformers.kernels.pages import PageMap, Pages
+from jaxformers.kernels.delta_rule_xla import Moves
+from jaxformers.kernels.pages import PageMap
 from jaxformers.kernels.sampling import sample
-from jaxformers.layers.paged_cache import PagedCache
+from jaxformers.layers.paged_cache import Memory, PagedCache, memory_specs
 from jaxformers.layers.sharding import on_shards, pages_spec
 from jaxformers.layers.tokens import Tokens
-from jaxformers.models.forward import encode, run_step
+from jaxformers.models.forward import encode, last_stack, run_step
 from jaxformers.models.model import Model
 from jaxformers.programs.program import Program, donating
 from jaxformers.programs.signatures import FlatModel
@@ -45,22 +46,28 @@ class StepInputs(NamedTuple):
     """How many of the tokens, and of the selected, are not padding."""
     drawn: Int[Array, " room"] | None = None
     """The last step's tokens, which the host has not seen. An id of `-1 - row` stands for one of them."""
+    moves: Moves | None = None
+    """For recurrent layers."""
+    horizons: Int[Array, "lines length"] | None = None
 
 
-@donating("pages")
+@donating("memory")
 def step(
-    flat: FlatModel, pages: Pages, inputs: StepInputs, edits: Edits, *, spelled_out: bool
-) -> tuple[Pages, Float[Array, "lines_times_rows vocab"]]:
+    flat: FlatModel, memory: Memory, inputs: StepInputs, edits: Edits, *, spelled_out: bool
+) -> tuple[Memory, Float[Array, "lines_times_rows vocab"]]:
     """Write the tokens' keys and values to their pages, and give the logits after the selected ones."""
     model, own = flat.model, inputs.own
-    cache = _cache(model, pages, spelled_out)
+    cache = _cache(model, memory, spelled_out)
     ids = inputs.ids
     if inputs.drawn is not None:
         ids = jnp.where(ids < 0, inputs.drawn.at[-1 - ids].get(mode="clip"), ids)
-    tokens = Tokens(ids, own.indices + model.config.first_position, own.starts, own.indices, 1)
-    logits = run_step(model, tokens, cache.layers(own, inputs.source), inputs.selected, inputs.live, edits)
+    tokens = Tokens(
+        ids, own.indices + model.config.first_position, own.starts, own.indices, 1, horizons=inputs.horizons
+    )
+    layers = cache.layers(last_stack(model)[1].spec, own, inputs.source, inputs.moves)
+    logits = run_step(model, tokens, layers, inputs.selected, inputs.live, edits)
     mesh, logits = model.mesh, jax.lax.collapse(logits, 0, 2)
-    return _placed(mesh, cache.pages, pages_spec(mesh)), _placed(mesh, logits, rows_spec(mesh))
+    return _placed_memory(mesh, cache.memory), _placed(mesh, logits, rows_spec(mesh))
 
 
 @Program
@@ -82,25 +89,33 @@ def sample_step(
     return ids, values, None if room is None else _placed(mesh, jnp.pad(ids[:, 0, 0], (0, room - len(ids))), P())
 
 
-@donating("pages")
+@donating("memory")
 def encode_sources(
-    flat: FlatModel, pages: Pages, packed: Packed, where: PageMap, edits: Edits, *, spelled_out: bool
-) -> Pages:
+    flat: FlatModel, memory: Memory, packed: Packed, where: PageMap, edits: Edits, *, spelled_out: bool
+) -> Memory:
     model = flat.model
-    cache = _cache(model, pages, spelled_out)
-    encode(model, packed.tokens(), cache.layers(where), edits)
-    return _placed(model.mesh, cache.pages, pages_spec(model.mesh))
+    cache = _cache(model, memory, spelled_out)
+    encode(model, packed.tokens(), cache.layers(last_stack(model)[1].spec, where), edits)
+    return _placed_memory(model.mesh, cache.memory)
 
 
-def _cache(model: Model, pages: Pages, spelled_out: bool) -> PagedCache:
+def _cache(model: Model, memory: Memory, spelled_out: bool) -> PagedCache:
     """An edit of attention's scores or weights reads the pages through XLA, which must then have written them."""
     is_short = model.decoder is not None or model.config.max_length <= 1024
-    return PagedCache(pages, "xla" if spelled_out else model.implementation, is_short)
+    return PagedCache(memory, "xla" if spelled_out else model.implementation, is_short)
 
 
 def rows_spec(mesh: Mesh | None) -> P:
     return P(pages_spec(mesh)[0])
 
 
+def _placed_memory(mesh: Mesh | None, memory: Memory) -> Memory:
+    return Memory._make(_placed(mesh, part, spec) for part, spec in zip(memory, memory_specs(mesh), strict=True))
+
+
 def _placed(mesh: Mesh | None, arrays: Any, spec: P) -> Any:
-    return arrays if mesh is None else jax.lax.with_sharding_constraint(arrays, NamedSharding(mesh, spec))
+    return (
+        arrays
+        if mesh is None or arrays is None
+        else jax.lax.with_sharding_constraint(arrays, NamedSharding(mesh, spec))
+    )

@@ -19,6 +19,9 @@ Passed for any of the three, it spares a copy of that part.
 Weights = Float[Array, "batch heads queries keys"]
 RelativeBias = Float[Array, "heads distances"]
 """Added to the scores, by a query's index less the key's. The middle entry is for 0, and the ends hold beyond."""
+PairBias = Callable[[Array, Array, Array], Array]
+"""What is added to the scores, from the queries, the keys, and each query's index less each key's."""
+Bias = RelativeBias | PairBias | None
 
 _FULL = jax.lax.Precision.HIGHEST
 # Up to this length, all the scores of a head take 4 MB. Longer rows go a block of queries at a time.
@@ -40,7 +43,7 @@ def attend(
     key: Keys,
     value: Keys,
     mask: Mask,
-    bias: RelativeBias | None = None,
+    bias: Bias = None,
     *,
     scale: float,
     drop: Callable[[Weights, Array | None], Weights] | None = None,
@@ -48,7 +51,7 @@ def attend(
     """`drop(weights, block)` applies dropout. `block` numbers the blocks of a long row, and is otherwise None."""
 
     def attend_some(query: Queries, key: Keys, value: Keys, visible: Array, distances: Array, block: Any) -> Queries:
-        weights = attention_weights(query, key, visible, scale, bias_by_pair(bias, distances))
+        weights = attention_weights(query, key, visible, scale, added_scores(bias, query, key, distances))
         return weighted_values(weights if drop is None else drop(weights, block), value)
 
     (batch, queries, heads, depth), keys = query.shape, key.shape[1]
@@ -101,6 +104,10 @@ def move_nan_to_keys(key: Keys, value: Keys) -> tuple[Keys, Keys]:
     """
     finite = jnp.isfinite(value)
     return jnp.where(finite, key, jnp.nan), jnp.where(finite, value, 0)
+
+
+def added_scores(bias: Bias, query: Queries, key: Keys, distances: Int[Array, "batch queries keys"]) -> Weights | None:
+    return bias(query, key, distances) if callable(bias) else bias_by_pair(bias, distances)
 
 
 def bias_by_pair(bias: RelativeBias | None, distances: Int[Array, "batch queries keys"]) -> Weights | None:

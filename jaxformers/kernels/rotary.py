@@ -22,10 +22,36 @@ class Rotary:
     rates: tuple[float, ...]
     """In radians for each position."""
     gain: float = 1.0
+    original_length: int = 0
+    """If set, a row that is longer than this has other rates, by one of the next two."""
+    long_rates: tuple[float, ...] = ()
+    """LongRoPE's (Ding et al., 2024)."""
+    growth: float = 0.0
+    """Dynamic scaling: the slowest channel is slowed by so much more for each further `original_length`."""
 
     @classmethod
     def of(cls, rates: Float[np.ndarray, " pairs"], gain: float = 1.0) -> "Rotary":
         return cls(tuple(rates.tolist()), gain)
+
+    def rates_for(self, lengths: Int[Array, "batch length"] | None) -> Float[Array | np.ndarray, "batch length pairs"]:
+        """By the length of each token's row."""
+        rates = np.array([[self.rates]], np.float32)
+        if not self.original_length or lengths is None:
+            return rates
+        excess = jnp.maximum(lengths - self.original_length, 0)[..., None].astype(jnp.float32)
+        if self.long_rates:
+            return jnp.where(excess > 0, np.array([[self.long_rates]], np.float32), rates)
+        shares = np.linspace(0, 1, len(self.rates), dtype=np.float32)[None, None]
+        return rates * (1 + excess * (self.growth / self.original_length)) ** -shares
+
+    def horizon(self, prompt_length: int, length: int) -> int:
+        """The length by which a generated text's earlier tokens are turned, as in transformers.
+
+        With LongRoPE they are computed again when the text passes the original length. With dynamic scaling they stay.
+        """
+        if self.long_rates:
+            return self.original_length + (max(prompt_length, length) > self.original_length)
+        return max(prompt_length, self.original_length)
 
 
 def plain_rates(base: float, channels: int) -> Float[np.ndarray, " pairs"]:
@@ -61,14 +87,16 @@ class Rotation(NamedTuple):
     sin: Float[Array, "batch length pairs"]
 
     @classmethod
-    def at(cls, positions: Int[Array, "batch length"], rotary: Rotary) -> "Rotation":
-        angles = positions[..., None].astype(jnp.float32) * np.array([[rotary.rates]], np.float32)
+    def at(
+        cls, positions: Int[Array, "batch length"], rotary: Rotary, lengths: Int[Array, "batch length"] | None = None
+    ) -> "Rotation":
+        angles = positions[..., None].astype(jnp.float32) * rotary.rates_for(lengths)
         # XLA on a CPU takes a sine for cheap, and would work it out again in every layer. It never repeats a division.
         one = 1 + 0 * angles
         return cls(jnp.cos(angles) * rotary.gain / one, jnp.sin(angles) * rotary.gain / one)
 
 
-@functools.partial(jax.jit, static_argnames=("epsilon", "implementation"))
+@functools.partial(jax.jit, static_argnames=("epsilon", "offset", "implementation"))
 def rotate_heads(
     qkv: Joined,
     rotation: Rotation,
@@ -76,19 +104,23 @@ def rotate_heads(
     live: Int[Array, ""] | None = None,
     *,
     epsilon: float = 0.0,
+    offset: float = 0.0,
     implementation: Implementation | None = None,
 ) -> Joined:
-    """Turn the queries and keys, in float32. With `scales` for the two, each first goes through an RMS norm."""
-    reference = functools.partial(_reference, epsilon=epsilon)
-    native = functools.partial(calls.rotate_heads, live=live, epsilon=epsilon) if qkv.dtype == jnp.float32 else None
+    """Turn the queries and keys, in float32. With `scales` for the two, plus `offset`, each has an RMS norm first."""
+    options = {"epsilon": epsilon, "offset": offset}
+    reference = functools.partial(_reference, **options)
+    native = functools.partial(calls.rotate_heads, live=live, **options) if qkv.dtype == jnp.float32 else None
     return dispatch(implementation, reference, qkv, rotation, jax.tree.map(jnp.float32, scales), native=native)
 
 
-def _reference(qkv: Array, rotation: Rotation, scales: tuple[Array, Array] | None, *, epsilon: float) -> Array:
+def _reference(
+    qkv: Array, rotation: Rotation, scales: tuple[Array, Array] | None, *, epsilon: float, offset: float
+) -> Array:
     """All the parts are treated alike, and the values then put back, so that XLA needs few kernels."""
     x, parts = qkv.astype(jnp.float32), qkv.shape[3]
     if scales is not None:
-        by_part = jnp.where((np.arange(parts) < parts - 2)[:, None], scales[0][None], scales[1][None])
+        by_part = jnp.where((np.arange(parts) < parts - 2)[:, None], scales[0][None], scales[1][None]) + offset
         x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon) * by_part[None, None, None]
     cos, sin = (table[:, :, None, None] for table in rotation)
     first, second, rest = jnp.split(x, (cos.shape[-1], 2 * cos.shape[-1]), -1)

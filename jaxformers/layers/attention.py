@@ -1,25 +1,30 @@
 """Multi-head self-attention."""
 
 import dataclasses
+import math
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxformers.kernels.attention import attention
 from jaxformers.kernels.attention_xla import (
+    Bias,
+    added_scores,
     attend,
     attention_weights,
-    bias_by_pair,
     keep_nan_in_its_row,
     split_joined,
     weighted_values,
 )
 from jaxformers.kernels.mask import Mask
-from jaxformers.kernels.rotary import Rotation, rotate_heads
+from jaxformers.kernels.rotary import rotate_heads
 from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.context import Context, Keep
-from jaxformers.layers.linear import LayerNorm, Linear
+from jaxformers.layers.distances import distance_scores
+from jaxformers.layers.linear import LayerNorm, Layout, Linear
 from jaxformers.layers.paged_cache import PagedLayer
 from jaxformers.layers.sharding import by_heads
 from jaxformers.layers.specs import AttentionSpec
@@ -33,12 +38,14 @@ class Attention(nnx.Module):
 
     def __init__(self, width: int, spec: AttentionSpec) -> None:
         # One product gives all three, ordered [kv_head, (queries..., key, value), depth], so that cutting its
-        # outputs into equal parts cuts between heads.
-        self.qkv = Linear(width, (spec.heads + 2 * spec.kv_heads) * spec.depth, bias=spec.bias, sides=("outputs",))
-        self.out = Linear(spec.heads * spec.depth, width, bias=spec.out_bias, sides=("inputs", "outputs"))
+        # outputs into equal parts cuts between heads. Each query's gate, if any, follows it.
+        queries, keys = spec.heads * spec.depth, spec.kv_heads * spec.depth
+        layout = Layout(spec.kv_heads, (queries * (1 + spec.gated), keys, keys))
+        self.qkv = Linear(width, sum(layout.kinds), bias=spec.bias, sides=("outputs",), layout=layout)
+        self.out = Linear(queries, width, bias=spec.out_bias, sides=("inputs", "outputs"))
         self.query_norm, self.key_norm = (
-            LayerNorm(spec.depth, spec.head_norm_epsilon, bias=False, rms=True) if spec.head_norm_epsilon else None
-            for _ in range(2)
+            LayerNorm(size if spec.norms_across_heads else spec.depth, spec.head_norm) if spec.head_norm else None
+            for size in (queries, keys)
         )
         self.spec = spec
 
@@ -52,32 +59,68 @@ class Attention(nnx.Module):
         keep: Keep | None = None,
     ) -> tuple[Float[Array, "lines kept width"], LayerCache]:
         """Attend, and also return the new keys and values: with those of a `LayerCache`, or else alone."""
-        spec, (batch, length, _) = self.spec, x.shape
-        qkv = self.qkv(x, context.at("qkv"), dtype=context.types.heads)
-        qkv = qkv.reshape(batch, length, spec.kv_heads, spec.heads // spec.kv_heads + 2, spec.depth)
-        if spec.rotary is not None:
-            qkv = self._rotated(qkv, places.rotations[spec.rotary], context)
+        spec, gates = self.spec, None
+        qkv = self._joined(x, context.at("qkv"))
+        if spec.gated:
+            gates = jax.lax.collapse(qkv[:, :, :, 1:-2:2], 2, 4)
+            qkv = jnp.concatenate([qkv[:, :, :, :-2:2], qkv[:, :, :, -2:]], 3)
+        qkv = self._normed_and_rotated(qkv, places, context)
         query, key, value = split_joined(qkv)
         query = context.tap("query", query)
         seen = LayerCache(context.tap("key", key), context.tap("value", value))
         if isinstance(past, LayerCache):
-            seen = by_heads(_remember, context.mesh, batch)((past, seen), places.slots)
+            seen = by_heads(_remember, context.mesh, x.shape[0])((past, seen), places.slots)
 
         if isinstance(past, PagedLayer):
             heads = past.attend(spec, _in_place((query, *seen), qkv, context), places.bias, context)
         else:
             mask = dataclasses.replace(places.mask, causal=spec.causal, window=spec.window)
-            heads = attend_to(spec, query, seen, mask, places.bias, context, self.qkv.is_quantized, qkv)
-        heads = context.tap("heads", heads).reshape(batch, length, spec.heads * spec.depth)
-        if keep is not None:
-            heads, context = keep.pick(heads), context.with_live(keep.live)
-        return self.out(heads.astype(context.types.inner), context.at("out"), residual=residual), seen
+            heads = attend_to(spec, query, seen, mask, self._bias(places, context), context, self.qkv.is_quantized, qkv)
+        if gates is not None:
+            heads *= jax.nn.sigmoid(gates.astype(jnp.float32))
+        return mixed(self.out, context.tap("heads", heads), context, residual, keep), seen
 
-    def _rotated(self, qkv: Array, rotation: Rotation, context: Context) -> Array:
-        scales, epsilon = None, self.spec.head_norm_epsilon or 0.0
+    def _joined(self, x: Array, context: Context) -> Array:
+        spec, qkv = self.spec, self.qkv(x, context, dtype=context.types.heads)
+        return qkv.reshape(*x.shape[:2], spec.kv_heads, qkv.shape[-1] // (spec.kv_heads * spec.depth), spec.depth)
+
+    def _normed_and_rotated(self, qkv: Array, places: Places, context: Context) -> Array:
+        spec, scales = self.spec, None
+        options: dict[str, Any] = {"implementation": context.elementwise}
         if self.query_norm is not None and self.key_norm is not None:
-            scales = (self.query_norm.weight.get_value(), self.key_norm.weight.get_value())
-        return rotate_heads(qkv, rotation, scales, context.live, epsilon=epsilon, implementation=context.elementwise)
+            if spec.rotary is None or spec.norms_across_heads:
+                parts = [
+                    _normed(self.query_norm, qkv[:, :, :, :-2], context),
+                    _normed(self.key_norm, qkv[:, :, :, -2:-1], context),
+                ]
+                qkv = jnp.concatenate([*parts, qkv[:, :, :, -1:]], 3)
+            else:  # The rotation's kernel applies them.
+                scales = (self.query_norm.weight.get_value(), self.key_norm.weight.get_value())
+                options |= {"epsilon": self.key_norm.spec.epsilon, "offset": self.key_norm.spec.offset}
+        if spec.rotary is None:
+            return qkv
+        return rotate_heads(qkv, places.rotations[spec.rotary], scales, context.live, **options)
+
+    def _bias(self, places: Places, context: Context) -> Bias:
+        if self.spec.distances is None or places.distances is None:
+            return places.bias
+        vectors = context.dropout(places.distances, self.spec.distances.dropout)
+        # The product that tokens take, under a name that no hook has.
+        queries, keys, _ = split_joined(self._joined(vectors, context.with_live(None).at("distances")))
+        return distance_scores(self.spec.distances, places.mask.query_rows.shape[1], queries, keys, self.spec.scale)
+
+
+def mixed(out: Linear, heads: Array, context: Context, residual: Array | None, keep: Keep | None) -> Array:
+    """A mixer's last product, for all tokens or those that are kept."""
+    heads = jax.lax.collapse(heads, 2)
+    if keep is not None:
+        heads, context = keep.pick(heads), context.with_live(keep.live)
+    return out(heads.astype(context.types.inner), context.at("out"), residual=residual)
+
+
+def _normed(norm: LayerNorm, heads: Array, context: Context) -> Array:
+    vectors = heads.reshape(*heads.shape[:2], math.prod(heads.shape[2:]) // norm.weight.get_value().size, -1)
+    return norm(vectors.astype(jnp.float32), context.with_live(None), dtype=heads.dtype.name).reshape(heads.shape)
 
 
 def _in_place(parts: tuple[Array, Array, Array], qkv: Array, context: Context) -> tuple[Array, Array, Array]:
@@ -93,21 +136,21 @@ def attend_to(
     query: Array,
     seen: LayerCache,
     mask: Mask,
-    bias: Array | None,
+    bias: Bias,
     context: Context,
     coarse: bool,
     qkv: Array | None = None,
 ) -> Array:
     """Each head's result. `qkv` is the one product, if any, that the queries and the new keys came from."""
     scale, drop, lines = spec.scale, context.next_dropout(spec.dropout), query.shape[0]
-    # A fused kernel never holds the weights, so XLA spells them out when a hook or dropout needs them.
+    # A fused kernel never holds the weights, so XLA spells them out when a hook, dropout or a bias by pair needs them.
     if context.is_hooked("scores") or context.is_hooked("weights"):
         key, value = keep_nan_in_its_row(*seen, mask)
-        biases = bias_by_pair(bias, mask.distances())
+        biases = added_scores(bias, query, key, mask.distances())
         weights = attention_weights(query, key, mask.dense(), scale, biases, context.hook("scores"))
         weights = weights if drop is None else drop(weights, None)
         return weighted_values(context.tap("weights", weights), value)
-    if drop is not None:
+    if drop is not None or callable(bias):
         return attend(query, *keep_nan_in_its_row(*seen, mask), mask, bias, scale=scale, drop=drop)
 
     parts = (query, *seen)

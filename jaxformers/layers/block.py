@@ -1,115 +1,113 @@
-"""A transformer block."""
+"""A transformer block, of whichever parts its spec names."""
 
-import functools
-import math
+from typing import Any
 
-import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
 
-from jaxformers.kernels.activations import ACTIVATIONS
-from jaxformers.kernels.gating import gate, gated_by
 from jaxformers.layers.attention import Attention
-from jaxformers.layers.cache import LayerCache
+from jaxformers.layers.cache import LayerCache, LayerState
 from jaxformers.layers.context import Context, Keep
+from jaxformers.layers.convolution import Convolution
 from jaxformers.layers.cross_attention import CrossAttention
-from jaxformers.layers.linear import LayerNorm, Linear
-from jaxformers.layers.paged_cache import PagedLayer
-from jaxformers.layers.specs import BlockSpec
-from jaxformers.layers.tokens import Places
+from jaxformers.layers.delta_net import DeltaNet
+from jaxformers.layers.experts import Experts
+from jaxformers.layers.feed_forward import FeedForward
+from jaxformers.layers.linear import LayerNorm
+from jaxformers.layers.paged_cache import PagedLayer, StateLayer
+from jaxformers.layers.specs import AttentionSpec, BlockSpec, DeltaNetSpec, ExpertsSpec
+from jaxformers.layers.tokens import Hidden, Kept, Places
 
-Hidden = Float[Array, "batch length width"]
-Kept = Float[Array, "lines kept width"]
-
-
-def gate_groups(inner: int) -> int:
-    """A gated product's outputs are ordered [group, (activated, plain), rest], so that a mesh cuts between groups."""
-    return math.gcd(inner, 8)
-
-
-class FeedForward(nnx.Module):
-    points = ("before_activation",)
-
-    def __init__(self, width: int, spec: BlockSpec) -> None:
-        outputs, activation = (2 * spec.inner, "identity") if spec.gated else (spec.inner, spec.activation)
-        self.up = Linear(width, outputs, activation, bias=spec.feed_forward_bias, sides=("outputs",))
-        self.down = Linear(spec.inner, width, bias=spec.feed_forward_bias, sides=("inputs", "outputs"))
-        self.spec = spec
-
-    def __call__(self, x: Hidden, context: Context, residual: Hidden | None = None) -> Hidden:
-        spec, hook = self.spec, context.hook("before_activation")
-        inner = self.up(x, context.at("up"), None if spec.gated else hook, dtype=context.types.inner)
-        if spec.gated and hook is not None:
-            inner = gated_by(lambda half: ACTIVATIONS[spec.activation](hook(half)), inner, gate_groups(spec.inner))
-        elif spec.gated:
-            options = {"groups": gate_groups(spec.inner), "activation": spec.activation}
-            inner = gate(inner.astype(jnp.float32), context.live, **options, implementation=context.elementwise)
-        inner = context.dropout(inner, spec.inner_dropout).astype(context.types.inner)
-        return self.down(inner, context.at("down"), residual=residual)
+Past = LayerCache | LayerState | PagedLayer | StateLayer
+"""What a mixer keeps of earlier tokens: in a direct call, or in generation's pools."""
 
 
 class Block(nnx.Module):
-    """Attention, perhaps cross-attention, then a feed-forward layer, each with a norm and a residual connection."""
+    """A mixer, perhaps cross-attention, then a feed-forward layer, each with its norms and a residual connection."""
 
     points = ("input", "after_attention", "output")
 
     def __init__(self, width: int, spec: BlockSpec) -> None:
-        norm = functools.partial(LayerNorm, width, spec.epsilon, bias=spec.norm_bias, rms=spec.rms_norm)
-        self.attention = Attention(width, spec.attention)
-        self.attention_norm = norm() if spec.norms_attention else None
+        def norm(is_present: bool) -> LayerNorm | None:
+            return LayerNorm(width, spec.norm) if is_present else None
+
+        # A branch's first norm comes before it or after the sum. Its `out_norm` is for what it adds.
+        has_first, has_out = spec.order != "branch", spec.order in ("around", "branch")
+        self.attention = Attention(width, spec.mixer) if isinstance(spec.mixer, AttentionSpec) else None
+        self.delta_net = DeltaNet(width, spec.mixer) if isinstance(spec.mixer, DeltaNetSpec) else None
+        self.attention_norm, self.attention_out_norm = norm(has_first and spec.norms_mixer), norm(has_out)
         self.cross_attention = CrossAttention(width, spec.cross) if spec.cross else None
-        self.cross_attention_norm = norm() if spec.cross else None
-        self.feed_forward = FeedForward(width, spec)
-        self.feed_forward_norm = norm()
+        self.cross_attention_norm = norm(spec.cross is not None)
+        kind: Any = Experts if isinstance(spec.feed_forward, ExpertsSpec) else FeedForward
+        self.feed_forward = kind(width, spec.feed_forward)
+        self.feed_forward_norm, self.feed_forward_out_norm = norm(has_first), norm(has_out)
+        self.convolution = spec.convolution and Convolution(width, spec.convolution, spec.norm, spec.fed_dropout)
         self.spec = spec
+
+    @property
+    def mixer(self) -> Any:
+        return self.delta_net if self.attention is None else self.attention
 
     def __call__(
         self,
         x: Hidden,
         places: Places,
-        past: LayerCache | PagedLayer | None,
+        past: Past | None,
         context: Context,
         source: LayerCache | None = None,
         keep: Keep | None = None,
-    ) -> tuple[Kept, LayerCache]:
-        """`keep` picks the tokens that go on after attention, if not all do."""
+    ) -> tuple[Kept, LayerCache | LayerState | None]:
+        """`keep` picks the tokens that go on after the mixer, if not all do."""
         spec = self.spec
-
-        def before(norm: LayerNorm | None, x: Hidden) -> Hidden:
-            return x if norm is None or spec.order == "post" else norm(x, context, dtype=context.types.inner)
-
-        def fused(norm: LayerNorm | None, x: Hidden, dropout: float) -> Hidden | None:
-            """The residual, if a branch's last product can add it: neither a norm nor dropout comes between."""
-            return x if (norm is None or spec.order == "pre") and not context.drops(dropout) else None
-
-        def after(norm: LayerNorm | None, x: Hidden, branch: Hidden, dropout: float) -> Hidden:
-            if fused(norm, x, dropout) is not None:
-                return branch
-            branch = context.dropout(branch, dropout)
-            return x + branch if norm is None or spec.order == "pre" else norm(branch, context, residual=x)
-
         x = given = context.tap("input", x)
-        norm, dropout = self.attention_norm, spec.attended_dropout
-        read, inner = before(norm, x), context.at("attention")
-        # Cross-attention's queries must stay in their places, so with it the tokens are picked afterwards.
-        early, late = (keep, None) if self.cross_attention is None else (None, keep)
+        branch = _Branch(spec, self.attention_norm, self.attention_out_norm, spec.attended_dropout)
+        read, inner = branch.read(x, context), context.at("delta_net" if self.attention is None else "attention")
+        # Cross-attention and a convolution need the tokens in their places, so with those they are picked last.
+        early, late = (None, keep) if spec.cross or spec.convolution else (keep, None)
         if early is not None:
             x = given = early.pick(x)
             context = context.with_live(early.live)
-        attended, seen = self.attention(read, places, past, inner, fused(norm, x, dropout), early)
-        x = context.tap("after_attention", after(norm, x, attended, dropout))
+        attended, seen = self.mixer(read, places, past, inner, branch.fused(x, context), early)
+        x = context.tap("after_attention", branch.added(x, attended, context))
 
         encoded = past.of_source() if isinstance(past, PagedLayer) else source
         if self.cross_attention is not None and encoded is not None:
-            norm, inner = self.cross_attention_norm, context.at("cross_attention")
-            attended = self.cross_attention(
-                before(norm, x), encoded, places.source_mask, inner, fused(norm, x, dropout)
+            branch, inner = (
+                _Branch(spec, self.cross_attention_norm, None, spec.attended_dropout),
+                context.at("cross_attention"),
             )
-            x = after(norm, x, attended, dropout)
+            read, residual = branch.read(x, context), branch.fused(x, context)
+            x = branch.added(x, self.cross_attention(read, encoded, places.source_mask, inner, residual), context)
 
-        if late is not None:
-            x, given, context = late.pick(x), late.pick(given), context.with_live(late.live)
-        norm, dropout = self.feed_forward_norm, spec.fed_dropout
-        read = before(norm, given if spec.parallel else x)
-        fed = self.feed_forward(read, context.at("feed_forward"), fused(norm, x, dropout))
-        return context.tap("output", after(norm, x, fed, dropout)), seen
+        if late is not None and self.convolution is None:
+            x, given, context, late = late.pick(x), late.pick(given), context.with_live(late.live), None
+        branch = _Branch(spec, self.feed_forward_norm, self.feed_forward_out_norm, spec.fed_dropout)
+        read = branch.read(given if spec.parallel else x, context)
+        x = branch.added(x, self.feed_forward(read, context.at("feed_forward"), branch.fused(x, context)), context)
+        if self.convolution is not None:
+            x = self.convolution(given, places.mask.query_rows, context.at("convolution"), x)
+        return context.tap("output", x if late is None else late.pick(x)), seen
+
+
+class _Branch:
+    """What lies between the residual stream and one layer."""
+
+    def __init__(self, spec: BlockSpec, norm: LayerNorm | None, out_norm: LayerNorm | None, dropout: float) -> None:
+        self._in_norm, self._sum_norm = (None, norm) if spec.order == "post" else (norm, None)
+        self._out_norm, self._scale, self._dropout = out_norm, spec.branch_scale, dropout
+
+    def read(self, x: Hidden, context: Context) -> Hidden:
+        return x if self._in_norm is None else self._in_norm(x, context, dtype=context.types.inner)
+
+    def fused(self, x: Hidden, context: Context) -> Hidden | None:
+        """The residual, if the layer's last product can add it: nothing comes between."""
+        is_plain = self._sum_norm is None and self._out_norm is None and self._scale == 1
+        return x if is_plain and not context.drops(self._dropout) else None
+
+    def added(self, x: Hidden, result: Hidden, context: Context) -> Hidden:
+        if self.fused(x, context) is not None:
+            return result
+        result = context.dropout(result, self._dropout)
+        if self._out_norm is not None:
+            return self._out_norm(result, context, residual=x, adds_after=True)
+        result = result if self._scale == 1 else result * self._scale
+        return x + result if self._sum_norm is None else self._sum_norm(result, context, residual=x)

@@ -1,4 +1,4 @@
-"""The keys and values of earlier tokens, as a direct call of a model keeps them."""
+"""What a direct call of a model keeps of earlier tokens: their keys and values, or a state."""
 
 from typing import NamedTuple
 
@@ -18,12 +18,17 @@ class LayerCache(NamedTuple):
         return LayerCache(keys, values)
 
 
+class LayerState(NamedTuple):
+    state: Float[Array, "batch kv_heads size"]
+
+
 class Cache(NamedTuple):
     """A decoder's memory, from `model.init_cache`. It holds real tokens only: padding takes no slot."""
 
-    layers: tuple[LayerCache, ...]
+    layers: tuple[LayerCache | LayerState, ...]
     lengths: Int[Array, " batch"]
 
     @property
     def capacity(self) -> int:
-        return self.layers[0].keys.shape[1]
+        """States set no limit."""
+        return next((layer.keys.shape[1] for layer in self.layers if isinstance(layer, LayerCache)), 2**30)

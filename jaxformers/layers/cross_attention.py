@@ -6,10 +6,10 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxformers.kernels.mask import Mask
-from jaxformers.layers.attention import POINTS, attend_to
+from jaxformers.layers.attention import POINTS, attend_to, mixed
 from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.context import Context
-from jaxformers.layers.linear import Linear
+from jaxformers.layers.linear import Layout, Linear
 from jaxformers.layers.paged_cache import PagedLayer
 from jaxformers.layers.specs import AttentionSpec
 
@@ -27,7 +27,8 @@ class CrossAttention(nnx.Module):
     def __init__(self, width: int, spec: AttentionSpec) -> None:
         self.q = Linear(width, spec.heads * spec.depth, bias=spec.bias, sides=("outputs",))
         # Ordered [kv_head, (key, value), depth].
-        self.kv = Linear(width, 2 * spec.kv_heads * spec.depth, bias=spec.bias, sides=("outputs",))
+        layout = Layout(spec.kv_heads, (spec.kv_heads * spec.depth,) * 2)
+        self.kv = Linear(width, sum(layout.kinds), bias=spec.bias, sides=("outputs",), layout=layout)
         self.out = Linear(spec.heads * spec.depth, width, bias=spec.out_bias, sides=("inputs", "outputs"))
         self.spec = spec
 
@@ -53,5 +54,4 @@ class CrossAttention(nnx.Module):
         else:
             assert mask is not None
             heads = attend_to(spec, query, source, mask, None, context, self.q.is_quantized)
-        heads = context.tap("heads", heads).astype(context.types.inner)
-        return self.out(heads.reshape(batch, length, spec.heads * spec.depth), context.at("out"), residual=residual)
+        return mixed(self.out, context.tap("heads", heads), context, residual, None)

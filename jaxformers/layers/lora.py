@@ -12,6 +12,7 @@ from jaxformers.kernels.activations import ACTIVATIONS
 from jaxformers.kernels.linear import linear
 from jaxformers.layers.context import Context
 from jaxformers.layers.linear import Linear
+from jaxformers.layers.sharding import Routes, routed_product
 
 
 @dataclass(frozen=True)
@@ -33,22 +34,52 @@ class Replaced(nnx.Param):
 
 
 class LoraLinear(Linear):
-    """Acts as if its weight were `weight + scale * lora_up @ lora_down`, which is never formed: it may be int8."""
+    """Acts as if its weight were `weight + scale * lora_up @ lora_down`, which is never formed: it may be int8.
+
+    DoRA (Liu et al., 2024) gives each row of that a length of its own. It is held here as a gain: that length over
+    the row's. So no call needs the rows' lengths.
+    """
 
     def __init__(
-        self, base: Linear, down: Float[Array, "rank inputs"], up: Float[Array, "outputs rank"], spec: LoraSpec
+        self,
+        base: Linear,
+        down: Float[Array, "rank inputs"],
+        up: Float[Array, "outputs rank"],
+        spec: LoraSpec,
+        gain: Float[Array, " outputs"] | None = None,
     ) -> None:
         _copy_attributes(base, self)
         self.lora_down, self.lora_up, self.spec = nnx.Param(down), nnx.Param(up), spec
+        self.lora_gain = None if gain is None else nnx.Param(gain)
 
     def _product(
         self, x: Array, activation: str, context: Context, residual: Array | None = None, dtype: str = "float32"
     ) -> Array:
         y = super()._product(x, "identity", context)
-        narrow = linear(context.dropout(x, self.spec.dropout), self.lora_down.get_value(), implementation="xla")
-        y += linear(narrow, self._scaled_up(), implementation="xla")
+        y += linear(self._narrow(x, context), self._scaled_up(), implementation="xla")
+        if self.lora_gain is not None:
+            bias = 0 if self.bias is None else jnp.broadcast_to(self.bias.get_value(), y.shape)
+            y = (y - bias) * jnp.broadcast_to(self._gain(), y.shape) + bias
         y = ACTIVATIONS[activation](y)
         return (y if residual is None else y + residual).astype(dtype)
+
+    def _routed_product(self, x: Array, routes: Routes, context: Context) -> Array:
+        """The experts share the adapter's first matrix."""
+        change = routed_product(self._narrow(x, context), self._scaled_up(), routes, (), context)
+        return super()._routed_product(x, routes, context) + change
+
+    def _narrow(self, x: Array, context: Context) -> Array:
+        return linear(context.dropout(x, self.spec.dropout), self.lora_down.get_value(), implementation="xla")
+
+    def _kind_of_output(self) -> np.ndarray:
+        kinds = self.spec.kinds or (1,)
+        return np.resize(np.repeat(np.arange(len(kinds)), kinds), len(self.lora_up.get_value()))
+
+    def _gain(self) -> Float[Array, " outputs"]:
+        """One for a kind of output that has no adapter, in training too."""
+        assert self.lora_gain is not None
+        has_adapter = np.array(self.spec.ranks)[self._kind_of_output()] > 0
+        return jnp.where(has_adapter, self.lora_gain.get_value().astype(jnp.float32), 1)
 
     def _scaled_up(self) -> Float[Array, "outputs rank"]:
         """Zero between an adapter and the other kinds of output, so that training keeps them apart too."""
@@ -56,17 +87,20 @@ class LoraLinear(Linear):
         if not spec.kinds:
             return spec.scales[0] * up
         by_kind = np.repeat(np.diag(np.array(spec.scales, np.float32)), spec.ranks, axis=1)
-        kind_of_output = np.resize(np.repeat(np.arange(len(spec.kinds)), spec.kinds), len(up))
-        return jnp.asarray(by_kind)[kind_of_output] * up
+        return jnp.asarray(by_kind)[self._kind_of_output()] * up
 
     def merged(self) -> Linear:
         """Its weight is float32, whatever the base's type."""
         plain = Linear(0, 0, bias=self.bias is not None)
-        _copy_attributes(self, plain, without=("lora_down", "lora_up", "spec"))
-        down = self.lora_down.get_value().astype(jnp.float32)
-        change = jnp.dot(self._scaled_up(), down, precision=jax.lax.Precision.HIGHEST)
-        plain.weight = nnx.Param(self.weight.get_value().astype(jnp.float32) + change)
+        _copy_attributes(self, plain, without=("lora_down", "lora_up", "lora_gain", "spec"))
+        weight = self.adapted(self.weight.get_value().astype(jnp.float32))
+        plain.weight = nnx.Param(weight if self.lora_gain is None else weight * self._gain()[:, None])
         return plain
+
+    def adapted(self, weight: Float[Array, "outputs inputs"]) -> Float[Array, "outputs inputs"]:
+        """`weight` with what the adapter adds, before any gain."""
+        down = self.lora_down.get_value().astype(jnp.float32)
+        return weight + jnp.dot(self._scaled_up(), down, precision=jax.lax.Precision.HIGHEST)
 
 
 def _copy_attributes(source: Linear, target: Linear, without: tuple[str, ...] = ()) -> None:
@@ -76,4 +110,5 @@ def _copy_attributes(source: Linear, target: Linear, without: tuple[str, ...] = 
 
 
 def has_lora(model: nnx.Module) -> bool:
-    return any(isinstance(module, LoraLinear) for _, module in nnx.iter_modules(model))
+    """An adapter of a table alone leaves no `LoraLinear`."""
+    return any(isinstance(node, LoraLinear | Replaced) for _, node in nnx.iter_graph(model))

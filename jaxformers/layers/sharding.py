@@ -6,15 +6,16 @@ never left to gather a matrix. What lies between the kernels is sharded by JAX i
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from jaxformers.kernels.activations import ACTIVATIONS
+from jaxformers.kernels.experts import routed_linear
 from jaxformers.kernels.linear import linear
 from jaxformers.kernels.look_up import take_rows
 from jaxformers.kernels.matrices import Weight, as_matrix
@@ -23,6 +24,12 @@ from jaxformers.layers.tokens import Size
 
 Side = Literal["outputs", "inputs", "panels"]
 """The last is the outputs of a quantized matrix, padded with spare panels until they divide."""
+
+
+class Routes(NamedTuple):
+    chosen: Int[Array, "batch length active"]
+    """Each token's experts. -1 stands for none, which gives zeros."""
+    count: int
 
 
 def axis_size(mesh: Mesh | None, axis: str) -> int:
@@ -108,6 +115,24 @@ def product(
     return on_shards(on_shard, mesh, specs, _spec(mesh, x.shape, outputs))(x, weight, bias)
 
 
+def routed_product(x: Array, weight: Weight, routes: Routes, sides: tuple[Side, ...], context: Context) -> Array:
+    """Under a mesh, each device holds some of the experts whole, and runs them on the tokens that chose them."""
+    mesh, side = context.mesh, split_side(weight, sides, context.mesh)
+    count = routes.count // (axis_size(mesh, "model") if side else 1)
+
+    def on_shard(x: Array, weight: Weight, chosen: Array) -> Array:
+        own = chosen - jax.lax.axis_index("model") * count if side else chosen
+        rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+        y = routed_linear(
+            rows, weight, own.reshape(rows.shape[0], -1), count=count, implementation=context.implementation
+        )
+        y = y.reshape(*chosen.shape, y.shape[-1])
+        return jax.lax.psum(y, "model") if side else y
+
+    lines = P(axis_if_even(mesh, "data", x.shape[0]))
+    return on_shards(on_shard, mesh, (lines, matrix_spec(weight, side), lines), lines)(x, weight, routes.chosen)
+
+
 def look_up(table: Weight, ids: Array, sides: tuple[Side, ...], context: Context) -> Array:
     mesh, take_any = context.mesh, functools.partial(take_rows, implementation=context.implementation)
 
@@ -140,6 +165,12 @@ def pages_spec(mesh: Mesh | None) -> P:
     """For the pool of pages and its scales: [pages, layers, tokens, heads, ...]."""
     data, model = (axis if axis_size(mesh, axis) > 1 else None for axis in ("data", "model"))
     return P(data, None, None, model)
+
+
+def states_spec(mesh: Mesh | None) -> P:
+    """For the pool of recurrent states: [slots, layers, heads, size]."""
+    data, _, _, model = pages_spec(mesh)
+    return P(data, None, model)
 
 
 def by_heads(function: Callable[..., Any], mesh: Mesh | None, lines: Size, tables: int = 0) -> Callable[..., Any]:

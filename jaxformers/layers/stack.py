@@ -11,16 +11,17 @@ from jaxtyping import Array, Float, Int
 
 from jaxformers.kernels.positions import distance_buckets, sinusoids
 from jaxformers.kernels.rotary import Rotation
-from jaxformers.layers.block import Block, Hidden, Kept
-from jaxformers.layers.cache import LayerCache
+from jaxformers.layers.block import Block, Past
+from jaxformers.layers.cache import LayerCache, LayerState
 from jaxformers.layers.context import Context, Keep
 from jaxformers.layers.cross_attention import Source
+from jaxformers.layers.distances import DistanceTable
 from jaxformers.layers.linear import Embedding, LayerNorm, Linear
 from jaxformers.layers.module_list import ModuleList
-from jaxformers.layers.paged_cache import PagedLayer
+from jaxformers.layers.paged_cache import PagedLayer, StateLayer
 from jaxformers.layers.specs import StackSpec
 from jaxformers.layers.stages import run_stage
-from jaxformers.layers.tokens import Places, Tokens
+from jaxformers.layers.tokens import Hidden, Kept, Places, Tokens
 
 
 class Stack(nnx.Module):
@@ -29,15 +30,16 @@ class Stack(nnx.Module):
     """Whether the backward pass recomputes each block's activations rather than keeping them."""
 
     def __init__(self, spec: StackSpec) -> None:
-        width, narrow, heads = spec.width, spec.narrow_width or spec.width, spec.blocks[0].attention.heads
+        width, narrow, heads = spec.width, spec.narrow_width or spec.width, spec.blocks[0].mixer.heads
         self.words: Any = None if spec.reads_source else Embedding(spec.vocab_size, narrow)
         self.positions = Embedding(spec.learned_positions, narrow) if spec.learned_positions else None
         self.segments = Embedding(spec.segments, narrow) if spec.segments else None
-        norm = functools.partial(LayerNorm, epsilon=spec.epsilon, bias=spec.norm_bias, rms=spec.rms_norm)
-        self.embedding_norm = norm(narrow) if spec.embedding_norm else None
-        self.norm = norm(width if spec.norms_last else narrow) if spec.has_norm else None
+        self.embedding_norm = LayerNorm(narrow, spec.norm) if spec.norm and spec.embedding_norm else None
+        self.norm = LayerNorm(width if spec.norms_last else narrow, spec.norm) if spec.norm else None
         self.widening = Linear(narrow, width) if spec.narrow_width else None
         self.relative_bias = Embedding(spec.relative_bias.buckets, heads) if spec.relative_bias else None
+        distances = next((one.distances for one in spec.attentions if one.distances), None)
+        self.distances = DistanceTable(width, distances) if distances else None
         self.blocks: nnx.List[Block] = ModuleList([Block(width, block) for block in spec.blocks])
         self.pooler = Linear(width, width, "tanh") if spec.pooler else None
         self.spec = spec
@@ -46,17 +48,18 @@ class Stack(nnx.Module):
         self,
         tokens: Tokens,
         words: Embedding,
-        past: Sequence[LayerCache | PagedLayer] | None,
+        past: Sequence[Past] | None,
         source: Source | None,
         context: Context,
         keep: Keep | None = None,
-    ) -> tuple[Kept, tuple[LayerCache, ...]]:
-        """The last block's output, for all tokens or those that `keep` picks, and each step's keys and values.
+    ) -> tuple[Kept, tuple[LayerCache | LayerState, ...]]:
+        """The last block's output, for all tokens or those that `keep` picks, and what each step keeps.
 
-        Those that go to pages are not among them.
+        What goes to generation's pools is not among that.
         """
         source_rows = None if source is None else source.rows
-        x, places = run_stage(Stack.begin, context, self, tokens, words, past and past[:1], source_rows)
+        cache = next((layer for layer in past or () if isinstance(layer, LayerCache)), None)
+        x, places = run_stage(Stack.begin, context, self, tokens, words, cache, source_rows)
         present = []
         for step, index in enumerate(self.spec.schedule):
             own, read = None if past is None else past[step], None if source is None else source.layers[step]
@@ -69,8 +72,8 @@ class Stack(nnx.Module):
             if self.remat and not context.has_hooks and past is None:
                 run = jax.checkpoint(run)
             x, seen = run(self.blocks[index], x, places, own, read)
-            if isinstance(own, PagedLayer):
-                own.cache.pages = seen
+            if isinstance(own, PagedLayer | StateLayer):
+                own.cache.memory = seen
             else:
                 present.append(seen)
         return x, tuple(present)
@@ -79,11 +82,11 @@ class Stack(nnx.Module):
         self,
         tokens: Tokens,
         words: Embedding,
-        past: Sequence[LayerCache | PagedLayer] | None,
+        cache: LayerCache | None,
         source_rows: Int[Array, "batch slots"] | None,
         context: Context,
     ) -> tuple[Hidden, Places]:
-        places = self.places(tokens, past, context)
+        places = self.places(tokens, cache, context)
         if source_rows is not None:
             places = places._replace(source_mask=tokens.source_mask(source_rows))
         return self.embed(tokens, words, context), places
@@ -108,9 +111,11 @@ class Stack(nnx.Module):
         if spec.types_are_words and tokens.types is not None:
             x += words(tokens.types, context)
         if spec.word_scale != 1 and (tokens.embeds is None or spec.scales_embeds):
-            x *= spec.word_scale
-        if spec.sinusoids:
-            x += sinusoids(tokens.positions, spec.width)
+            dtype = str(words.weight.get_value().dtype)
+            is_rounded = spec.rounds_word_scale and dtype in ("bfloat16", "float16")
+            x *= float(jnp.dtype(dtype).type(spec.word_scale)) if is_rounded else spec.word_scale
+        if spec.sinusoid_steps:
+            x += sinusoids(tokens.positions, spec.width, spec.sinusoid_steps)
         if self.positions is not None:
             x += self.positions(tokens.positions, context)
         if self.segments is not None:
@@ -127,26 +132,27 @@ class Stack(nnx.Module):
             x = jnp.where(tokens.invalid[:, None, None], jnp.nan, x)
         return context.tap("embeddings", x)
 
-    def places(self, tokens: Tokens, past: Sequence[LayerCache | PagedLayer] | None, context: Context) -> Places:
-        places = tokens.places(past[0].keys.shape[1] if past and isinstance(past[0], LayerCache) else None)
-        rotaries = dict.fromkeys(block.attention.rotary for block in self.spec.blocks)
-        rotations = {rotary: Rotation.at(tokens.positions, rotary) for rotary in rotaries if rotary is not None}
+    def places(self, tokens: Tokens, cache: LayerCache | None, context: Context) -> Places:
+        places, rotaries = tokens.places(None if cache is None else cache.keys.shape[1]), self.spec.rotaries
+        lengths = tokens.row_lengths() if any(rotary.original_length for rotary in rotaries) else None
+        rotations = {rotary: Rotation.at(tokens.positions, rotary, lengths) for rotary in rotaries}
         bias = None
         if self.relative_bias is not None and (relative := self.spec.relative_bias) is not None:
             buckets = distance_buckets(relative.buckets, relative.reach, self.spec.causal)
             bias = self.relative_bias(jnp.asarray(buckets), context).T
-        return places._replace(rotations=rotations, bias=bias)
+        distances = None if self.distances is None else self.distances(tokens.ids.shape[1], context)
+        return places._replace(rotations=rotations, bias=bias, distances=distances)
 
 
 def _run_block(
     block: Block,
     x: Hidden,
     places: Places,
-    past: LayerCache | PagedLayer | None,
+    past: Past | None,
     source: LayerCache | None,
     context: Context,
     keep: Keep | None = None,
 ) -> tuple[Kept, Any]:
-    """With the block's keys and values, or else the pages that now hold them."""
+    """With what the block keeps, or else the memory that now holds it."""
     x, seen = block(x, places, past, context, source, keep)
-    return x, past.cache.pages if isinstance(past, PagedLayer) else seen
+    return x, past.cache.memory if isinstance(past, PagedLayer | StateLayer) else seen

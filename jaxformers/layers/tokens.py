@@ -15,6 +15,10 @@ Size = Any
 """An array's size: an int, or a symbol while a program is exported."""
 
 
+Hidden = Float[Array, "batch length width"]
+Kept = Float[Array, "lines kept width"]
+
+
 class Places(NamedTuple):
     """Where tokens stand among the keys. It is worked out once, for all layers."""
 
@@ -25,6 +29,7 @@ class Places(NamedTuple):
     rotations: Mapping[Rotary, Rotation] = {}
     bias: RelativeBias | None = None
     source_mask: Mask | None = None
+    distances: Float[Array, "1 distances width"] | None = None
 
 
 class Tokens(NamedTuple):
@@ -45,10 +50,19 @@ class Tokens(NamedTuple):
     """How many tokens at the start of each row are a prompt that an embedding leaves out: one count, or each row's."""
     one_row: bool = False
     """Whether it is certain that no line holds several rows."""
+    horizons: Int[Array, "batch length"] | None = None
+    """In generation: the length that a row counts as having, until a token's own position passes it."""
 
     @property
     def real(self) -> Bool[Array, "batch length"]:
         return self.rows >= 0
+
+    def row_lengths(self) -> Int[Array, "batch length"]:
+        """What rotary positions that follow the length go by: for each token, one more than its row's last position."""
+        if self.horizons is not None:
+            return jnp.maximum(self.positions + 1, self.horizons)
+        last = jax.ops.segment_max(self.positions.ravel(), self.rows.ravel(), self.row_count)
+        return jnp.where(self.real, last.at[self.rows].get(mode="clip"), 0) + 1
 
     def shifted(self, start: int) -> "Tokens":
         """What a decoder is given in order to predict these: each row's ids one place later, after `start`."""

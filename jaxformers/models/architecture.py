@@ -2,27 +2,28 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import nnx
 from jaxtyping import Float
 
-from jaxformers.errors import InputError, check_choice, check_integer
-from jaxformers.layers.specs import AttentionSpec, BlockSpec, StackSpec
+from jaxformers.errors import InputError, check_choice, check_integer, check_number
+from jaxformers.layers.specs import AttentionSpec, BlockSpec, DeltaNetSpec, FeedForwardSpec, NormSpec, Order, StackSpec
 from jaxformers.models.config import ACTIVATION_NAMES, SHARED_KEYS, Config, parse_config
 
-GLOBAL, LOCAL = "full_attention", "sliding_attention"
+GLOBAL, LOCAL, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 
 Names = Mapping[str, str | tuple[str, ...]]
 """Our module paths to PyTorch's, with `{}` for a layer's number. A tuple is joined into one matrix.
 
-A path that ends in ", gated" holds in place of the plain one for a gated block.
+A path that ends in ", gated" or ", experts" holds in place of the plain one for such a layer. An expert's number fills
+a second `{}`. A path may also name one tensor, and not a module.
 """
 
 
 def usual_attention(config: Config, **changes: Any) -> AttentionSpec:
-    """What most families make of a config, with a family's own `changes`. So are the next two."""
+    """What most families make of a config, with a family's own `changes`. So are the next three."""
     heads = config.num_attention_heads
     kv_heads, depth = config.num_key_value_heads or heads, config.head_dim or config.hidden_size // heads
     usual: dict[str, Any] = {"heads": heads, "kv_heads": kv_heads, "depth": depth, "scale": depth**-0.5}
@@ -30,15 +31,19 @@ def usual_attention(config: Config, **changes: Any) -> AttentionSpec:
     return AttentionSpec(**usual | changes)
 
 
-def usual_block(config: Config, attention: AttentionSpec, order: Literal["pre", "post"], **changes: Any) -> BlockSpec:
+def usual_feed_forward(config: Config, **changes: Any) -> FeedForwardSpec:
+    usual: dict[str, Any] = {"inner": config.intermediate_size, "activation": ACTIVATION_NAMES[config.hidden_act]}
+    return FeedForwardSpec(**usual | changes)
+
+
+def usual_block(config: Config, mixer: AttentionSpec | DeltaNetSpec, order: Order, **changes: Any) -> BlockSpec:
     usual: dict[str, Any] = {
-        "inner": config.intermediate_size,
-        "activation": ACTIVATION_NAMES[config.hidden_act],
-        "epsilon": config.layer_norm_eps,
+        "feed_forward": usual_feed_forward(config),
+        "norm": NormSpec(config.layer_norm_eps),
         "attended_dropout": config.hidden_dropout,
         "fed_dropout": config.hidden_dropout,
     }
-    return BlockSpec(attention=attention, order=order, **usual | changes)
+    return BlockSpec(mixer=mixer, order=order, **usual | changes)
 
 
 def usual_stack(config: Config, blocks: list[BlockSpec], **changes: Any) -> StackSpec:
@@ -49,7 +54,7 @@ def usual_stack(config: Config, blocks: list[BlockSpec], **changes: Any) -> Stac
         "segments": config.type_vocab_size,
         "types_are_words": config.types_are_words,
         "dropout": config.embedding_dropout,
-        "epsilon": config.layer_norm_eps,
+        "norm": blocks[0].norm,
         "schedule": tuple(range(len(blocks))),
     }
     return StackSpec(blocks=tuple(blocks), **usual | changes)
@@ -62,20 +67,54 @@ def switch(config: Config, key: str, default: bool = False) -> bool:
     return bool(value)
 
 
-def local_layers(config: Config, by_default: Callable[[int], bool]) -> list[bool]:
-    """Whether each layer has a sliding window: by `layer_types`, or else by the family's own rule."""
+def size(config: Config, key: str, default: int, least: int = 1, most: int = 2**18) -> int:
+    return check_integer(key, config.to_dict().get(key, default), least, most)
+
+
+def positive(config: Config, key: str, default: float) -> float:
+    return check_number(key, config.to_dict().get(key, default), above=0)
+
+
+def local_layers(config: Config, by_default: Callable[[int], bool], kind: str = LOCAL) -> list[bool]:
+    """Whether each layer is of that `kind`, and not global: by `layer_types`, or else by the family's own rule."""
     layers, kinds = config.num_hidden_layers, config.to_dict().get("layer_types")
     if not kinds:
         return [by_default(layer) for layer in range(layers)]
-    if len(kinds) != layers or not set(kinds) <= {GLOBAL, LOCAL}:
-        raise InputError(f"layer_types must give {GLOBAL!r} or {LOCAL!r} for each of the {layers} layers.")
-    return [kind == LOCAL for kind in kinds]
+    if len(kinds) != layers or not set(kinds) <= {GLOBAL, kind}:
+        raise InputError(f"layer_types must give {GLOBAL!r} or {kind!r} for each of the {layers} layers.")
+    return [one == kind for one in kinds]
 
 
 def first_layer_types(given: dict[str, Any]) -> dict[str, Any]:
     """A `tidy` for a config whose layers have been cut."""
     kinds, layers = given.get("layer_types"), given.get("num_hidden_layers")
     return given | {"layer_types": kinds[:layers]} if isinstance(kinds, list) and isinstance(layers, int) else given
+
+
+TEXT_PREFIX = {r"^(model\.)?language_model\.": ""}
+"""The `renames` of a text model that lies beside a vision tower."""
+
+
+def text_part(model_type: str, classes: Mapping[str, str]) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
+    """For `part_of`. `classes` gives the text model's class for each of the whole's."""
+
+    def take(whole: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(text := whole.get("text_config") or {}, dict):
+            raise InputError("text_config must be a JSON object.")
+        shared = (
+            "bos_token_id",
+            "eos_token_id",
+            "id2label",
+            "problem_type",
+            "quantization_config",
+            "sentence_transformers",
+        )
+        weaker = {key: whole[key] for key in ("tie_word_embeddings", "pad_token_id") if whole.get(key) is not None}
+        stronger = {key: whole[key] for key in shared if whole.get(key) is not None}
+        named = [classes[name] for name in whole.get("architectures") or () if name in classes]
+        return weaker | text | stronger | {"model_type": model_type, "architectures": named}
+
+    return take
 
 
 class Draw(NamedTuple):
@@ -103,7 +142,7 @@ class HeadSpec:
     pretrained: tuple[str, ...] = ()
     """Modules that the family's heads have in common. A new head takes them from the checkpoint, if it has them."""
     tied_by_tensors: bool = False
-    """Whether the checkpoint's tensors, and not its config, say if the output table is the word table."""
+    """Whether a checkpoint with no output table is tied, whatever its config says."""
     bias_is_buffer: bool = False
     """Whether PyTorch stores the bias as one row, and takes it for zero if it is absent."""
 
@@ -148,6 +187,10 @@ class Architecture:
     """What fills the `{}` in PyTorch's names for a block."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Other names that PyTorch has for a module, each with the one that `names` or a head uses."""
+    renames: Mapping[str, str] = field(default_factory=dict)
+    """Patterns in the names of stored tensors, each with what takes its place."""
+    cuts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Modules that some files hold as one, and their equal parts. With a `{}`, the first axis counts experts."""
     always_prefixed: bool = False
     draw: Callable[[Config, str], Draw] = usual_draw
     """How transformers starts the matrix at a path."""

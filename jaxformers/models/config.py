@@ -80,6 +80,7 @@ class Config:
     hidden_act: str = "relu"
     type_vocab_size: int = 0
     types_are_words: bool = False
+    ignores_types: bool = False
     first_position: int = 0
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
@@ -160,7 +161,7 @@ def checked_field(name: str, key: str, value: Any) -> Any:
     if value is None and name in _OPTIONAL:
         return None
     if name in _LARGEST:
-        return check_integer(key, value, 1, _LARGEST[name])
+        return check_integer(key, value, int(name != "type_vocab_size"), _LARGEST[name])
     if name == "pad_token_id":
         return check_integer(key, value, -1, _LARGEST["vocab_size"])
     if name.endswith("dropout"):

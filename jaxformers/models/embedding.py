@@ -11,6 +11,7 @@ from jaxformers.layers.context import Context
 from jaxformers.layers.linear import LayerNorm, Linear
 from jaxformers.layers.module_list import ModuleList
 from jaxformers.layers.pooling import pool
+from jaxformers.layers.specs import NormSpec
 from jaxformers.models.heads import Features
 
 _NORM_EPSILON = 1e-5  # PyTorch's default. The stage has no setting for it.
@@ -76,7 +77,7 @@ class RecipeHead(nnx.Module):
                 dense.append(Linear(self.width, stage.outputs, stage.activation, bias=stage.bias))
                 self.width = stage.outputs
             elif isinstance(stage, Norm):
-                norms.append(LayerNorm(self.width, _NORM_EPSILON))
+                norms.append(LayerNorm(self.width, NormSpec(_NORM_EPSILON)))
         self.dense, self.norms = ModuleList(dense), ModuleList(norms)
 
     def vectors(self, features: Features, context: Context) -> Float[Array, "rows width"]:

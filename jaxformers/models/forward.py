@@ -2,29 +2,29 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from jaxformers.kernels.compute_type import ComputeTypes, compute_types
-from jaxformers.layers.block import Hidden
-from jaxformers.layers.cache import LayerCache
+from jaxformers.layers.block import Past
+from jaxformers.layers.cache import LayerCache, LayerState
 from jaxformers.layers.context import Context, Hook, Keep, module_name
 from jaxformers.layers.cross_attention import Source
 from jaxformers.layers.paged_cache import PagedLayer
 from jaxformers.layers.pooling import pool, pool_at, pooled_tokens
 from jaxformers.layers.sharding import heads_spec
+from jaxformers.layers.specs import AttentionSpec
 from jaxformers.layers.stack import Stack
 from jaxformers.layers.stages import run_stage
-from jaxformers.layers.tokens import Tokens
+from jaxformers.layers.tokens import Hidden, Tokens
 from jaxformers.models.embedding import RecipeHead
 from jaxformers.models.heads import Features, SequenceHead
-
-if TYPE_CHECKING:
-    from jaxformers.models.model import Model
+from jaxformers.models.parts import Parts
 
 
 class Pass(NamedTuple):
@@ -37,17 +37,17 @@ class Pass(NamedTuple):
     """The pooler's output for `selected` or else the first tokens, or the state at the family's own token."""
     outputs: dict[str, Array]
     """The head's, under the names that `Output` has for them."""
-    cache: tuple[LayerCache, ...]
-    """The keys and values of each step: the given cache with the tokens' own written in, or else those alone."""
+    cache: tuple[LayerCache | LayerState, ...]
+    """What each step keeps: the given cache with the tokens written in, or else their keys and values alone."""
     encoded: Hidden | None
     """The encoder's last hidden states, if a source was encoded in this pass."""
 
 
 def run(
-    model: "Model",
+    model: Parts,
     tokens: Tokens,
     *,
-    cache: Sequence[LayerCache] | None = None,
+    cache: Sequence[LayerCache | LayerState] | None = None,
     source: Tokens | None = None,
     select: str | None = None,
     key: Array | None = None,
@@ -89,7 +89,7 @@ def run(
 
 
 def _read_out(
-    model: "Model", x: Hidden, tokens: Tokens, context: Context, select: str | None = None
+    model: Parts, x: Hidden, tokens: Tokens, context: Context, select: str | None = None
 ) -> tuple[Hidden, Array | None, Array | None, dict[str, Array]]:
     """From the last block's output to the first four fields of a `Pass`."""
     stack = last_stack(model)[1]
@@ -104,7 +104,7 @@ def _read_out(
     return hidden, selected if select else None, pooled, outputs
 
 
-def _only_token_read(model: "Model", select: str | None) -> str | None:
+def _only_token_read(model: Parts, select: str | None) -> str | None:
     """Which one of each row's tokens gives the result, "first" or "last", if a single one does."""
     if model.mesh is not None or model.decoder is not None or model.backbone.spec.pooled_token is not None:
         return None
@@ -117,9 +117,9 @@ def _only_token_read(model: "Model", select: str | None) -> str | None:
 
 
 def run_step(
-    model: "Model",
+    model: Parts,
     tokens: Tokens,
-    own: Sequence[PagedLayer],
+    own: Sequence[Past],
     selected: Int[Array, "lines rows"],
     live: tuple[Int[Array, ""], Int[Array, ""]],
     hooks: Mapping[str, Hook],
@@ -146,7 +146,7 @@ def _live(rows: Int[Array, "lines length"]) -> Int[Array, ""]:
     return jnp.where(rows.ravel() >= 0, jnp.arange(rows.size, dtype=jnp.int32), 0).max() + 1
 
 
-def encode(model: "Model", tokens: Tokens, into: Sequence[PagedLayer], hooks: Mapping[str, Hook]) -> None:
+def encode(model: Parts, tokens: Tokens, into: Sequence[PagedLayer], hooks: Mapping[str, Hook]) -> None:
     """An encoder-decoder's first half, whose keys and values then serve every step."""
     types = activation_types(model, in_pages=True)
     context = Context(model.implementation, model.mesh, types, hooks=hooks, live=_live(tokens.rows))
@@ -154,23 +154,23 @@ def encode(model: "Model", tokens: Tokens, into: Sequence[PagedLayer], hooks: Ma
         layer.write(new, context)
 
 
-def _encode(model: "Model", tokens: Tokens, context: Context) -> tuple[Hidden, Source]:
+def _encode(model: Parts, tokens: Tokens, context: Context) -> tuple[Hidden, Source]:
     x, _ = model.backbone(tokens, model.backbone.words, None, None, context.at("backbone"))
     encoded = model.backbone.finish(x, context)
     return encoded, last_stack(model)[1].read(encoded, tokens.rows, context.at("decoder"))
 
 
-def stacks(model: "Model") -> dict[str, Stack]:
+def stacks(model: Parts) -> dict[str, Stack]:
     return {"backbone": model.backbone} | ({} if model.decoder is None else {"decoder": model.decoder})
 
 
-def last_stack(model: "Model") -> tuple[str, Stack]:
+def last_stack(model: Parts) -> tuple[str, Stack]:
     """The one that a head reads and a cache serves, with its name."""
     return stacks(model).popitem()
 
 
 def word_logits(
-    model: "Model",
+    model: Parts,
     hidden: Float[Array, "*rows width"],
     *,
     finished: bool = True,
@@ -189,24 +189,29 @@ def word_logits(
     return model.head.score(hidden, model.backbone.words, context.at("head"))
 
 
-def empty_cache(model: "Model", lines: int, slots: int) -> tuple[LayerCache, ...]:
-    sharding = NamedSharding(model.mesh, heads_spec(model.mesh, lines)) if model.mesh else None
-    layers = []
-    for block in last_stack(model)[1].spec.steps:
-        shape = (lines, slots, block.attention.kv_heads, block.attention.depth)
-        layers.append(
-            LayerCache._make(jnp.zeros(shape, activation_types(model).heads, device=sharding) for _ in range(2))
-        )
+def empty_cache(model: Parts, lines: int, slots: int) -> tuple[LayerCache | LayerState, ...]:
+    by_line, _, by_head = heads_spec(model.mesh, lines)
+
+    def zeros(shape: tuple[int, ...], dtype: str, spec: P) -> Array:
+        return jnp.zeros(shape, dtype, device=NamedSharding(model.mesh, spec) if model.mesh else None)
+
+    layers: list[LayerCache | LayerState] = []
+    for mixer in (block.mixer for block in last_stack(model)[1].spec.steps):
+        if isinstance(mixer, AttentionSpec):
+            shape, dtype = (lines, slots, mixer.kv_heads, mixer.depth), activation_types(model).heads
+            layers.append(LayerCache._make(zeros(shape, dtype, P(by_line, None, by_head)) for _ in range(2)))
+        else:
+            layers.append(LayerState(zeros((lines, mixer.kv_heads, mixer.state_size), "float32", P(by_line, by_head))))
     return tuple(layers)
 
 
-def activation_types(model: "Model", *, in_pages: bool = False) -> ComputeTypes:
+def activation_types(model: Parts, *, in_pages: bool = False) -> ComputeTypes:
     # Not `model.dtype`: training may round the blocks' matrices and leave the word table as it is.
-    weight = model.backbone.blocks[0].attention.qkv.weight.get_value()
+    weight = model.backbone.blocks[0].mixer.out.weight.get_value()
     return compute_types(str(weight.dtype), model.implementation, model.backbone.spec.causal, in_pages)
 
 
-def activation_points(model: "Model") -> list[str]:
+def activation_points(model: Parts) -> list[str]:
     """Every activation that a hook can reach: the way to a module, then one of its `points`."""
     return [
         f"{name}.{point}"
@@ -216,7 +221,7 @@ def activation_points(model: "Model") -> list[str]:
     ]
 
 
-def names_at_run(model: "Model", path: str) -> list[str]:
+def names_at_run(model: Parts, path: str) -> list[str]:
     """What a stored module is called each time that it runs. A block is named by its step in the schedule."""
     name, is_in_block, rest = path.partition(".blocks.")
     if not is_in_block:

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxformers.layers.block import Hidden
 from jaxformers.layers.context import Context
 from jaxformers.layers.linear import Embedding, LayerNorm, Linear, placeholder
 from jaxformers.layers.pooling import pool, pool_at
-from jaxformers.layers.tokens import Tokens
+from jaxformers.layers.specs import NormSpec
+from jaxformers.layers.tokens import Hidden, Tokens
 from jaxformers.models.config import Config
 
 
@@ -43,7 +43,7 @@ class _Head(nnx.Module):
             Linear(config.hidden_size, outputs, transform.activation, bias=transform.bias) if transform else None
         )
         self.norm = (
-            LayerNorm(outputs, config.layer_norm_eps, bias=transform.norm_bias)
+            LayerNorm(outputs, NormSpec(config.layer_norm_eps, bias=transform.norm_bias))
             if transform and transform.norm
             else None
         )
@@ -59,12 +59,21 @@ class LanguageHead(_Head):
 
     points = ("features",)
 
-    def __init__(self, config: Config, *, bias: bool, transform: Transform | None = None, scale: float = 1.0) -> None:
+    def __init__(
+        self,
+        config: Config,
+        *,
+        bias: bool,
+        transform: Transform | None = None,
+        scale: float = 1.0,
+        cap: float | None = None,
+    ) -> None:
+        """With a `cap`, a tanh keeps the logits within it."""
         width = config.embedding_size or config.hidden_size
         super().__init__(config, transform, width)
         self.decoder = None if config.tie_word_embeddings else Embedding(config.vocab_size, width)
         self.bias = placeholder(config.vocab_size) if bias else None
-        self.scale = scale
+        self.scale, self.cap = scale, cap
 
     def __call__(self, features: Features, context: Context) -> dict[str, Array]:
         return {"logits": zero_padding(self.score(features.hidden, features.words, context), features.tokens)}
@@ -75,7 +84,8 @@ class LanguageHead(_Head):
         features = self.transformed(hidden, context)
         features = context.tap("features", features if self.scale == 1 else features * self.scale)
         bias = None if self.bias is None else self.bias.get_value()
-        return (self.decoder or words).project(features, bias, context)
+        logits = (self.decoder or words).project(features, bias, context)
+        return logits if self.cap is None else self.cap * jnp.tanh(logits / self.cap)
 
 
 def _classifier_dropout(config: Config) -> float:

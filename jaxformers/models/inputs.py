@@ -1,7 +1,7 @@
 """A user's padded batch, checked and turned into `Tokens`."""
 
 import re
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,9 @@ from jaxformers.kernels.checks import as_integers, check_range, is_traced
 from jaxformers.layers.cache import Cache
 from jaxformers.layers.tokens import Tokens
 from jaxformers.models.config import Config
+from jaxformers.models.parts import Parts
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.programs.program import is_eager
-
-if TYPE_CHECKING:
-    from jaxformers.models.model import Model
 
 
 class Inputs(NamedTuple):
@@ -32,7 +30,7 @@ class Inputs(NamedTuple):
 def id_limits(config: Config) -> dict[str, tuple[int, str]]:
     """For each kind of id, how many there are and what that number is called."""
     vocabulary = (config.vocab_size, "the vocabulary size")
-    segments = (max(config.type_vocab_size, 1), "the number of segments")
+    segments = (2**16 if config.ignores_types else max(config.type_vocab_size, 1), "the number of segments")
     return {
         "input_ids": vocabulary,
         "token_type_ids": vocabulary if config.types_are_words else segments,
@@ -82,7 +80,7 @@ def is_one_row(input_ids: Any) -> bool:
     return input_ids is not None and as_integers("input_ids", input_ids).ndim == 1
 
 
-def with_decoder_inputs(model: "Model", inputs: Inputs, ids: Any, mask: Any) -> Inputs:
+def with_decoder_inputs(model: Parts, inputs: Inputs, ids: Any, mask: Any) -> Inputs:
     config = model.config
     if ids is None and mask is not None:
         raise InputError("decoder_attention_mask needs decoder_input_ids.")
@@ -108,7 +106,7 @@ def with_decoder_inputs(model: "Model", inputs: Inputs, ids: Any, mask: Any) -> 
     return inputs._replace(decoder=decoder)
 
 
-def takes_decoder_inputs(model: "Model") -> bool:
+def takes_decoder_inputs(model: Parts) -> bool:
     return model.decoder is not None and model.head_name in (None, "seq2seq-lm")
 
 

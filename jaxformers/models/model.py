@@ -7,23 +7,20 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from flax.nnx import reprlib
-from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from jaxformers.errors import InputError, check_integer
-from jaxformers.kernels.backends import Implementation
 from jaxformers.kernels.matrices.int4 import Int4Matrix
 from jaxformers.layers.cache import Cache
 from jaxformers.layers.context import Hook, Watch
-from jaxformers.layers.stack import Stack
+from jaxformers.layers.specs import AttentionSpec
 from jaxformers.layers.tokens import Tokens
-from jaxformers.models.config import Config
 from jaxformers.models.forward import empty_cache, last_stack, run
 from jaxformers.models.heads import zero_padding
 from jaxformers.models.inputs import Inputs, check_inputs, is_one_row, to_tokens, with_decoder_inputs
+from jaxformers.models.parts import Parts
 from jaxformers.models.summary import summarize
 from jaxformers.programs.program import Program, is_eager
 from jaxformers.programs.signatures import FlatModel
@@ -52,7 +49,7 @@ class Output:
     """Set for an encoder-decoder, whose other states and attentions are the decoder's."""
 
 
-class Model(nnx.Module):
+class Model(Parts):
     """A pytree of weights that is also a pure function. Get one from `jf.load`.
 
     Give it to `jax.jit` as an argument. A closure over it works too, but copies the weights into the
@@ -68,22 +65,6 @@ class Model(nnx.Module):
     >>> jax.jit(lambda model, ids: model(ids).embedding)(model, np.array([[101, 7592, 102]])).shape
     (1, 384)
     """
-
-    def __init__(
-        self,
-        config: Config,
-        backbone: Stack,
-        head_name: str | None,
-        head: Any,
-        implementation: Implementation | None,
-        mesh: Mesh | None = None,
-        decoder: Stack | None = None,
-    ) -> None:
-        self.config = config
-        self.backbone, self.decoder = backbone, decoder
-        self.head_name, self.head = head_name, head
-        self.implementation = implementation
-        self.mesh = mesh
 
     @property
     def dtype(self) -> str:
@@ -191,7 +172,8 @@ def run_padded(
     steps = range(len(stack.spec.schedule))
     states = watch("input", steps) if wanted.hidden_states else []
     last = watch("output", steps[-1:]) if states and not stack.spec.reports_normed_last else []
-    weights = watch("attention.weights", steps) if wanted.attentions else []
+    attending = [step for step in steps if isinstance(stack.spec.steps[step].mixer, AttentionSpec)]
+    weights = watch("attention.weights", attending) if wanted.attentions else []
     first = to_tokens(model.config, inputs, cache)
     tokens, source = (first, None) if inputs.decoder is None else (to_tokens(model.config, inputs.decoder, None), first)
     layers, one_row = cache.layers if cache else None, wanted.one_row and bool(hooks)

@@ -13,6 +13,7 @@ from jaxformers.errors import InputError
 from jaxformers.kernels.matrices import as_matrix
 from jaxformers.layers.context import automatic, module_name
 from jaxformers.layers.sharding import Side, axis_size, matrix_spec, split_side
+from jaxformers.layers.specs import ExpertsSpec
 from jaxformers.models.config import Config
 from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
@@ -25,14 +26,16 @@ def check_mesh(mesh: Any, config: Config) -> None:
     if not {"data", "model"} & set(mesh.axis_names):
         raise InputError(f'The mesh has the axes {mesh.axis_names}. Name one "data" or "model".')
     ways = axis_size(mesh, "model")
-    for stack in ARCHITECTURES[config.model_type].stacks(config):
-        attention = stack.blocks[0].attention
-        if attention.kv_heads % ways:
-            kind = "attention" if attention.kv_heads == attention.heads else "key"
-            raise InputError(
-                f'The model has {attention.kv_heads} {kind} heads, which the mesh\'s "model" axis of {ways} '
-                "does not divide. Give that axis a size that does."
-            )
+    for block in (block for stack in ARCHITECTURES[config.model_type].stacks(config) for block in stack.blocks):
+        counts = {"attention heads" if block.mixer.kv_heads == block.mixer.heads else "key heads": block.mixer.kv_heads}
+        if isinstance(block.feed_forward, ExpertsSpec):
+            counts["experts"] = block.feed_forward.count
+        for kind, count in counts.items():
+            if count % ways:
+                raise InputError(
+                    f'The model has {count} {kind}, which the mesh\'s "model" axis of {ways} '
+                    "does not divide. Give that axis a size that does."
+                )
 
 
 def placer(model: Model) -> Callable[[str, Any], Any]:

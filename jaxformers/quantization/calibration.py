@@ -12,9 +12,9 @@ from jaxtyping import Array, Float
 
 from jaxformers.batching.rows import Rows, make_rows
 from jaxformers.errors import InputError
-from jaxformers.layers.block import Block, Hidden
+from jaxformers.layers.block import Block
 from jaxformers.layers.context import Hook
-from jaxformers.layers.tokens import Places
+from jaxformers.layers.tokens import Hidden, Places
 from jaxformers.models.config import Config
 from jaxformers.models.forward import word_logits
 from jaxformers.models.model import Model
@@ -117,11 +117,12 @@ def _run_head(shell: Model, flow: Flow) -> Channels:
 
 def _recorders(points: tuple[str, ...], places: Places) -> tuple[dict[str, Hook], dict[str, Channels]]:
     """Hooks, and the dict that they fill with the statistics of the real tokens."""
-    real = places.mask.query_rows.reshape(-1, 1) >= 0
+    is_token = places.mask.query_rows.reshape(-1, 1) >= 0
     measured: dict[str, Channels] = {}
 
     def record(name: str, x: Array) -> Array:
         rows = x.reshape(-1, x.shape[-1])
+        real = jnp.repeat(is_token, len(rows) // len(is_token), 0)  # A token has a row for each of its experts.
         total, squares = rows.sum(0, where=real), jnp.square(rows).sum(0, where=real)
         measured[name] = Channels(real.sum(dtype=jnp.float32), total, squares)
         return x

@@ -8,12 +8,13 @@ from flax import nnx
 
 from jaxformers.batching.packing import Packed, pack
 from jaxformers.batching.rows import Rows
-from jaxformers.layers.block import Block, Hidden
-from jaxformers.layers.context import Context, Hook
-from jaxformers.layers.tokens import Places
+from jaxformers.layers.block import Block
+from jaxformers.layers.context import Context, Hook, module_name
+from jaxformers.layers.linear import Linear
+from jaxformers.layers.tokens import Hidden, Places
 from jaxformers.models.forward import last_stack, stacks
 from jaxformers.models.model import Model
-from jaxformers.models.weights import copy_model, named_weights
+from jaxformers.models.weights import copy_model
 
 
 class Flow(NamedTuple):
@@ -32,12 +33,14 @@ def shell_of(model: Model) -> Model:
     return shell
 
 
-def is_matrix(path: str, weight: nnx.Param) -> bool:
-    return path.endswith(".weight") and len(weight.get_value().shape) == 2
+def products_of(module: nnx.Module) -> dict[str, Linear]:
+    """Those that may be rounded, by the paths of their weights."""
+    layers = {module_name((*path, "weight")): layer for path, layer in nnx.iter_modules(module)}
+    return {path: layer for path, layer in layers.items() if isinstance(layer, Linear) and not layer.exact}
 
 
 def matrices_of(module: nnx.Module) -> dict[str, nnx.Param]:
-    return {path: weight for path, weight in named_weights(module).items() if is_matrix(path, weight)}
+    return {path: layer.weight for path, layer in products_of(module).items()}
 
 
 def batches_of(rows: Rows, model: Model) -> list[Packed]:

@@ -22,7 +22,7 @@ from jaxformers.models.placement import on_mesh, own_mesh, placer, with_mesh
 from jaxformers.models.weights import QUANTIZED, Unread, copy_model, is_quantized, named_weights
 from jaxformers.progress import progress
 from jaxformers.quantization.calibration import Calibration, Channels, added, calibration_rows
-from jaxformers.quantization.flows import is_matrix, matrices_of
+from jaxformers.quantization.flows import matrices_of
 from jaxformers.quantization.narrowing import narrowed
 from jaxformers.text.tokenizer import Tokenizer
 
@@ -111,14 +111,14 @@ def _quantize_blocks(
         advance(1)
 
 
-def becomes_int8(path: str, weight: nnx.Param) -> bool:
-    """Position tables and the small products of heads stay float32: they are few, and every output depends on them."""
-    is_table = path in ("backbone.words.weight", "head.decoder.weight")
-    return is_table or (".blocks." in path and is_matrix(path, weight))
-
-
 def quantized_weights(model: Model) -> dict[str, nnx.Param]:
-    return {path: weight for path, weight in named_weights(model).items() if becomes_int8(path, weight)}
+    """Position tables and the small products of heads stay float32: they are few, and every output depends on them."""
+    chosen = {
+        "backbone.words.weight",
+        "head.decoder.weight",
+        *(path for path in matrices_of(model) if ".blocks." in path),
+    }
+    return {path: weight for path, weight in named_weights(model).items() if path in chosen}
 
 
 def _calibrated(weight: jax.Array, channels: Channels | None, name: str) -> Int8Matrix:

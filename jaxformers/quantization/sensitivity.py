@@ -15,14 +15,25 @@ from jaxtyping import Array, Float
 
 from jaxformers.batching.rows import Rows
 from jaxformers.kernels.matrices.quantized import FULL, QuantizedMatrix
-from jaxformers.layers.block import Block, Hidden
+from jaxformers.layers.block import Block
 from jaxformers.layers.context import Context, Hook
+from jaxformers.layers.linear import Linear
 from jaxformers.layers.stack import Stack
+from jaxformers.layers.tokens import Hidden
 from jaxformers.models.forward import last_stack, word_logits
 from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
 from jaxformers.models.weights import with_weights
-from jaxformers.quantization.flows import Flow, batches_of, begin, begin_decoder, matrices_of, shell_of, through
+from jaxformers.quantization.flows import (
+    Flow,
+    batches_of,
+    begin,
+    begin_decoder,
+    matrices_of,
+    products_of,
+    shell_of,
+    through,
+)
 
 
 class Sensitivity(NamedTuple):
@@ -97,34 +108,40 @@ def _nothing(outputs: int, inputs: int) -> Sensitivity:
 def _back(
     shell: Model, block: Block, centers: dict[str, Array], flow: Flow, after: _Slopes, totals: dict[str, Sensitivity]
 ) -> tuple[_Slopes, dict[str, Sensitivity]]:
-    matrices = {path: weight.get_value() for path, weight in matrices_of(block).items()}
+    products = products_of(block)
 
     def nudged(x: Hidden, encoded: Hidden | None, nudges: dict[str, Array]) -> tuple[Hidden, dict[str, Array]]:
         inputs: dict[str, Array] = {}
         hooks: dict[str, Hook] = {}
         for path, nudge in nudges.items():
             hooks[path.removesuffix("weight") + "input"] = functools.partial(inputs.setdefault, path)
-            hooks[_product_point(block, path)] = nudge.__add__
+            hooks[_product_point(products[path], path)] = nudge.__add__
         return through(shell, block, Flow(x, flow.places, encoded), hooks), inputs
 
-    zeros = {path: jnp.zeros((*flow.x.shape[:2], matrix.shape[0]), jnp.float32) for path, matrix in matrices.items()}
+    def no_nudge(layer: Linear) -> Array:
+        outputs = layer.weight.get_value().shape[0]
+        each = (block.feed_forward.spec.active, outputs // layer.experts) if layer.experts else (outputs,)
+        return jnp.zeros((*flow.x.shape[:2], *each), jnp.float32)
+
+    zeros = {path: no_nudge(layer) for path, layer in products.items()}
     _, pull_back, inputs = jax.vjp(nudged, flow.x, flow.encoded, zeros, has_aux=True)
     to_x, to_encoded, to_products = pull_back(after.x)
 
     def added(path: str) -> Sensitivity:
-        squares = jnp.square(jax.lax.collapse(to_products[path], 0, 2))
-        centred = jax.lax.collapse(inputs[path], 0, 2) - centers[path][None]
-        weighted = centred * jnp.sqrt(squares.sum(1, keepdims=True))
-        moments = jnp.dot(weighted.T, weighted, precision=FULL)
-        return Sensitivity(totals[path].moments + moments, totals[path].squared_slopes + squares.sum(0))
+        """Experts share their sums, as they do their center."""
+        squares, experts = jnp.square(jax.lax.collapse(to_products[path], 0, -1)), products[path].experts or 1
+        centred = jax.lax.collapse(inputs[path], 0, -1) - centers[path][None]
+        weighted = centred * jnp.sqrt(squares.reshape(len(centred), -1).sum(1, keepdims=True))
+        moments, slopes = jnp.dot(weighted.T, weighted, precision=FULL), jnp.tile(squares.sum(0) / experts, experts)
+        return Sensitivity(totals[path].moments + moments, totals[path].squared_slopes + slopes)
 
     encoded = None if after.encoded is None else after.encoded + to_encoded
-    return _Slopes(to_x, encoded), {path: added(path) for path in matrices}
+    return _Slopes(to_x, encoded), {path: added(path) for path in products}
 
 
-def _product_point(block: Block, path: str) -> str:
+def _product_point(layer: Linear, path: str) -> str:
     """Where a product can be reached before any activation."""
-    is_activated = path == "feed_forward.up.weight" and not block.spec.gated
+    is_activated = layer.activation != "identity"
     return "feed_forward.before_activation" if is_activated else path.removesuffix("weight") + "output"
 
 

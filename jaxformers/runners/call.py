@@ -1,13 +1,12 @@
 """One call of `generate`: from its arguments to a job for the engine, and from the job's tokens to its results."""
 
-import copy
 import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxformers.batching.rows import make_rows
 from jaxformers.decoding.edits import Editor
-from jaxformers.decoding.options import EXTRAS
+from jaxformers.decoding.options import EXTRAS, Options
 from jaxformers.decoding.processors import checked_processors
 from jaxformers.decoding.reader import Reader
 from jaxformers.decoding.requests import Continuation, Job, Request
@@ -44,11 +43,12 @@ class Call:
         self, generator: "Generator", prompts: list[Prompt], given: Mapping[str, Any], *, may_be_cut: bool = False
     ) -> None:
         """With `may_be_cut`, the length is only a ceiling, and gives way to the cache's budget."""
-        self._generator = generator = copy.copy(generator)  # It keeps this model, even if another is assigned.
+        self._generator = generator = generator._in_languages(given.get("src_lang"), given.get("tgt_lang"))
         self.engine, model = generator._engine, generator._model
         extras = {name: value for name, value in given.items() if name in EXTRAS and value is not None}
         own = {name: value for name, value in given.items() if name not in EXTRAS}
         options = call_options(own, model.config, generator.tokenizer, generator._follows_settings)
+        options = self._with_target_language(options, prompts, given)
         self._structure = Structure(extras, generator._require_speech)
         options = dataclasses.replace(
             options, suppress_tokens=(*options.suppress_tokens, *self._structure.banned_tokens())
@@ -80,6 +80,24 @@ class Call:
         if not prompts:  # The commands check their options with such a call.
             self._structure.guides("over", begins_text=False)
 
+    def _with_target_language(self, options: Options, prompts: list[Prompt], given: Mapping[str, Any]) -> Options:
+        """Its token comes first. Without one, the model would pick a language of its own."""
+        tokenizer = self._generator.tokenizer
+        if tokenizer is None or (languages := codec_of(tokenizer).languages) is None:
+            return options
+        if given.get("tgt_lang") is None:
+            is_settled = options.forced_bos_token_id is not None or given.get("decoder_input_ids") is not None
+            if is_settled or not any(isinstance(prompt, str) for prompt in prompts):
+                return options
+        elif given.get("forced_bos_token_id") is not None:
+            raise InputError("Give either tgt_lang or forced_bos_token_id.")
+        if languages.target is None:
+            some = ", ".join(list(languages.ids)[:3])
+            raise InputError(
+                f"This model translates into {len(languages.ids)} languages. Give tgt_lang, such as {some}."
+            )
+        return dataclasses.replace(options, forced_bos_token_id=languages.ids[languages.target])
+
     def _beginnings(self, given: Any, count: int) -> list[list[int]]:
         """What an encoder-decoder's text for each prompt holds after its start token."""
         generator, config = self._generator, self._generator._model.config
@@ -96,6 +114,10 @@ class Call:
         def ids_of(item: Any) -> list[int]:
             if isinstance(item, str):
                 codec = codec_of(generator._require_tokenizer()).for_targets
+                if (languages := codec.languages) is not None:
+                    if languages.target is None:
+                        raise InputError("A text as decoder_input_ids needs its language. Give tgt_lang.")
+                    return [languages.ids[languages.target], *codec.bare_ids([item])[0]]
                 ids = codec.encode_rows([item]).ids[0]
                 return ids[: -1 if ids[-1:] == [codec.conventions.role_ids.get("eos")] else None]
             ids = make_rows(config, [item]).ids.tolist()

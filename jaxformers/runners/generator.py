@@ -134,6 +134,7 @@ class Generator(Scorer):
 
         `logits_processor` is a function `(token_ids, logits) -> logits` in NumPy, or a list of them. `capture` names
         activations to return. An encoder-decoder continues `decoder_input_ids`: ids or a text.
+        NLLB and M2M-100 translate from `src_lang` into `tgt_lang`.
 
         Unless you or the checkpoint set a length, a chat's reply, a constrained text and an encoder-decoder's text
         run to their end, and any other text gains up to 64 tokens.

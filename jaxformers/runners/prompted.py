@@ -1,7 +1,8 @@
 """From what users give a language model (texts, messages, ids, control codes) to its ids."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from jaxformers.batching.rows import make_rows
 from jaxformers.errors import InputError, check_choice
@@ -10,14 +11,22 @@ from jaxformers.runners.control_codes import code_id, control_codes, warn_withou
 from jaxformers.runners.inputs import Batch, Input, types_of
 from jaxformers.runners.runner import Runner
 from jaxformers.text.messages import Messages, ends_in_reply, is_conversation
-from jaxformers.text.tokenizer import codec_of
+from jaxformers.text.tokenizer import codec_of, with_languages
 
 Prompt = Input | Messages
+_Self = TypeVar("_Self", bound="PromptedRunner")
 
 
 class PromptedRunner(Runner):
     _head = "causal-lm"
     _cuts_nothing = True
+
+    def _in_languages(self: _Self, source: str | None, target: str | None) -> _Self:
+        """A copy, which keeps this model even if another is assigned."""
+        view = copy.copy(self)
+        if source is not None or target is not None:
+            view._tokenizer = with_languages(self._require_tokenizer(), source, target)
+        return view
 
     def _prompts(self, given: Any) -> tuple[list[Any], bool]:
         """Like `_inputs`, but a list of messages is one prompt."""

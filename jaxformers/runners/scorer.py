@@ -35,6 +35,8 @@ class Scorer(PromptedRunner):
         targets: Input | Iterable[Input] | None = None,
         *,
         logprobs: int | None = None,
+        src_lang: str | None = None,
+        tgt_lang: str | None = None,
     ) -> Any:
         """For each text, an array with the log-probability of each token after the first.
 
@@ -42,11 +44,14 @@ class Scorer(PromptedRunner):
         one text. An encoder-decoder needs targets, and scores their special tokens too.
 
         With `logprobs=n`, a list of `TokenLogprob` takes the array's place, each with its n likeliest rivals.
+        `src_lang` and `tgt_lang` are for NLLB and M2M-100.
 
         >>> generator = jf.Generator("distilbert/distilgpt2")
         >>> generator.score("The cat sat.").shape, generator.score("The cat", " sat.").shape
         ((3,), (2,))
         """
+        if src_lang is not None or tgt_lang is not None:
+            return self._in_languages(src_lang, tgt_lang).score(texts, targets, logprobs=logprobs)
         inputs, single = self._prompts(texts)
         self._refuse_far_too_long(inputs)
         if logprobs is not None:
@@ -130,7 +135,10 @@ class Scorer(PromptedRunner):
         def ids_of(target: Input) -> Sequence[int]:
             if not isinstance(target, str):
                 return target
-            return codec_of(self._require_tokenizer()).for_targets.encode_rows([target]).ids[0]
+            codec = codec_of(self._require_tokenizer())
+            if codec.languages is not None and codec.languages.target is None:
+                raise InputError("A target's tokens begin with its language. Give tgt_lang.")
+            return codec.for_targets.encode_rows([target]).ids[0]
 
         config = self._model.config
         with own_mesh(self._model):

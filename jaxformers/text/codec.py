@@ -1,6 +1,9 @@
 """Text to ids and back, in the forms that the rest of the package needs. Users see it through `Tokenizer`."""
 
+import copy
+import dataclasses
 import itertools
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +18,7 @@ from jaxformers.text.chat import ChatTemplate
 from jaxformers.text.chat_ids import ChatEncoder
 from jaxformers.text.checks import checked_pair, checked_text, checked_texts
 from jaxformers.text.control_tokens import ChatText
+from jaxformers.text.languages import Languages
 from jaxformers.text.offsets import Aligner
 from jaxformers.text.pipeline import Pipeline
 from jaxformers.text.template import TRUNCATIONS, Conventions, Template, kept_lengths
@@ -39,6 +43,7 @@ class Codec:
     ) -> None:
         """`targets` is for a tokenizer that splits the texts of its target language in another way."""
         self.for_targets = self if targets is None else Codec(targets, conventions, chat, files)
+        self.languages: Languages | None = None
         self.chats = ChatEncoder(chat, pipeline, conventions.role_ids.get("unk"), self.bare_ids)
         self.pipeline = pipeline
         self.conventions = conventions
@@ -47,6 +52,14 @@ class Codec:
         self.aligner = Aligner(pipeline, conventions.trims_offsets)
         self.special_ids = conventions.special_ids
         self.spaces_after_words = pipeline.kind == "ctrl"
+
+    def in_languages(self, languages: Languages) -> "Codec":
+        source, target = copy.copy(self), copy.copy(self)
+        for codec, code in ((source, languages.source), (target, languages.target or languages.source)):
+            templates: dict[str, Any] = languages.templates(code)
+            codec.conventions = dataclasses.replace(self.conventions, **templates)
+            codec.languages, codec.for_targets = languages, target
+        return source
 
     def encode_rows(
         self,
@@ -135,7 +148,12 @@ class Codec:
         return whole_words(text, spans, self.word_ids(text), split_further=self.pipeline.kind != "wordpiece")
 
     def save(self, folder: Path) -> None:
-        for name, content in self._files.items():
+        files = dict(self._files)
+        if self.languages is not None:
+            chosen = {"src_lang": self.languages.source, "tgt_lang": self.languages.target}
+            config = json.loads(files.get("tokenizer_config.json", b"{}")) | chosen
+            files["tokenizer_config.json"] = (json.dumps(config, indent=2) + "\n").encode()
+        for name, content in files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
 

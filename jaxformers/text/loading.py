@@ -18,11 +18,12 @@ from jaxformers.text.classes import BY_NAME, TokenizerClass
 from jaxformers.text.codec import Codec
 from jaxformers.text.ctrl import WORD_END, ctrl_spec, looks_like_ctrl
 from jaxformers.text.keys import refuse_keys
+from jaxformers.text.languages import Languages
 from jaxformers.text.pipeline import Pipeline, kind_of, vocabulary
 from jaxformers.text.settings import LOWERCASE_KEY, Settings, read_settings
 from jaxformers.text.stages import class_stages, set_lowercase, wordpiece_model
 from jaxformers.text.template import Conventions, templates
-from jaxformers.text.tokenizer import Tokenizer
+from jaxformers.text.tokenizer import Tokenizer, with_languages
 from jaxformers.text.transformer_stage import TransformerStage, transformer_stage
 
 _VOCABULARY_FILES = (
@@ -30,6 +31,7 @@ _VOCABULARY_FILES = (
     ("vocab.json", "merges.txt"),
     ("vocab.txt",),
     marian.FILES,
+    marian.M2M_FILES,
     *((name,) for name in sentencepiece_files.FILES),
 )
 _SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
@@ -38,16 +40,24 @@ _USUAL_TEMPLATES = ("tool_use.jinja", "rag.jinja")
 
 
 def load_tokenizer(
-    source: Source, *, subfolder: str | None = None, lowercase: bool | None = None, revision: str | None = None
+    source: Source,
+    *,
+    subfolder: str | None = None,
+    lowercase: bool | None = None,
+    revision: str | None = None,
+    src_lang: str | None = None,
+    tgt_lang: str | None = None,
 ) -> Tokenizer:
     """Load the tokenizer of a Hugging Face name or a folder. `lowercase` overrides the checkpoint's.
 
-    `subfolder` is where the tokenizer is, or else the model that it belongs to.
+    `subfolder` is where the tokenizer is, or else the model that it belongs to. `src_lang` and `tgt_lang` are for NLLB
+    and M2M-100.
 
     >>> jf.load_tokenizer("openai-community/gpt2").encode("Hello world")
     [15496, 995]
     """
-    return tokenizer_from(tokenizer_files(source, revision, subfolder), lowercase)
+    tokenizer = tokenizer_from(tokenizer_files(source, revision, subfolder), lowercase)
+    return tokenizer if src_lang is None and tgt_lang is None else with_languages(tokenizer, src_lang, tgt_lang)
 
 
 def tokenizer_files(source: Source, revision: str | None = None, subfolder: str | None = None) -> ModelFiles:
@@ -113,7 +123,7 @@ def _build(files: ModelFiles, stage: TransformerStage, names: tuple[str, ...], l
     settings = read_settings(files, stage)
     spec, known = _read_spec(files, stage.prefix, names, settings)
     kind = known.stages if known else None
-    if names == ("tokenizer.json",) and kind in ("gpt2", "llama", "qwen2", "gpt-neox", None):
+    if names == ("tokenizer.json",) and kind in ("gpt2", "llama", "qwen2", "qwen3.5", "gemma", "gpt-neox", None):
         # As arguments, these replace the file's template, which a saved copy could not record.
         refuse_keys(f"{stage.file}", settings.arguments, ["add_bos_token", "add_eos_token"])
     changes = _config_changes(settings, stage, known, lowercase)
@@ -159,13 +169,16 @@ def _build(files: ModelFiles, stage: TransformerStage, names: tuple[str, ...], l
         lowercases=bool(config.get(LOWERCASE_KEY)),
     )
     saved, targets = _files_to_save(files, stage.prefix, names, changes), None
-    if kind == "marian":
-        refuse_keys("this Marian tokenizer", config, [LOWERCASE_KEY])
-        backends = marian.backends(saved, spec, role_ids["unk"], splits_special)
+    if kind in ("marian", "m2m"):
+        refuse_keys("this kind of tokenizer", config, [LOWERCASE_KEY])
+        backends = marian.backends([saved[name] for name in names[:-1]], spec, role_ids["unk"], splits_special)
         pipeline, targets = (Pipeline(spec, backend=backend) for backend in backends)
     else:
         pipeline = Pipeline(spec, None if table is None else vocab, table, splits_special=splits_special)
-    return Tokenizer(Codec(pipeline, conventions, _chat_template(settings, roles, saved), saved, targets))
+    codec = Codec(pipeline, conventions, _chat_template(settings, roles, saved), saved, targets)
+    return Tokenizer(
+        codec.in_languages(Languages.of(kind, config, added, role_ids)) if kind in ("nllb", "m2m") else codec
+    )
 
 
 def _is_cased(spec: Spec) -> bool:
@@ -199,10 +212,11 @@ def _read_spec(
 ) -> tuple[Spec, TokenizerClass | None]:
     """The stored tokenizer and its class, which the older files imply where nothing names it."""
     known = settings.tokenizer_class
-    if names == marian.FILES:
-        return marian.marian_spec(files.json(prefix + "vocab.json")), BY_NAME["MarianTokenizer"]
-    if known and known.stages == "marian":
-        raise ValueError(f"a Marian tokenizer is only read from {', '.join(marian.FILES)}")
+    for name, group in (("Marian", marian.FILES), ("M2M100", marian.M2M_FILES)):
+        if names == group:
+            return marian.marian_spec(files.json(prefix + "vocab.json")), BY_NAME[f"{name}Tokenizer"]
+        if known is BY_NAME[f"{name}Tokenizer"]:
+            raise ValueError(f"a {name} tokenizer is only read from {', '.join(group)}")
     if names[0] in sentencepiece_files.FILES:
         if settings.config.get("tokenizer_class", "") in ("LlamaTokenizer", "LlamaTokenizerFast"):
             known = BY_NAME["LlamaTokenizer"]  # Also for Mistral, whose generic class needs tokenizer.json.

@@ -1,8 +1,8 @@
-"""Marian's tokenizer: a SentencePiece model for each language splits the text, and one vocabulary numbers it."""
+"""Marian's and M2M-100's tokenizers: a SentencePiece model splits the text, and a vocabulary of its own numbers it."""
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from jaxformers.text.backend import Backend, Spec
 from jaxformers.text.sentencepiece_files import has_denormalizer, import_sentencepiece
 
 FILES = ("source.spm", "target.spm", "vocab.json")
+M2M_FILES = ("sentencepiece.bpe.model", "vocab.json")
 
 _LANGUAGE_CODE = re.compile(">>.*?<<", re.DOTALL)
 
@@ -20,15 +21,15 @@ def marian_spec(vocab: dict[str, int]) -> Spec:
     return {"model": {"vocab": vocab}}
 
 
-def backends(files: Mapping[str, bytes], spec: Spec, unknown: int, splits_special: bool) -> list[Backend]:
-    """The source language's, and the target's."""
-    models = [import_sentencepiece().SentencePieceProcessor(model_proto=files[name]) for name in FILES[:2]]
+def backends(files: Sequence[bytes], spec: Spec, unknown: int, splits_special: bool) -> list[Backend]:
+    """The source language's, and the target's. `files` are the two languages' models, or the one for all."""
+    models = [import_sentencepiece().SentencePieceProcessor(model_proto=content) for content in files]
     return [MarianBackend(both, spec, unknown, splits_special) for both in (models, models[::-1])]
 
 
 class MarianBackend(Backend):
     def __init__(self, models: Sequence[Any], spec: Spec, unknown: int, splits_special: bool) -> None:
-        """`models` are the two languages' SentencePiece models, its own first."""
+        """`models` are the languages' SentencePiece models, its own first."""
         self._models, self._splitter = models, models[0]
         proto = import_sentencepiece().sentencepiece_model_pb2.ModelProto
         self.rewrites_text = any(has_denormalizer(proto.FromString(one.serialized_model_proto())) for one in models)
@@ -62,7 +63,7 @@ class MarianBackend(Backend):
         for index, part in enumerate(self._added.split(text)):
             if index % 2:
                 pieces.append(part)
-            elif code := _LANGUAGE_CODE.match(part):
+            elif len(self._models) > 1 and (code := _LANGUAGE_CODE.match(part)):
                 pieces += [code[0], *self._splitter.encode(part[code.end() :], out_type=str)]
             else:
                 pieces += self._splitter.encode(part, out_type=str)

@@ -7,7 +7,7 @@ from jaxformers.errors import CheckpointError
 from jaxformers.text.backend import Spec, new_spec
 from jaxformers.text.classes import Stages
 
-FILES = ("spiece.model", "sentencepiece.bpe.model", "tokenizer.model")
+FILES = ("spiece.model", "sentencepiece.bpe.model", "tokenizer.model", "spm.model")
 
 _CONTROL, _USER_DEFINED = 3, 4
 
@@ -44,8 +44,10 @@ def sentencepiece_spec(content: bytes, kind: Stages | None, sentinels: list[str]
     elif kind == "camembert":
         first = [*_unscored("<s>NOTUSED", "<pad>", "</s>NOTUSED", "<unk>"), ("<unk>NOTUSED", -100.0)]
         pieces = first + pieces[1:] + _unscored("<mask>")
-    elif kind not in ("albert", "llama"):
-        raise ValueError("only a T5, ALBERT, XLM-RoBERTa, CamemBERT or Llama tokenizer is read from such a file")
+    elif kind not in ("albert", "llama", "deberta"):
+        raise ValueError(
+            "only a T5, ALBERT, XLM-RoBERTa, CamemBERT, DeBERTa or Llama tokenizer is read from such a file"
+        )
 
     ids = {token: id for id, (token, _) in enumerate(pieces)}
     whole_types = (_CONTROL, _USER_DEFINED) if kind == "llama" else (_CONTROL,)

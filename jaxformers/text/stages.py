@@ -12,6 +12,8 @@ _CLIP_WORD = r"<\|startoftext\|>|<\|endoftext\|>|'(?:[stmd]|re|ve|ll)|\p{L}+|\p{
 _QWEN_WORD = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# There, a combining mark counts as a letter.
+_QWEN_3_5_WORD = _QWEN_WORD.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 
 
 def wordpiece_model(vocab: dict[str, int], unknown: str) -> Spec:
@@ -60,9 +62,17 @@ def class_stages(
         return _clip_stages(model, roles["unk"]["content"]) | {
             "post_processor": wrap("RobertaProcessing", "bos", "eos")
         }
-    if kind is None or kind == "ctrl":
+    if kind == "deberta":
+        template = wrap("BertProcessing", "cls", "sep")
+        return _deberta_stages(config, spec, roles["unk"]["content"]) | {"post_processor": template}
+    if kind == "nllb":
+        return _nllb_stages(spec, roles["unk"]["content"])
+    if kind is None or kind in ("ctrl", "m2m"):
         return {}
-    stages = _llama_stages(config, model) if kind == "llama" else _byte_level_stages(kind, config, model)
+    if kind == "gemma":
+        stages = _gemma_stages(model, roles["unk"]["content"])
+    else:
+        stages = _llama_stages(config, model) if kind == "llama" else _byte_level_stages(kind, config, model)
     if kind == "roberta":
         stages["post_processor"] = wrap("RobertaProcessing", "cls", "sep")
     elif kind == "gpt-neox" or not spec.get("post_processor"):
@@ -77,17 +87,18 @@ def class_stages(
 def _byte_level_stages(kind: Stages, config: dict[str, Any], model: Spec) -> Spec:
     plain = byte_level_spec(model["vocab"], model["merges"])
     splitter = step = plain["decoder"] | {"add_prefix_space": bool(config.get("add_prefix_space"))}
-    if kind == "qwen2":
-        words = {"type": "Split", "pattern": {"Regex": _QWEN_WORD}, "behavior": "Isolated", "invert": False}
+    if kind in ("qwen2", "qwen3.5"):
+        pattern = _QWEN_WORD if kind == "qwen2" else _QWEN_3_5_WORD
+        words = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         splitter = {"type": "Sequence", "pretokenizers": [words, step | {"use_regex": False}]}
-    normalizer = {"type": "NFC"} if kind in ("qwen2", "gpt-neox") else None
+    normalizer = {"type": "NFC"} if kind in ("qwen2", "qwen3.5", "gpt-neox") else None
     return {"model": plain["model"], "normalizer": normalizer, "pre_tokenizer": splitter, "decoder": step}
 
 
 def _llama_stages(config: dict[str, Any], model: Spec) -> Spec:
     adds_space = config.get("add_prefix_space") is not False
     scheme = "never" if not adds_space else "always" if config.get("legacy") else "first"
-    spaces = {"type": "Replace", "pattern": {"String": "\u2581"}, "content": " "}
+    spaces = _replace("String", "\u2581", " ")
     strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * adds_space
     return {
         "model": {"type": "BPE", "vocab": model["vocab"], "merges": model["merges"], "byte_fallback": True},
@@ -97,22 +108,78 @@ def _llama_stages(config: dict[str, Any], model: Spec) -> Spec:
     }
 
 
+def _gemma_stages(model: Spec, unknown: str) -> Spec:
+    spelt = [_replace("String", "\u2581", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    return {
+        "model": _bpe(model, unknown, byte_fallback=True),
+        "normalizer": _replace("String", " ", "\u2581"),
+        "pre_tokenizer": None,  # transformers splits at spaces, but by then there are none.
+        "decoder": {"type": "Sequence", "decoders": spelt},
+    }
+
+
+def _nllb_stages(spec: Spec, unknown: str) -> Spec:
+    """Its template follows the language."""
+    charsmap, metaspace = _charsmap(spec), _metaspace("always")
+    return {
+        "model": _bpe(spec["model"], unknown, byte_fallback=False),
+        "normalizer": _in_turn([*charsmap, _replace("Regex", " {2,}", " ")]) if charsmap else None,
+        "pre_tokenizer": metaspace,
+        "decoder": metaspace,
+    }
+
+
+def _deberta_stages(config: dict[str, Any], spec: Spec, unknown: str) -> Spec:
+    vocab, strip = spec["model"]["vocab"], {"type": "Strip", "strip_left": False, "strip_right": True}
+    unknown_id = next((id for id, (piece, score) in enumerate(vocab) if (piece, score) == (unknown, 0)), None)
+    steps: list[Spec] = [{"type": "Lowercase"}] if config.get("do_lower_case") else []
+    if charsmap := _charsmap(spec):
+        steps += [*charsmap, strip, _replace("Regex", " {2,}", " ")]
+    else:
+        steps += [_replace("Regex", r"\s{2,}|[\n\r\t]", " "), {"type": "NFC"}, strip]
+    metaspace = _metaspace("always" if config.get("add_prefix_space", True) else "first")
+    marks = [{"type": "Punctuation", "behavior": "Isolated"}] if config.get("split_by_punct") else []
+    return {
+        "model": {"type": "Unigram", "vocab": vocab, "byte_fallback": False}
+        | {"unk_id": config.get("unk_id", 1) if unknown_id is None else unknown_id},
+        "normalizer": _in_turn(steps),
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*marks, metaspace]},
+        "decoder": metaspace,
+    }
+
+
+def _bpe(model: Spec, unknown: str, byte_fallback: bool) -> Spec:
+    options = {"unk_token": unknown, "fuse_unk": True, "byte_fallback": byte_fallback}
+    return {"type": "BPE", "vocab": model["vocab"], "merges": model["merges"], **options}
+
+
+def _replace(kind: str, pattern: str, content: str) -> Spec:
+    return {"type": "Replace", "pattern": {kind: pattern}, "content": content}
+
+
+def _metaspace(scheme: str) -> Spec:
+    return {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme, "split": True}
+
+
+def _charsmap(spec: Spec) -> list[Spec]:
+    return [step for step in components(spec.get("normalizer")) if step["type"] == "Precompiled"][:1]
+
+
 def _unigram_stages(config: dict[str, Any], spec: Spec, unknown: int, normalizers: list[Spec]) -> Spec:
     scheme = "always" if config.get("add_prefix_space", True) else "never"
-    metaspace = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme, "split": True}
-    charsmaps = [step for step in components(spec.get("normalizer")) if step["type"] == "Precompiled"]
+    metaspace = _metaspace(scheme)
     # transformers never encodes to byte pieces here, but a model such as mT5 may write them.
     has_bytes = any(piece == "<0xC3>" for piece, _ in spec["model"]["vocab"])
     return {
         "model": {"type": "Unigram", "vocab": spec["model"]["vocab"], "unk_id": unknown, "byte_fallback": False},
-        "normalizer": _in_turn(normalizers + charsmaps[:1]),
+        "normalizer": _in_turn(normalizers + _charsmap(spec)),
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, metaspace]},
         "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, metaspace]} if has_bytes else metaspace,
     }
 
 
 def _albert_normalizers(config: dict[str, Any]) -> list[Spec]:
-    steps: list[Spec] = [{"type": "Replace", "pattern": {"String": quote}, "content": '"'} for quote in ("``", "''")]
+    steps: list[Spec] = [_replace("String", quote, '"') for quote in ("``", "''")]
     if not config.get("keep_accents"):
         steps += [{"type": "NFKD"}, {"type": "StripAccents"}]
     if config.get("do_lower_case", True):
@@ -122,7 +189,7 @@ def _albert_normalizers(config: dict[str, Any]) -> list[Spec]:
 
 def _clip_stages(model: Spec, unknown: str) -> Spec:
     plain = byte_level_spec(model["vocab"], model["merges"])
-    one_space = {"type": "Replace", "pattern": {"Regex": r"\s+"}, "content": " "}
+    one_space = _replace("Regex", r"\s+", " ")
     words = {"type": "Split", "pattern": {"Regex": _CLIP_WORD}, "behavior": "Removed", "invert": True}
     return {
         "model": plain["model"] | {"end_of_word_suffix": WORD_END, "unk_token": unknown, "fuse_unk": False},

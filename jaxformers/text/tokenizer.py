@@ -229,3 +229,11 @@ def clean_spaces(text: str) -> str:
 
 def codec_of(tokenizer: Tokenizer) -> Codec:
     return tokenizer._codec
+
+
+def with_languages(tokenizer: Tokenizer, source: str | None, target: str | None) -> Tokenizer:
+    """None leaves one as it is."""
+    codec = codec_of(tokenizer)
+    if codec.languages is None:
+        raise InputError("src_lang and tgt_lang are for NLLB and M2M-100. This tokenizer has no tokens for languages.")
+    return Tokenizer(codec.in_languages(codec.languages.chosen(source, target)))

@@ -203,7 +203,7 @@ def test_in_int8_a_sample_has_the_same_bits_alone_and_when_it_is_preempted(gpt2)
     options = exactly(90) | {"do_sample": True, "seed": 0, "repetition_penalty": 1.2, "frequency_penalty": 0.5}
     pieces, tight = [], jf.Generator(model, tokenizer=gpt2.folder, cache_mb=1)
     crowded = for_a_server(tight, rows, pieces.append, **options)
-    assert tight._engine._pool.count * 16 < 12 * 289 and tight._engine._pool.layout().stored.dtype == np.int16
+    assert tight._engine._pool.count * 16 < 12 * 289 and tight._engine._pool.layout().pages.stored.dtype == np.int16
     for number, (ours,) in enumerate(crowded):
         assert "".join(piece.parts.text for piece in pieces if piece.number == number) == ours.text
     assert [ours for (ours,) in crowded] == jf.Generator(model, tokenizer=gpt2.folder).generate(rows, **options)
@@ -268,14 +268,14 @@ def test_memory_follows_the_tokens_in_use(checkpoint, monkeypatch):
         return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e6
 
     generator = jf.Generator(checkpoint("gpt2", n_positions=8192).folder)
-    before, pages = resident_mb(), generator._engine._pool.new_pages()
+    before, pages = resident_mb(), generator._engine._pool.new_memory().pages
     assert jax.block_until_ready(pages).stored.nbytes > 1e9 and resident_mb() - before < 100
 
     monkeypatch.setattr(pool, "_KEPT_BYTES", 0)  # Then a quarter of the budget is kept: 30 pages.
     generator = jf.Generator(checkpoint("gpt2", n_positions=WINDOW).folder, cache_mb=1)
     for lengths, is_kept in (([400], True), ([300], True), ([400, 400], False)):
         generator.generate(random_rows(lengths), max_new_tokens=1, cache_salt=str(lengths))
-        assert (generator._engine._runner._pages is not None) == is_kept
+        assert (generator._engine._runner._memory is not None) == is_kept
 
 
 def test_nan_does_not_pass_to_the_next_owner_of_its_page(gpt2):

@@ -50,7 +50,7 @@ def test_a_bfloat16_model_generates_from_pages_of_its_own_type(checkpoint, beams
     with pretend_card():
         generator = jf.Generator(folder, dtype="bfloat16", cache_mb=1)
         results = generator.generate(ROWS, max_new_tokens=140, min_new_tokens=140, num_beams=beams, logprobs=0)
-        assert generator._engine._pool.layout().stored.dtype == jax.numpy.bfloat16
+        assert generator._engine._pool.layout().pages.stored.dtype == jax.numpy.bfloat16
     for row, result in zip(ROWS, results, strict=True):
         exact, near = (
             torch_scores.__wrapped__(model, row + result.token_ids)[len(row) - 1 :]

@@ -111,7 +111,7 @@ def test_generation_lowers_for_a_card_and_a_tpu(model_type, dtype):
         )
         for platform in ("cuda", "tpu"):
             assert not [name for name in custom_calls(text_for(traced, platform)) if "jaxformers" in name]
-    assert pool.layout().stored.dtype.itemsize == 2
+    assert pool.layout().pages.stored.dtype.itemsize == 2
 
 
 @pytest.mark.sweep(but="llama")

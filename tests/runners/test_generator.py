@@ -56,7 +56,7 @@ def test_a_stream_computes_only_what_is_read(ctrl, steps):
 def test_no_program_copies_the_cache(checkpoint, family, dtype, implementation):
     model = jf.load(checkpoint(family).folder, dtype=dtype, implementation=implementation)
     engine = jf.Generator(model, cache_mb=2)._engine
-    shape, checked = ",".join(map(str, engine._pool.layout().stored.shape)), set()
+    shape, checked = ",".join(map(str, engine._pool.layout().pages.stored.shape)), set()
     for prepare in engine.preparations(32):
         if not isinstance(prepare.func, types.MethodType):
             continue

@@ -115,7 +115,7 @@ def test_beams_that_would_not_fit_are_refused_before_any_cache_is_made(generator
     model = copy_model(generator.model)
     model.backbone.spec = dataclasses.replace(model.backbone.spec, schedule=(0,) * 288)
     model.config = dataclasses.replace(model.config, max_position_embeddings=1024)
-    monkeypatch.delattr("jaxformers.decoding.pool.Pool.new_pages")
+    monkeypatch.delattr("jaxformers.decoding.pool.Pool.new_memory")
     with pytest.raises(jf.InputError, match=r"600 tokens needs 4\.1 GB of cache, but the limit is 999.*at most 31 "):
         jf.Generator(model, cache_mb=1000).generate([5] * 600, num_beams=128, max_new_tokens=424)
 

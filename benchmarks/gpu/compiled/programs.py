@@ -91,7 +91,7 @@ def compile_program(work: Work, implementation: Any, layers: int) -> Program:
     inputs = inputs if loop else inputs._replace(drawn=np.zeros(pool.limits.sequences, np.int32))
     compiled = compile_for_h100(program.jitted, flat, pool.layout(), inputs, *loop, {}, spelled_out=False)
     in_use = work.rows * CONTEXT // PAGE_TOKENS * (1 if model.decoder is None else 2) * pool.page_bytes
-    found = traffic(compiled.hlo, matrices, pool.layout().stored.size, in_use)
+    found = traffic(compiled.hlo, matrices, pool.layout().pages.stored.size, in_use)
     return Program(compiled, found, sum(sizes) + in_use + states)
 
 

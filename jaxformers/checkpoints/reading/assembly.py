@@ -1,7 +1,8 @@
 """From a config and a list of tensors to a model: choosing the head, building, then filling."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from jaxformers.models.config import OTHER_KEYS, SHARED_KEYS, Config
 from jaxformers.models.embedding import EmbeddingHead, Recipe, RecipeHead, ScoreHead
 from jaxformers.models.model import Model
 from jaxformers.models.placement import check_mesh
-from jaxformers.models.registry import ARCHITECTURES
+from jaxformers.models.registry import ARCHITECTURES, WHOLES
 from jaxformers.models.weights import check_key
 
 # transformers accepts these names for any architecture, beside its own.
@@ -72,15 +73,15 @@ def read_config(
         raise InputError(f"config must be a dict of keys to override, not {type(overrides).__name__}.")
     config_kwargs = config_kwargs or {}
     model_type = {**given, **config_kwargs, **overrides}.get("model_type")
-    wholes = {whole: take for family in ARCHITECTURES.values() for whole, take in family.part_of.items()}
-    if not isinstance(model_type, str) or model_type not in (*ARCHITECTURES, *wholes):
+    if not isinstance(model_type, str) or model_type not in (*ARCHITECTURES, *WHOLES):
         raise CheckpointError(
             f"{source} has model_type {model_type!r}, which is not supported. "
-            f"Supported: {', '.join([*ARCHITECTURES, *wholes])}. "
+            f"Supported: {', '.join([*ARCHITECTURES, *WHOLES])}. "
             + ('If it is one of them, say so: config={"model_type": "bert"}.' if model_type is None else _ADDING)
         )
-    if model_type in wholes:
-        given = wholes[model_type](given)
+    if model_type in WHOLES:
+        with _refusing(source):
+            given = ARCHITECTURES[WHOLES[model_type]].part_of[model_type](given)
         overrides = {**overrides, "model_type": (model_type := given["model_type"])}
     architecture = ARCHITECTURES[model_type]
     own = {field: key for field, (key, _) in {**SHARED_KEYS, **architecture.keys}.items()}
@@ -97,8 +98,14 @@ def read_config(
             merged.pop("num_labels", None)
         merged |= {key: value for key, value in layer.items() if key not in _ALIASES}
         merged |= {own[key]: layer[key] for key in _ALIASES if key in layer}
-    try:
+    with _refusing(source):
         return architecture.read_config(merged)
+
+
+@contextlib.contextmanager
+def _refusing(source: str) -> Iterator[None]:
+    try:
+        yield
     except (InputError, TypeError) as error:
         raise CheckpointError(f"The config of {source} cannot be used: {error}") from None
 
@@ -113,6 +120,7 @@ def empty_model(
     """The modules, with shapes where their weights will be."""
     architecture = ARCHITECTURES[config.model_type]
     module: Any = None
+    needs_pooler = False
     if head == "embedding" and (recipe is not None or head not in architecture.heads):
         module = EmbeddingHead(recipe or Recipe(max_length=config.max_length), config.hidden_size)
     elif recipe is not None and recipe.poolings:
@@ -121,9 +129,9 @@ def empty_model(
         module = architecture.heads[head].build(config)
         if recipe is not None:
             module.recipe = recipe  # A cross-encoder's prompts and limit.
-        has_pooler |= architecture.heads[head].needs_pooler
+        needs_pooler = architecture.heads[head].needs_pooler
     spec = architecture.describe(config)
-    backbone = Stack(dataclasses.replace(spec, pooler=spec.pooler and has_pooler))
+    backbone = Stack(dataclasses.replace(spec, pooler=needs_pooler or (spec.pooler and has_pooler)))
     decoder = None
     if architecture.decoder is not None and runs_decoder(architecture, head, module):
         decoder = Stack(architecture.decoder.describe(config))
@@ -197,7 +205,7 @@ def assemble(
         unused |= {name for name in tensors if name.startswith("decoder.")}
     if key is not None and "vocab_size" in overridden:
         check_key(key)
-        tensors = with_more_words(config, tensors, plan, key)
+        tensors = with_more_words(model, tensors, plan, key)
     layer_keys = {"num_hidden_layers", architecture.keys["num_hidden_layers"][0]}
     if architecture.decoder is not None:
         layer_keys.add(architecture.decoder.layers_key)

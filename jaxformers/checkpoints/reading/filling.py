@@ -1,7 +1,7 @@
 """Filling an empty model from stored tensors, strictly."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -17,19 +17,40 @@ from jaxformers.models.architecture import Architecture
 from jaxformers.models.model import Model
 from jaxformers.models.placement import placer
 from jaxformers.models.weights import QUANTIZED, Unread, check_dtype, in_storage_dtype, named_weights
-from jaxformers.quantization.quantize import becomes_int8
+from jaxformers.quantization.quantize import quantized_weights
 
 _WEIGHT_TYPES = ("float64", "float32", "float16", "bfloat16", *CALIBRATED)
 
 
 def by_plain_name(tensors: Iterable[Tensor], architecture: Architecture, source: str) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
-    for tensor in tensors:
-        name = plain_name(tensor.name, architecture)
-        if name in found:
-            raise CheckpointError(f"{source} holds {name} twice, as {found[name].name} and {tensor.name}.")
-        found[name] = tensor
+    read_whole = functools.lru_cache(maxsize=1)(lambda tensor: tensor.read())  # A weight's parts are read in a row.
+    for whole in tensors:
+        for name, tensor in _parts(plain_name(whole.name, architecture), whole, architecture, read_whole):
+            if name in found:
+                raise CheckpointError(f"{source} holds {name} twice, as {found[name].name} and {tensor.name}.")
+            found[name] = tensor
     return found
+
+
+def _parts(
+    name: str, tensor: Tensor, architecture: Architecture, read_whole: Callable[[Tensor], Any]
+) -> Iterator[tuple[str, Tensor]]:
+    """The tensor itself, unless the architecture cuts it. One that cannot be cut is reported with the rest."""
+    joined, parts = next(((joined, parts) for joined, parts in architecture.cuts.items() if joined in name), ("", ()))
+    experts = tensor.shape[:1] if parts and "{}" in parts[0] else ()
+    shape = tensor.shape[len(experts) :]
+    if not (parts and shape) or shape[0] % len(parts):
+        yield name, tensor
+        return
+    size = shape[0] // len(parts)
+    for *expert, number in np.ndindex(*experts, len(parts)):
+        place = (*expert, slice(number * size, (number + 1) * size))
+        read = functools.partial(lambda place: np.array(read_whole(tensor)[place]), place)
+        yield (
+            name.replace(joined, parts[number].format(*expert)),
+            Tensor(tensor.name, (size, *shape[1:]), tensor.dtype, read),
+        )
 
 
 def fill(
@@ -60,12 +81,12 @@ def fill(
     )
     place = placer(model)
     weights = named_weights(model)
-    quantized = {path for path, weight in weights.items() if dtype in QUANTIZED and becomes_int8(path, weight)}
+    quantized = set(quantized_weights(model) if dtype in QUANTIZED else ())
 
     def read(path: str) -> Any:
         stored = plan[path]
         if path in fresh:
-            value: Any = initial_value(model.config, path, stored.shape, fresh[path])
+            value: Any = initial_value(model, path, stored.shape, fresh[path])
         else:
             value = stored.join([tensors[name].read() for name in stored.names])
         if isinstance(value, np.ndarray):

@@ -54,7 +54,9 @@ def settings_in_effect(config: Config, passed: Mapping[str, Any]) -> dict[str, A
     """The checkpoint's settings that would change the result of a call with the options `passed`."""
     saved = generation_file(config)
     if saved is None:
-        saved = config.to_dict()  # Where older checkpoints keep them, and transformers then looks.
+        saved = config.to_dict() | {"_from_model_config": True}  # Where older checkpoints keep them.
+    if saved.pop("force_bos_token_to_be_generated", None) and saved.get("_from_model_config"):
+        saved["forced_bos_token_id"] = saved.get("bos_token_id", config.bos_token_id)
     together = {**saved, **passed}
     idle = {*passed, *_SPECIAL_IDS}
     idle.update(key for key, stronger in _GIVES_WAY_TO.items() if together.get(stronger) is not None)

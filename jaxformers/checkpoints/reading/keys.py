@@ -81,6 +81,7 @@ KEYS = {
             num_return_sequences do_sample temperature top_k top_p min_p num_beams length_penalty early_stopping
             repetition_penalty no_repeat_ngram_size bad_words_ids suppress_tokens sequence_bias
             forced_bos_token_id forced_eos_token_id renormalize_logits decoder_start_token_id
+            force_bos_token_to_be_generated
         """,
         harmless="""
             pad_token_id transformers_version _from_model_config _commit_hash
@@ -93,7 +94,7 @@ KEYS = {
         refused="""
             max_time top_h typical_p epsilon_cutoff eta_cutoff num_beam_groups diversity_penalty
             encoder_repetition_penalty encoder_no_repeat_ngram_size begin_suppress_tokens
-            exponential_decay_length_penalty force_bos_token_to_be_generated force_words_ids constraints
+            exponential_decay_length_penalty force_words_ids constraints
             remove_invalid_values token_healing guidance_scale watermarking_config penalty_alpha dola_layers
         """,
     ),

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
@@ -20,17 +21,19 @@ from jaxformers.checkpoints.reading.peft.files import open_adapter
 from jaxformers.checkpoints.reading.recipes import cross_encoder_keys, read_recipe, recipe_head
 from jaxformers.checkpoints.reading.saved import open_saved
 from jaxformers.checkpoints.reading.turbo import npz_config
-from jaxformers.errors import CheckpointError, InputError, check_choice
+from jaxformers.errors import CheckpointError, InputError, check_choice, check_integer
 from jaxformers.hub.adapters import ADAPTER_CONFIG, named_base
 from jaxformers.hub.sources import ModelFiles, Source, is_saved, open_source
 from jaxformers.kernels.backends import Implementation, check_model_implementation
 from jaxformers.models.model import Model
-from jaxformers.models.registry import ARCHITECTURES
+from jaxformers.models.registry import ARCHITECTURES, WHOLES
 from jaxformers.models.weights import DTYPES, QUANTIZED, cast
 from jaxformers.quantization.quantize import warn_if_slow
 from jaxformers.text.loading import has_tokenizer, tokenizer_files, tokenizer_from
 from jaxformers.text.tokenizer import Tokenizer
 from jaxformers.text.transformer_stage import TransformerStage, transformer_stage
+
+_CLASSIFIERS = ("sequence-classification", "token-classification")
 
 
 def load(
@@ -41,6 +44,7 @@ def load(
     config: Mapping[str, Any] | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
+    num_labels: int | None = None,
     key: Array | None = None,
     mesh: Mesh | None = None,
     implementation: Implementation | None = None,
@@ -56,6 +60,8 @@ def load(
         config: Keys of the checkpoint's config to override.
         revision: A branch, tag or commit on the Hub.
         subfolder: Where the model is in `source`, such as a diffusion pipeline's "text_encoder".
+        num_labels: Starts a classifier with so many labels, unless the checkpoint has one. It classifies whole
+            texts, unless `head` or the checkpoint says tokens. Its weights are drawn from `key`, or else seed 0.
         key: Initialises a head that the checkpoint lacks. With it, `config` may also give a larger `vocab_size`,
             which adds new rows, or fewer layers, which keeps the first ones.
         mesh: Its axis "data" splits rows, and its axis "model" splits weights. Either may be absent.
@@ -67,7 +73,13 @@ def load(
     dtype = dtype_name(dtype)
     check_model_implementation(implementation)
     files = open_source(source, revision, subfolder)
+    if num_labels is not None:
+        check_choice("With num_labels, head", head, ("auto", *_CLASSIFIERS))
+        config = {**(config or {}), "num_labels": check_integer("num_labels", num_labels, 1)}
+        key = jax.random.key(0) if key is None else key
     checkpoint = open_checkpoint(files, config)
+    if num_labels is not None and head == "auto":
+        head = checkpoint.head if checkpoint.head in _CLASSIFIERS else _CLASSIFIERS[0]
     calibrates = dtype in QUANTIZED and checkpoint.saved_dtype not in (dtype, "int4")
     text_files = tokenizer_files(source, revision, subfolder) if calibrates else files
     if calibrates and not has_tokenizer(text_files):
@@ -143,7 +155,8 @@ def model_stage(files: ModelFiles) -> TransformerStage:
 def _open_pytorch(files: ModelFiles, overrides: Mapping[str, Any] | None, recipe_files: ModelFiles) -> Checkpoint:
     prefix, stage = model_stage(files).prefix, model_stage(recipe_files)
     head, given = recipe_head(recipe_files, stage), files.json(f"{prefix}config.json")
-    family = ARCHITECTURES.get(str(given.get("model_type")))
+    model_type = str(given.get("model_type"))
+    family = ARCHITECTURES.get(WHOLES.get(model_type, model_type))
     generates = head is None and family is not None and not family.heads.keys().isdisjoint(("causal-lm", "seq2seq-lm"))
     generation = read_generation(files, prefix, matters=generates)
     given = with_special_ids(given, generation)

@@ -1,7 +1,9 @@
 """Weights that no checkpoint holds: drawing them, and fitting a checkpoint to a config that a user has resized."""
 
+import functools
 import re
 from collections.abc import Mapping
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -9,7 +11,6 @@ from jaxtyping import Array
 
 from jaxformers.checkpoints.names import Stored
 from jaxformers.checkpoints.tensors import Tensor
-from jaxformers.models.config import Config
 from jaxformers.models.forward import stacks
 from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
@@ -17,11 +18,16 @@ from jaxformers.models.registry import ARCHITECTURES
 _BY_WORD = ("backbone.words.weight", "head.decoder.weight", "head.bias")
 
 
-def initial_value(config: Config, path: str, shape: tuple[int, ...], key: Array) -> np.ndarray:
+def initial_value(model: Model, path: str, shape: tuple[int, ...], key: Array) -> np.ndarray:
     """As transformers starts that weight."""
-    if len(shape) != 2:
-        return np.full(shape, path.endswith("norm.weight"), np.float32)
-    spread, cutoff, zero_row = ARCHITECTURES[config.model_type].draw(config, path)
+    if len(shape) < 2:
+        *way, name = path.split(".")
+        module: Any = functools.reduce(
+            lambda parent, step: parent[int(step)] if step.isdigit() else getattr(parent, step), way, cast(Any, model)
+        )
+        own = module.initial(name, shape, key) if hasattr(module, "initial") else None
+        return np.zeros(shape, np.float32) if own is None else own
+    spread, cutoff, zero_row = ARCHITECTURES[model.config.model_type].draw(model.config, path)
     if cutoff is None:
         drawn = jax.random.normal(key, shape, np.float32)
     else:
@@ -33,13 +39,13 @@ def initial_value(config: Config, path: str, shape: tuple[int, ...], key: Array)
 
 
 def with_more_words(
-    config: Config, tensors: Mapping[str, Tensor], plan: Mapping[str, Stored], key: Array
+    model: Model, tensors: Mapping[str, Tensor], plan: Mapping[str, Stored], key: Array
 ) -> dict[str, Tensor]:
     """Each tensor that has an entry for every word gains new ones, up to the config's vocabulary."""
 
     def grown(tensor: Tensor, path: str, key: Array) -> Tensor:
         def read() -> np.ndarray:
-            value = initial_value(config, path, plan[path].shape, key)
+            value = initial_value(model, path, plan[path].shape, key)
             value[: tensor.shape[0]] = tensor.read()
             return value
 

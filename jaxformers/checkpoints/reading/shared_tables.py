@@ -9,23 +9,24 @@ from jaxformers.checkpoints.names import Stored
 from jaxformers.checkpoints.tensors import Tensor, in_memory
 from jaxformers.errors import CheckpointError
 from jaxformers.models.config import Config, with_tying
-from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
 
-_EACH_STACKS_COPY = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+EACH_STACKS_COPY = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 
 
 def as_head_needs(config: Config, tensors: Mapping[str, Tensor], head: str | None) -> tuple[Config, dict[str, Tensor]]:
-    """Settle what transformers decides from an encoder-decoder's tensors, and not from its config."""
+    """Settle what transformers decides from a checkpoint's tensors, and not from its config."""
     architecture, tensors = ARCHITECTURES[config.model_type], dict(tensors)
     spec = architecture.heads.get(head or "")
-    if spec and spec.tied_by_tensors:
+    if spec and "decoder" in spec.names:
         output = tensors.get(f"{spec.names['decoder']}.weight")
-        names = (f"{architecture.names['words']}.weight", *_EACH_STACKS_COPY)
+        names = (f"{architecture.names['words']}.weight", *EACH_STACKS_COPY)
         table = next((tensors[name] for name in names if name in tensors), None)
-        tied = output is None or table is None or (config.tie_word_embeddings and _equal(table, output))
-        config = with_tying(config, tied)
+        if output is None or table is None:
+            config = with_tying(config, spec.tied_by_tensors or config.tie_word_embeddings)
+        elif config.tie_word_embeddings:
+            config = with_tying(config, _equal(table, output))
     if spec and spec.bias_is_buffer:
         name = str(spec.names["bias"])
         row = tensors.get(name) or in_memory(name, np.zeros((1, config.vocab_size), np.float32))
@@ -41,7 +42,7 @@ def resolve_tied(
     architecture, resolved = ARCHITECTURES[model.config.model_type], dict(tensors)
     (words,) = plan["backbone.words.weight"].names
     if architecture.decoder is not None:
-        for name in _EACH_STACKS_COPY if model.decoder is not None else _EACH_STACKS_COPY[:1]:
+        for name in EACH_STACKS_COPY if model.decoder is not None else EACH_STACKS_COPY[:1]:
             if (own := resolved.pop(name, None)) and not _equal(table := resolved.setdefault(words, own), own):
                 raise CheckpointError(f"{source} holds {own.name} and {table.name}, which should be one but differ.")
 
@@ -50,12 +51,7 @@ def resolve_tied(
         return resolved
     copy = tensors.get(f"{decoder}.weight")
     if model.config.tie_word_embeddings and copy is not None:
-        table = resolved.setdefault(words, copy)
-        if isinstance(model.head, LanguageHead) and not _equal(table, copy):
-            raise CheckpointError(
-                f"{source} ties {copy.name} to {table.name}, but they differ. "
-                'To use both, pass config={"tie_word_embeddings": False}.'
-            )
+        resolved.setdefault(words, copy)
     # BERT holds its output bias twice. PyTorch adds the decoder's.
     if "head.bias" in plan and f"{decoder}.bias" in tensors:
         resolved[plan["head.bias"].names[0]] = tensors[f"{decoder}.bias"]

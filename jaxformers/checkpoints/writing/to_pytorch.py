@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxformers.checkpoints.names import Stored, stage_prefixes, stored_weights
 from jaxformers.checkpoints.reading.recipes import DENSE_ACTIVATIONS, POOLING_NAMES, SETTINGS
+from jaxformers.checkpoints.reading.shared_tables import EACH_STACKS_COPY
 from jaxformers.checkpoints.tensors import write_safetensors
 from jaxformers.checkpoints.writing.saved import write_generation, write_json
 from jaxformers.errors import InputError, warn_caller
@@ -119,13 +120,21 @@ def _tensors(model: Model, plan: Mapping[str, Stored]) -> Iterator[tuple[str, np
             parts = [parts[0][None]]
         for name, part in zip(stored.names, parts, strict=True):
             yield prefix + name, np.ascontiguousarray(part)
-        if head and path == "head.bias" and not model.config.tie_word_embeddings:
+        if path == "backbone.words.weight" and _has_a_table_for_each_stack(model):
+            yield from ((prefix + name, parts[0]) for name in EACH_STACKS_COPY)
+        if head and path == "head.bias" and not (model.config.tie_word_embeddings or head.bias_is_buffer):
             yield f"{head.names['decoder']}.bias", parts[0]  # Untied, PyTorch holds this bias twice.
+
+
+def _has_a_table_for_each_stack(model: Model) -> bool:
+    """Untied, a BART in transformers no longer gives its stacks the shared table."""
+    language = ARCHITECTURES[model.config.model_type].heads.get("seq2seq-lm")
+    return language is not None and not (language.tied_by_tensors or model.config.tie_word_embeddings)
 
 
 def _config(model: Model) -> dict[str, Any]:
     config = model.config.to_dict() | {"architectures": [torch_class(model)], "dtype": model.dtype}
-    for stale in ("torch_dtype", "num_labels", "id2label", "label2id"):
+    for stale in ("auto_map", "torch_dtype", "num_labels", "id2label", "label2id"):
         config.pop(stale, None)
     if (model.head_name or "").endswith("classification"):
         labels = dict(enumerate(model.config.labels))

@@ -13,6 +13,7 @@
 #include <sys/auxv.h>
 #endif
 
+#include "experts.h"
 #include "kernels.h"
 #include "pool.h"
 #include "trial.h"
@@ -156,45 +157,90 @@ Product begin_product(Checks& check, F32<2> x, S32<1> live, F32<1> bias, F32<2> 
 
 int64_t parts_of(int64_t size, int64_t part) { return (size + part - 1) / part; }
 
-Smoothing check_smoothing(Checks& check, const Product& p, F32<1> center, F32<1> gain, F32<1> offset) {
-  check.shape("center", center, {p.inputs});
-  check.shape("gain", gain, {p.inputs});
-  check.shape("offset", offset, {p.outputs});
+Smoothing check_smoothing(Checks& check, int64_t inputs, int64_t outputs, F32<1> center, F32<1> gain, F32<1> offset) {
+  check.shape("center", center, {inputs});
+  check.shape("gain", gain, {inputs});
+  check.shape("offset", offset, {outputs});
   return {center.typed_data(), gain.typed_data(), offset.typed_data()};
 }
 
-ffi::Error int8_product(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<1> bias, F32<2> residual, Values values, F32<3> scales,
-                        F32<1> center, F32<1> gain, F32<1> offset, int32_t activation, ffi::Result<F32<2>> out) {
-  Checks check;
-  const Product p = begin_product(check, x, live, bias, residual, values, activation, *out);
-  const int64_t panels = parts_of(p.outputs, kPanel), blocks = parts_of(p.inputs, kBlock);
+Int8Matrix check_matrix(Checks& check, int64_t inputs, int64_t outputs, Values values, F32<3> scales, Smoothing smoothing) {
+  const int64_t panels = parts_of(outputs, kPanel), blocks = parts_of(inputs, kBlock);
   check.shape("values", values, {panels, blocks, kBlock / 4, kPanel, 4});
   check.shape("scales", scales, {panels, blocks, kPanel});
-  const Int8Matrix w{values.typed_data(), scales.typed_data(), check_smoothing(check, p, center, gain, offset)};
-  return check.then(out->element_count(), [&](const Kernels& k) { k.quantized.int8(p, w, PoolWorkers(pool)); });
+  return {values.typed_data(), scales.typed_data(), smoothing};
 }
 
-ffi::Error int4_product(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<1> bias, F32<2> residual, Values values, Int4Scales scales,
-                        F32<1> center, F32<1> gain, F32<1> offset, int32_t activation, ffi::Result<F32<2>> out) {
+Int4Matrix check_matrix(Checks& check, int64_t inputs, int64_t outputs, Values values, Int4Scales scales, Smoothing smoothing) {
+  const int64_t panels = parts_of(outputs, kPanel);
+  check.shape("values", values, {panels, parts_of(inputs, kHalf), kHalf / 8, kPanel, 4});
+  check.shape("scales", scales, {panels, parts_of(inputs, kBlock), kPanel});
+  return {values.typed_data(), scales.typed_data(), smoothing};
+}
+
+FloatType check_floats(Checks& check, int64_t inputs, int64_t outputs, ffi::AnyBuffer weight) {
+  check.shape("weight", weight, {outputs, inputs});
+  const ffi::DataType given = weight.element_type();
+  check.that(given == ffi::F32 || given == ffi::BF16 || given == ffi::F16, "weight must be float32, bfloat16 or float16");
+  return given == ffi::F32 ? FloatType::kFloat32 : given == ffi::BF16 ? FloatType::kBfloat16 : FloatType::kFloat16;
+}
+
+void multiply(const Kernels& k, const Product& p, const Int8Matrix& w, const Workers& workers) { k.quantized.int8(p, w, workers); }
+void multiply(const Kernels& k, const Product& p, const Int4Matrix& w, const Workers& workers) { k.quantized.int4(p, w, workers); }
+
+template <typename Scales>
+ffi::Error quantized_product(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<1> bias, F32<2> residual, Values values, Scales scales,
+                             F32<1> center, F32<1> gain, F32<1> offset, int32_t activation, ffi::Result<F32<2>> out) {
   Checks check;
   const Product p = begin_product(check, x, live, bias, residual, values, activation, *out);
-  const int64_t panels = parts_of(p.outputs, kPanel);
-  check.shape("values", values, {panels, parts_of(p.inputs, kHalf), kHalf / 8, kPanel, 4});
-  check.shape("scales", scales, {panels, parts_of(p.inputs, kBlock), kPanel});
-  const Int4Matrix w{values.typed_data(), scales.typed_data(), check_smoothing(check, p, center, gain, offset)};
-  return check.then(out->element_count(), [&](const Kernels& k) { k.quantized.int4(p, w, PoolWorkers(pool)); });
+  const auto w = check_matrix(check, p.inputs, p.outputs, values, scales, check_smoothing(check, p.inputs, p.outputs, center, gain, offset));
+  return check.then(out->element_count(), [&](const Kernels& k) { multiply(k, p, w, PoolWorkers(pool)); });
 }
 
 ffi::Error float_product(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<1> bias, F32<2> residual, ffi::AnyBuffer weight,
                          int32_t activation, ffi::Result<F32<2>> out) {
   Checks check;
   const Product p = begin_product(check, x, live, bias, residual, weight, activation, *out);
-  check.shape("weight", weight, {p.outputs, p.inputs});
-  const ffi::DataType given = weight.element_type();
-  check.that(given == ffi::F32 || given == ffi::BF16 || given == ffi::F16, "weight must be float32, bfloat16 or float16");
-  const FloatType type = given == ffi::F32 ? FloatType::kFloat32 : given == ffi::BF16 ? FloatType::kBfloat16 : FloatType::kFloat16;
+  const FloatType type = check_floats(check, p.inputs, p.outputs, weight);
   return check.then(out->element_count(),
                     [&](const Kernels& k) { k.float_product(p, weight.untyped_data(), type, PoolWorkers(pool)); });
+}
+
+Routing begin_routing(Checks& check, F32<2> x, S32<2> chosen, int32_t count, F32<3> out) {
+  const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], each = chosen.dimensions()[1], outputs = out.dimensions()[2];
+  check.that(inputs > 0 && count > 0, "routing needs a column and an expert");
+  check.shape("chosen", chosen, {rows, each});
+  check.shape("the result", out, {rows, each, outputs});
+  return {rows, each, count, inputs, outputs, x.typed_data(), chosen.typed_data(), out.typed_data()};
+}
+
+template <typename Scales>
+ffi::Error routed_quantized_product(ffi::ThreadPool pool, F32<2> x, S32<2> chosen, Values values, Scales scales, F32<1> center, F32<1> gain,
+                                    F32<1> offset, int32_t count, ffi::Result<F32<3>> out) {
+  Checks check;
+  const Routing r = begin_routing(check, x, chosen, count, *out);
+  check.that(r.outputs % kPanel == 0, "an expert must have whole panels");
+  const int64_t outputs = count * r.outputs;
+  const auto all = check_matrix(check, r.inputs, outputs, values, scales, check_smoothing(check, r.inputs, outputs, center, gain, offset));
+  return check.then(out->element_count(), [&](const Kernels& k) {
+    route(r, PoolWorkers(pool), [&](const Product& p, int64_t expert, const Workers& workers) {
+      auto w = all;
+      w.values += expert * (values.element_count() / count), w.scales += expert * (scales.element_count() / count);
+      w.smoothing.offset += expert * r.outputs;
+      multiply(k, p, w, workers);
+    });
+  });
+}
+
+ffi::Error routed_float_product(ffi::ThreadPool pool, F32<2> x, S32<2> chosen, ffi::AnyBuffer weight, int32_t count, ffi::Result<F32<3>> out) {
+  Checks check;
+  const Routing r = begin_routing(check, x, chosen, count, *out);
+  const FloatType type = check_floats(check, r.inputs, count * r.outputs, weight);
+  return check.then(out->element_count(), [&](const Kernels& k) {
+    route(r, PoolWorkers(pool), [&](const Product& p, int64_t expert, const Workers& workers) {
+      k.float_product(p, static_cast<const char*>(weight.untyped_data()) + expert * (weight.size_bytes() / count), type, workers);
+    });
+  });
 }
 
 ffi::Error int8_rows(ffi::ThreadPool pool, S32<1> ids, Values values, F32<3> scales, F32<1> gain, int32_t outputs,
@@ -280,11 +326,11 @@ ffi::Error paged_attention(ffi::ThreadPool pool, ffi::AnyBuffer stored, F32<5> s
 }
 
 ffi::Error layer_norm(ffi::ThreadPool pool, F32<2> x, S32<1> live, F32<2> residual, F32<1> scale, F32<1> bias, float epsilon,
-                      bool centres, ffi::Result<F32<2>> out) {
+                      bool centres, float offset, bool adds_after, ffi::Result<F32<2>> out) {
   const int64_t rows = x.dimensions()[0], width = x.dimensions()[1];
   Checks check;
   const Norm n{rows_to_compute(check, live, rows), width, x.typed_data(), check.optional("residual", residual, {rows, width}),
-               scale.typed_data(), check.optional("bias", bias, {width}), epsilon, centres, out->typed_data()};
+               scale.typed_data(), check.optional("bias", bias, {width}), epsilon, centres, out->typed_data(), offset, adds_after};
   check.shape("scale", scale, {width});
   check.shape("the result", *out, {rows, width});
   return check.then(out->element_count(), [&](const Kernels& k) { k.layer_norm(n, PoolWorkers(pool)); });
@@ -299,7 +345,7 @@ ffi::Error gate(ffi::ThreadPool pool, F32<4> x, S32<1> live, int32_t activation,
 }
 
 ffi::Error rotate_heads(ffi::ThreadPool pool, F32<4> qkv, S32<1> live, F32<2> cos, F32<2> sin, F32<1> query_scale, F32<1> key_scale,
-                        float epsilon, ffi::Result<F32<4>> out) {
+                        float epsilon, float offset, ffi::Result<F32<4>> out) {
   const auto sizes = qkv.dimensions();
   const int64_t tokens = sizes[0], kv_heads = sizes[1], parts = sizes[2], depth = sizes[3], pairs = cos.dimensions()[1];
   Checks check;
@@ -309,8 +355,40 @@ ffi::Error rotate_heads(ffi::ThreadPool pool, F32<4> qkv, S32<1> live, F32<2> co
   check.shape("the result", *out, {tokens, kv_heads, parts, depth});
   const Rotating r{rows_to_compute(check, live, tokens), kv_heads, parts, depth, pairs, qkv.typed_data(), cos.typed_data(), sin.typed_data(),
                    check.optional("query_scale", query_scale, {depth}), check.optional("key_scale", key_scale, {depth}), epsilon,
-                   out->typed_data()};
+                   out->typed_data(), offset};
   return check.then(out->element_count(), [&](const Kernels& k) { k.rotate_heads(r, PoolWorkers(pool)); });
+}
+
+// The states are changed in place.
+ffi::Error delta_rule(ffi::ThreadPool pool, F32<4> states, S32<1> layer, F32<3> qkv, F32<3> gate, F32<3> rates, S32<1> reads, S32<1> writes,
+                      F32<3> filters, F32<2> log_decay, F32<2> decay_bias, F32<1> scale, float epsilon, ffi::Result<F32<3>> out,
+                      ffi::Result<F32<4>> new_states) {
+  const int64_t tokens = qkv.dimensions()[0], kv_heads = qkv.dimensions()[1], channels = qkv.dimensions()[2];
+  const int64_t group = log_decay.dimensions()[1], value_depth = scale.element_count(), taps = filters.dimensions()[2];
+  const int64_t key_depth = (channels - group * value_depth) / 2, size = group * key_depth * value_depth + (taps - 1) * channels;
+  const int64_t slots = states.dimensions()[0], layers = states.dimensions()[1];
+  Checks check;
+  check.that(key_depth > 0 && taps > 0 && channels == 2 * key_depth + group * value_depth, "a key head needs a query, a key and its values");
+  check.shape("the states", states, {slots, layers, kv_heads, size});
+  check.that(!slots || states.typed_data() == new_states->typed_data(), "the states must be their own result");
+  check.that(layer.element_count() == 1 && 0 <= *layer.typed_data() && *layer.typed_data() < layers, "there is no such layer");
+  check.shape("gate", gate, {tokens, kv_heads, group * value_depth});
+  check.shape("rates", rates, {tokens, kv_heads, 2 * group});
+  check.shape("filters", filters, {kv_heads, channels, taps});
+  check.shape("log_decay", log_decay, {kv_heads, group});
+  check.shape("decay_bias", decay_bias, {kv_heads, group});
+  check.shape("the result", *out, {tokens, kv_heads, group * value_depth});
+  for (const S32<1>& moves : {reads, writes}) {
+    check.shape("reads and writes", moves, {tokens});
+    for (size_t at = 0; at < moves.element_count(); ++at) check.that(moves.typed_data()[at] < slots, "there is no such slot");
+  }
+  return check.then(out->element_count(), [&](const Kernels& k) {
+    k.delta_rule({tokens, kv_heads, group, key_depth, value_depth, taps, qkv.typed_data(), gate.typed_data(), rates.typed_data(),
+                  reads.typed_data(), writes.typed_data(), filters.typed_data(), log_decay.typed_data(), decay_bias.typed_data(),
+                  scale.typed_data(), epsilon, states.typed_data() + *layer.typed_data() * kv_heads * size, layers * kv_heads * size,
+                  out->typed_data()},
+                 PoolWorkers(pool));
+  });
 }
 
 ffi::Error sample(ffi::ThreadPool pool, F32<2> logits, F32<2> scores, F32<3> changes, F32<2> settings, Bits allowed,
@@ -348,6 +426,7 @@ ffi::Error ask_host(S32<0> key, S32<1> tokens, Bits allowed, ffi::Result<Bits> n
 
 auto on_pool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
 auto of_product() { return on_pool().Arg<F32<2>>().Arg<S32<1>>().Arg<F32<1>>().Arg<F32<2>>(); }
+auto of_routing() { return on_pool().Arg<F32<2>>().Arg<S32<2>>(); }
 
 }  // namespace
 
@@ -368,15 +447,26 @@ extern "C" void jaxformers_set_host(Host function) { host = function; }
 extern "C" int jaxformers_ffi_major() { return XLA_FFI_API_MAJOR; }
 extern "C" int jaxformers_ffi_minor() { return XLA_FFI_API_MINOR; }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_int8_product, int8_product,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_int8_product, quantized_product<F32<3>>,
                               of_product().Arg<Values>().Arg<F32<3>>()
                                   .Arg<F32<1>>().Arg<F32<1>>().Arg<F32<1>>().Attr<int32_t>("activation").Ret<F32<2>>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_int4_product, int4_product,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_int4_product, quantized_product<Int4Scales>,
                               of_product().Arg<Values>().Arg<Int4Scales>()
                                   .Arg<F32<1>>().Arg<F32<1>>().Arg<F32<1>>().Attr<int32_t>("activation").Ret<F32<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_float_product, float_product,
                               of_product().Arg<ffi::AnyBuffer>()
                                   .Attr<int32_t>("activation").Ret<F32<2>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_routed_int8_product, routed_quantized_product<F32<3>>,
+                              of_routing().Arg<Values>().Arg<F32<3>>()
+                                  .Arg<F32<1>>().Arg<F32<1>>().Arg<F32<1>>().Attr<int32_t>("count").Ret<F32<3>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_routed_int4_product, routed_quantized_product<Int4Scales>,
+                              of_routing().Arg<Values>().Arg<Int4Scales>()
+                                  .Arg<F32<1>>().Arg<F32<1>>().Arg<F32<1>>().Attr<int32_t>("count").Ret<F32<3>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_routed_float_product, routed_float_product,
+                              of_routing().Arg<ffi::AnyBuffer>().Attr<int32_t>("count").Ret<F32<3>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_delta_rule, delta_rule,
+                              on_pool().Arg<F32<4>>().Arg<S32<1>>().Arg<F32<3>>().Arg<F32<3>>().Arg<F32<3>>().Arg<S32<1>>().Arg<S32<1>>()
+                                  .Arg<F32<3>>().Arg<F32<2>>().Arg<F32<2>>().Arg<F32<1>>().Attr<float>("epsilon").Ret<F32<3>>().Ret<F32<4>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_int8_rows, int8_rows,
                               on_pool().Arg<S32<1>>().Arg<Values>().Arg<F32<3>>().Arg<F32<1>>().Attr<int32_t>("outputs").Ret<F32<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_attention, attention,
@@ -390,11 +480,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_paged_attention, paged_attention,
                                   .Attr<float>("scale").Ret<F32<3>>().Ret<ffi::AnyBuffer>().Ret<F32<5>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_layer_norm, layer_norm,
                               on_pool().Arg<F32<2>>().Arg<S32<1>>().Arg<F32<2>>().Arg<F32<1>>().Arg<F32<1>>()
-                                  .Attr<float>("epsilon").Attr<bool>("centres").Ret<F32<2>>());
+                                  .Attr<float>("epsilon").Attr<bool>("centres").Attr<float>("offset").Attr<bool>("adds_after").Ret<F32<2>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_gate, gate, on_pool().Arg<F32<4>>().Arg<S32<1>>().Attr<int32_t>("activation").Ret<F32<3>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_rotate_heads, rotate_heads,
                               on_pool().Arg<F32<4>>().Arg<S32<1>>().Arg<F32<2>>().Arg<F32<2>>().Arg<F32<1>>().Arg<F32<1>>()
-                                  .Attr<float>("epsilon").Ret<F32<4>>());
+                                  .Attr<float>("epsilon").Attr<float>("offset").Ret<F32<4>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_sample, sample,
                               on_pool().Arg<F32<2>>().Arg<F32<2>>().Arg<F32<3>>().Arg<F32<2>>().Arg<Bits>().Ret<S32<3>>().Ret<F32<3>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxformers_ask_host, ask_host,

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxformers.kernels.activations import ACTIVATIONS
+from jaxformers.kernels.delta_rule_xla import DeltaInputs, DeltaWeights, Moves
 from jaxformers.kernels.mask import Mask
 from jaxformers.kernels.matrices import Weight, as_matrix
 from jaxformers.kernels.matrices.int8 import Int8Matrix
@@ -69,6 +70,21 @@ def linear(
         return y.reshape(*x.shape[:-1], weight.shape[0])
 
     return (_by_rows(product) if live is None else product)((x, residual), weight, bias)
+
+
+def routed_linear(x: Array, weight: Weight, chosen: Array, *, count: int) -> Array:
+    target, shape = f"routed_{as_matrix(weight).native_product}", (*chosen.shape, weight.shape[0] // count)
+    return _call(target, shape, x, chosen, *jax.tree.leaves(weight), count=np.int32(count))
+
+
+def delta_rule(
+    states: Array, layer: Array, inputs: DeltaInputs, weights: DeltaWeights, moves: Moves, *, epsilon: float
+) -> tuple[Array, Array]:
+    by_token = [jax.lax.collapse(one, 0, 2) for one in (*inputs, *moves)]
+    results = [jax.ShapeDtypeStruct(one.shape, jnp.float32) for one in (by_token[1], states)]
+    call = jax.ffi.ffi_call("jaxformers_delta_rule", results, input_output_aliases={0: 1}, vmap_method="sequential")
+    out, states = call(states, layer[None], *by_token, *weights, epsilon=np.float32(epsilon))
+    return out.reshape(inputs.gate.shape), states
 
 
 def int8_rows(table: Int8Matrix, ids: Array) -> Array:
@@ -133,8 +149,11 @@ def layer_norm(
     *,
     epsilon: float,
     centres: bool,
+    offset: float,
+    adds_after: bool,
 ) -> Array:
     attributes = {"epsilon": np.float32(epsilon), "centres": np.bool_(centres)}
+    attributes |= {"offset": np.float32(offset), "adds_after": np.bool_(adds_after)}
 
     def norm(summands: tuple[Array, Array | None], scale: Array, bias: Array | None) -> Array:
         x, residual = summands
@@ -156,12 +175,19 @@ def gate(x: Array, live: Array | None, *, groups: int, activation: str) -> Array
 
 
 def rotate_heads(
-    qkv: Array, angles: tuple[Array, Array], scales: tuple[Array, Array] | None, live: Array | None, *, epsilon: float
+    qkv: Array,
+    angles: tuple[Array, Array],
+    scales: tuple[Array, Array] | None,
+    live: Array | None,
+    *,
+    epsilon: float,
+    offset: float,
 ) -> Array:
     by_token = jax.lax.collapse(qkv, 0, 2)
     tables = (_rows(jnp.broadcast_to(table, (*qkv.shape[:2], *table.shape[2:]))) for table in angles)
     operands = (by_token, _count(live), *tables, *map(_vector, scales or (None, None)))
-    return _call("rotate_heads", by_token.shape, *operands, epsilon=np.float32(epsilon)).reshape(qkv.shape)
+    attributes = {"epsilon": np.float32(epsilon), "offset": np.float32(offset)}
+    return _call("rotate_heads", by_token.shape, *operands, **attributes).reshape(qkv.shape)
 
 
 def sample(

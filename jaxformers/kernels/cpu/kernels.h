@@ -99,6 +99,8 @@ struct Norm {
   float epsilon;
   bool centres;  // False for an RMS norm.
   float* out;
+  float offset = 0;         // Added to the scale.
+  bool adds_after = false;  // Whether the residual is added to the result, and not to x.
 };
 
 // See gating.py. `x` is [rows, groups, 2, size].
@@ -115,6 +117,21 @@ struct Rotating {
   const float *qkv, *cos, *sin;
   const float *query_scale, *key_scale;  // Null unless each head goes through an RMS norm first.
   float epsilon;
+  float* out;
+  float offset = 0;  // Added to those scales.
+};
+
+// See delta_rule_xla.py, for the layouts and for what `reads` and `writes` hold.
+constexpr int32_t kEmpty = -1, kContinues = -2, kPadding = -3;
+
+struct DeltaRule {
+  int64_t tokens, kv_heads, group, key_depth, value_depth, taps;
+  const float *qkv, *gate, *rates;
+  const int32_t *reads, *writes;
+  const float *filters, *log_decay, *decay_bias, *scale;
+  float epsilon;
+  float* states;  // Of this layer, in the first slot.
+  int64_t slot_size;
   float* out;
 };
 
@@ -163,6 +180,7 @@ struct Kernels {
   void (*layer_norm)(const Norm&, const Workers&);
   void (*gate)(const Gating&, const Workers&);
   void (*rotate_heads)(const Rotating&, const Workers&);
+  void (*delta_rule)(const DeltaRule&, const Workers&);
   void (*sample)(const Sampling&, const Workers&);
 };
 

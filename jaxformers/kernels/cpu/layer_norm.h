@@ -8,7 +8,8 @@ namespace {
 
 void normalize_row(const Norm& n, int64_t row) {
   const float* x = n.x + row * n.width;
-  const float* residual = n.residual ? n.residual + row * n.width : nullptr;
+  const float* summand = n.residual ? n.residual + row * n.width : nullptr;
+  const float *residual = n.adds_after ? nullptr : summand, *after = n.adds_after ? summand : nullptr;
   float* out = n.out + row * n.width;
   Floats sum = {}, squares = {};
   each_vector(n.width, [&](int64_t at, int64_t count) INLINED {
@@ -25,11 +26,12 @@ void normalize_row(const Norm& n, int64_t row) {
     squares += load(out + at, count) * load(out + at, count);
   });
   const float inverse = 1 / __builtin_sqrtf(total(squares) / n.width + n.epsilon);
-  const float *scale = n.scale, *bias = n.bias;
+  const float *scale = n.scale, *bias = n.bias, offset = n.offset;
   each_vector(n.width, [&](int64_t at, int64_t count) INLINED {
     __builtin_prefetch(out + n.width + at, 1);
-    store(out + at, load(out + at, count) * inverse * load(scale + at, count) + (bias ? load(bias + at, count) : Floats{}), count);
+    store(out + at, load(out + at, count) * inverse * (load(scale + at, count) + offset) + (bias ? load(bias + at, count) : Floats{}), count);
   });
+  if (after) each_vector(n.width, [&](int64_t at, int64_t count) INLINED { store(out + at, load(out + at, count) + load(after + at, count), count); });
 }
 
 void layer_norm(const Norm& n, const Workers& workers) {

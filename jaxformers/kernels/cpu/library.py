@@ -14,14 +14,17 @@ from jaxformers.threads import thread_count
 _PRODUCTS = ("int8_product", "int4_product", "float_product")
 _TARGETS: tuple[str, ...] = (
     *_PRODUCTS,
+    *(f"routed_{product}" for product in _PRODUCTS),
     "int8_rows",
     "attention",
     "paged_attention",
     "layer_norm",
     "gate",
     "rotate_heads",
+    "delta_rule",
+    "sample",
+    "ask_host",
 )
-_TARGETS += ("sample", "ask_host")
 # A plain shared library needs no CPython ABI, so one build serves every Python.
 _PATH = Path(__file__).with_name("libjaxformers.so")
 _HEADER = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")

@@ -15,7 +15,7 @@ void rotate_token(const Rotating& r, int64_t token) {
     if (part == r.parts - 1) continue;  // A value.
     float *first = r.out + (token * heads + head) * r.depth, *second = first + r.pairs;
     const float* scale = part == r.parts - 2 ? r.key_scale : r.query_scale;
-    if (scale) normalize_row({1, r.depth, first, nullptr, scale, nullptr, r.epsilon, false, first}, 0);
+    if (scale) normalize_row({1, r.depth, first, nullptr, scale, nullptr, r.epsilon, false, first, r.offset}, 0);
     each_vector(r.pairs, [&](int64_t at, int64_t count) INLINED {
       const Floats a = load(first + at, count), b = load(second + at, count);
       const Floats c = load(cos + at, count), s = load(sin + at, count);

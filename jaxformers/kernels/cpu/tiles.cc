@@ -1,5 +1,6 @@
 // The kernels for one instruction set, which the build names in INSTRUCTION_SET.
 #include "attention.h"
+#include "delta_rule.h"
 #include "float_product.h"
 #include "gating.h"
 #include "layer_norm.h"
@@ -14,5 +15,5 @@
 
 namespace jaxformers {
 const Kernels INSTRUCTION_SET = {NAME_OF(INSTRUCTION_SET), {quantized_product<VectorMultiplier>, quantized_product<VectorMultiplier>},
-                                 float_product, int8_rows, attention, paged_attention, layer_norm, gate, rotate_heads, sample};
+                                 float_product, int8_rows, attention, paged_attention, layer_norm, gate, rotate_heads, delta_rule, sample};
 }

@@ -30,6 +30,12 @@ class Matrix(abc.ABC):
         """`x @ matrix.T` in XLA operations, summed in float32. The result may be rounded to `dtype`."""
 
     @abc.abstractmethod
+    def multiply_part(
+        self, x: Float[Array, "rows inputs"], part: Int[Array, ""], count: int
+    ) -> Float[Array, "rows outputs_of_part"]:
+        """`multiply`, by one of `count` equal parts of the outputs. The others are not read."""
+
+    @abc.abstractmethod
     def take_rows(self, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
         """In float32. An id out of range gives the nearest row."""
 

@@ -36,6 +36,11 @@ class FloatMatrix(Matrix):
         result = weight.dtype if weight.dtype == dtype else jnp.float32
         return jnp.einsum("mk,nk->mn", x.astype(weight.dtype), weight, preferred_element_type=result)
 
+    def multiply_part(
+        self, x: Float[Array, "rows inputs"], part: Int[Array, ""], count: int
+    ) -> Float[Array, "rows outputs_of_part"]:
+        return FloatMatrix(self._array.reshape(count, -1, self.shape[1])[part]).multiply(x).astype(jnp.float32)
+
     def take_rows(self, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
         return self._array.at[ids].get(mode="clip").astype(jnp.float32)
 

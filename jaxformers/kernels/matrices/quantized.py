@@ -61,6 +61,18 @@ class QuantizedMatrix(Matrix):
     def multiply(self, x: Float[Array, "rows inputs"], dtype: str = "float32") -> Float[Array, "rows outputs"]:
         return _product(x.astype(jnp.float32), self)
 
+    def multiply_part(
+        self, x: Float[Array, "rows inputs"], part: Int[Array, ""], count: int
+    ) -> Float[Array, "rows outputs_of_part"]:
+        size = self.shape[0] // count
+        first, column = jnp.divmod(part * size, PANEL)
+        # A part that is not of whole panels may begin anywhere in one.
+        panels = first + jnp.arange(size // PANEL + (2 if size % PANEL else 0), dtype=jnp.int32)
+        offsets = self.with_padding_as_outputs().offset.reshape(-1, PANEL)
+        values, scales, offset = (one.at[panels].get(mode="clip") for one in (self.values, self.scales, offsets))
+        y = dataclasses.replace(self, values=values, scales=scales, offset=offset.ravel()).multiply(x)
+        return jax.lax.dynamic_slice_in_dim(y, column, size, 1)
+
     def take_rows(self, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
         panel, column = jnp.divmod(jnp.clip(ids.ravel(), 0, self.shape[0] - 1), PANEL)
         levels = self.levels(self.values[panel, :, :, column][..., None, :])[:, 0].astype(jnp.float32)

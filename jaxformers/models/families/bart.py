@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from jaxformers.errors import InputError
-from jaxformers.layers.specs import StackSpec
+from jaxformers.layers.specs import Order, StackSpec
 from jaxformers.models.architecture import (
     Architecture,
     Decoder,
@@ -14,6 +14,7 @@ from jaxformers.models.architecture import (
     switch,
     usual_attention,
     usual_block,
+    usual_feed_forward,
     usual_stack,
 )
 from jaxformers.models.config import Config, checked_field
@@ -27,7 +28,7 @@ _SIZES = {
 }
 
 
-def _stack(config: Config, side: str, **changes: Any) -> StackSpec:
+def bart_stack(config: Config, side: str, order: Order = "post", **changes: Any) -> StackSpec:
     given, decodes = config.to_dict(), side == "decoder"
     sizes = {
         field: checked_field(field, f"{side}_{key}", given.get(f"{side}_{key}") or default)
@@ -38,12 +39,13 @@ def _stack(config: Config, side: str, **changes: Any) -> StackSpec:
         raise InputError(f"d_model={config.hidden_size} is not a multiple of {side}_attention_heads={heads}.")
     dropout = checked_field("dropout", "activation_dropout", given.get("activation_dropout", 0.0))
     cross = usual_attention(config, causal=False) if decodes else None
-    block = usual_block(config, usual_attention(config, causal=decodes), "post", cross=cross, inner_dropout=dropout)
+    feed_forward = usual_feed_forward(config, dropout=dropout)
+    block = usual_block(config, usual_attention(config, causal=decodes), order, cross=cross, feed_forward=feed_forward)
     scale = config.hidden_size**0.5 if switch(config, "scale_embedding") else 1.0
     return usual_stack(config, [block] * config.num_hidden_layers, word_scale=scale, scales_embeds=False, **changes)
 
 
-def _names(side: str) -> Names:
+def bart_names(side: str) -> Names:
     layer = f"{side}.layers.{{}}"
     return {
         "words": "shared",
@@ -91,15 +93,17 @@ BART = Architecture(
     },
     defaults={"bos_token_id": 0, "eos_token_id": 2, "decoder_start_token_id": 2},
     other_keys=("scale_embedding", "activation_dropout", *(f"decoder_{key}" for key, _ in _SIZES.values())),
-    fixed={"is_decoder": False, "tie_word_embeddings": True},
+    fixed={"is_decoder": False},
     tidy=lambda given: given if given.get("id2label") else {"num_labels": 3} | given,
     derive=lambda given: {
         "first_position": _FIRST_POSITION,
         "max_position_embeddings": given.get("max_position_embeddings", 1024) + _FIRST_POSITION,
     },
-    describe=lambda config: _stack(config, "encoder"),
-    names=_names("encoder"),
-    decoder=Decoder(lambda config: _stack(config, "decoder"), _names("decoder"), "decoder_layers", needs_ids=False),
+    describe=lambda config: bart_stack(config, "encoder"),
+    names=bart_names("encoder"),
+    decoder=Decoder(
+        lambda config: bart_stack(config, "decoder"), bart_names("decoder"), "decoder_layers", needs_ids=False
+    ),
     heads={
         "seq2seq-lm": _language_head("BartForConditionalGeneration"),
         "sequence-classification": HeadSpec(
@@ -114,7 +118,7 @@ BART = Architecture(
 
 
 def _marian_stack(config: Config, side: str) -> StackSpec:
-    return _stack(config, side, learned_positions=0, sinusoids=True, has_norm=False)
+    return bart_stack(config, side, learned_positions=0, sinusoid_steps=config.hidden_size / 2, norm=None)
 
 
 MARIAN = dataclasses.replace(
@@ -126,7 +130,7 @@ MARIAN = dataclasses.replace(
     tidy=lambda given: given,
     derive=lambda given: {},
     describe=lambda config: _marian_stack(config, "encoder"),
-    decoder=Decoder(lambda config: _marian_stack(config, "decoder"), _names("decoder"), "decoder_layers"),
+    decoder=Decoder(lambda config: _marian_stack(config, "decoder"), bart_names("decoder"), "decoder_layers"),
     heads={"seq2seq-lm": _language_head("MarianMTModel"), "encoder": encoder_head()},
     leftovers=r"(en|de)coder\.embed_positions\.weight",
 )

@@ -2,7 +2,7 @@
 
 import math
 
-from jaxformers.layers.specs import StackSpec
+from jaxformers.layers.specs import NormSpec, StackSpec
 from jaxformers.models.architecture import (
     Architecture,
     HeadSpec,
@@ -24,9 +24,12 @@ Writing multilingual
 
 def describe(config: Config) -> StackSpec:
     # transformers applies the config's epsilon to the final norm only.
-    block = usual_block(config, usual_attention(config, causal=True), "pre", epsilon=1e-6)
+    block = usual_block(config, usual_attention(config, causal=True), "pre", norm=NormSpec(1e-6))
     blocks = [block] * config.num_hidden_layers
-    return usual_stack(config, blocks, word_scale=math.sqrt(config.hidden_size), learned_positions=0, sinusoids=True)
+    width, norm = config.hidden_size, NormSpec(config.layer_norm_eps)
+    return usual_stack(
+        config, blocks, norm=norm, word_scale=math.sqrt(width), learned_positions=0, sinusoid_steps=width / 2
+    )
 
 
 CTRL = Architecture(

@@ -8,7 +8,7 @@ from flax import nnx
 
 from jaxformers.errors import InputError, check_choice, check_integer, check_number
 from jaxformers.kernels.rotary import Rotary, plain_rates
-from jaxformers.layers.specs import StackSpec
+from jaxformers.layers.specs import NormSpec, StackSpec
 from jaxformers.models.architecture import (
     GLOBAL,
     LOCAL,
@@ -19,6 +19,7 @@ from jaxformers.models.architecture import (
     local_layers,
     usual_attention,
     usual_block,
+    usual_feed_forward,
     usual_stack,
 )
 from jaxformers.models.config import ACTIVATION_NAMES, Config
@@ -71,12 +72,11 @@ def describe(config: Config) -> StackSpec:
     check_choice("head_dim", own.get("head_dim"), (None, depth))
     # local_attention counts both sides, without the token itself.
     windows = {GLOBAL: None, LOCAL: check_integer("local_attention", own["local_attention"], 0, 2**30) // 2 + 1}
+    biases = {"bias": own["mlp_bias"], "out_bias": own["mlp_bias"]}
     shared = {
-        "gated": True,
-        "feed_forward_bias": own["mlp_bias"],
-        "norm_bias": own["norm_bias"],
+        "feed_forward": usual_feed_forward(config, gated=True, dropout=config.hidden_dropout, **biases),
+        "norm": NormSpec(config.layer_norm_eps, bias=own["norm_bias"]),
         "attended_dropout": config.attention_dropout,
-        "inner_dropout": config.hidden_dropout,
         "fed_dropout": 0.0,
     }
     blocks = []
@@ -84,8 +84,8 @@ def describe(config: Config) -> StackSpec:
         rotary, bias = Rotary.of(plain_rates(_rotary_base(own, kind), depth)), own["attention_bias"]
         attention = usual_attention(config, causal=False, window=windows[kind], rotary=rotary, bias=bias, out_bias=bias)
         # The first block reads what the embeddings' norm has just made.
-        blocks.append(usual_block(config, attention, "pre", norms_attention=layer > 0, **shared))
-    return usual_stack(config, blocks, learned_positions=0, embedding_norm=True, norm_bias=own["norm_bias"])
+        blocks.append(usual_block(config, attention, "pre", norms_mixer=layer > 0, **shared))
+    return usual_stack(config, blocks, learned_positions=0, embedding_norm=True)
 
 
 def _draw(config: Config, path: str) -> Draw:

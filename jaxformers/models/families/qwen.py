@@ -3,10 +3,10 @@
 import dataclasses
 
 from jaxformers.errors import check_integer
-from jaxformers.layers.specs import StackSpec
+from jaxformers.layers.specs import AttentionSpec, StackSpec
 from jaxformers.models.architecture import first_layer_types, local_layers, switch
 from jaxformers.models.config import Config
-from jaxformers.models.families.llama import like_llama, llama_stack, sliding_window
+from jaxformers.models.like_llama import like_llama, llama_attention, llama_block, llama_stack, rms_norm, sliding_window
 
 _KEYS = ("use_sliding_window", "sliding_window", "max_window_layers", "layer_types")
 _DEFAULTS = {
@@ -19,19 +19,19 @@ _DEFAULTS = {
 }
 
 
-def _windows(config: Config) -> list[int | None]:
+def _stack(config: Config, attention: AttentionSpec) -> StackSpec:
     window = sliding_window(config) if switch(config, "use_sliding_window") else None
     first = check_integer("max_window_layers", config.to_dict().get("max_window_layers", 28), 0)
-    return [window if is_local else None for is_local in local_layers(config, lambda layer: layer >= first)]
+    windows = [window if is_local else None for is_local in local_layers(config, lambda layer: layer >= first)]
+    return llama_stack(config, [llama_block(config, dataclasses.replace(attention, window=own)) for own in windows])
 
 
 def _describe_qwen2(config: Config) -> StackSpec:
-    return llama_stack(config, _windows(config), bias=True, out_bias=False)
+    return _stack(config, llama_attention(config, bias=True, out_bias=False))
 
 
 def _describe_qwen3(config: Config) -> StackSpec:
-    bias = switch(config, "attention_bias")
-    return llama_stack(config, _windows(config), bias=bias, out_bias=bias, head_norm_epsilon=config.layer_norm_eps)
+    return _stack(config, llama_attention(config, switch(config, "attention_bias"), head_norm=rms_norm(config)))
 
 
 QWEN2 = dataclasses.replace(like_llama("Qwen2", _describe_qwen2, _KEYS, **_DEFAULTS), tidy=first_layer_types)

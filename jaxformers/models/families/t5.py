@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxformers.errors import InputError, check_choice, check_integer
-from jaxformers.layers.specs import RelativeBiasSpec, StackSpec
+from jaxformers.layers.specs import NormSpec, RelativeBiasSpec, StackSpec
 from jaxformers.models.architecture import (
     Architecture,
     Decoder,
@@ -18,6 +18,7 @@ from jaxformers.models.architecture import (
     switch,
     usual_attention,
     usual_block,
+    usual_feed_forward,
     usual_stack,
 )
 from jaxformers.models.config import Config, checked_field
@@ -33,19 +34,17 @@ def _stack(config: Config, layers: int, decodes: bool) -> StackSpec:
     reach = given.get("relative_attention_max_distance", 128)
     reach = check_integer("relative_attention_max_distance", reach, buckets // 2 + 1, _LONGEST)
     attention = usual_attention(config, scale=1.0, causal=False, bias=False, out_bias=False)
-    norms = {"rms_norm": True, "norm_bias": False}
+    gated = switch(config, "is_gated_act")
     block = usual_block(
         config,
         dataclasses.replace(attention, causal=decodes),
         "pre",
         cross=attention if decodes else None,
-        gated=switch(config, "is_gated_act"),
-        feed_forward_bias=False,
-        inner_dropout=config.hidden_dropout,
-        **norms,
+        feed_forward=usual_feed_forward(config, gated=gated, bias=False, out_bias=False, dropout=config.hidden_dropout),
+        norm=NormSpec(config.layer_norm_eps, rms=True, bias=False),
     )
     bias, dropout = RelativeBiasSpec(buckets, reach), config.hidden_dropout
-    return usual_stack(config, [block] * layers, learned_positions=0, relative_bias=bias, last_dropout=dropout, **norms)
+    return usual_stack(config, [block] * layers, learned_positions=0, relative_bias=bias, last_dropout=dropout)
 
 
 def _describe_decoder(config: Config) -> StackSpec:

@@ -1,0 +1,28 @@
+"""What a model is made of. The forward pass needs no more of it."""
+
+from typing import Any
+
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxformers.kernels.backends import Implementation
+from jaxformers.layers.stack import Stack
+from jaxformers.models.config import Config
+
+
+class Parts(nnx.Module):
+    def __init__(
+        self,
+        config: Config,
+        backbone: Stack,
+        head_name: str | None,
+        head: Any,
+        implementation: Implementation | None,
+        mesh: Mesh | None = None,
+        decoder: Stack | None = None,
+    ) -> None:
+        self.config = config
+        self.backbone, self.decoder = backbone, decoder
+        self.head_name, self.head = head_name, head
+        self.implementation = implementation
+        self.mesh = mesh
