@@ -19,6 +19,9 @@ def plainly_rounded(original, dtype, block=None):
         return ((blocks / step).round() * step).flatten(-2).transpose(axis, -1)
 
     model = copy.deepcopy(original)
+    for weight in model.parameters():  # Also the experts', and in 16 bits the small tables.
+        if (weight.ndim == 3 and weight.shape[1] > 1) or (weight.ndim == 2 and dtype != "int8"):
+            weight.data = rounded(weight.data)
     for module in model.modules():
         kind = type(module).__name__
         if kind in ("Linear", "Conv1D") or module is model.get_input_embeddings():

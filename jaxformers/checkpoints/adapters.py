@@ -29,6 +29,7 @@ class Adapter(NamedTuple):
     down: Any
     up: Any
     spec: LoraSpec
+    gain: Any = None
 
 
 def layers_of(model: Model, kind: type) -> dict[str, Any]:
@@ -73,13 +74,16 @@ def with_adapters(model: Model, adapters: Mapping[str, Adapter], whole: Mapping[
             _put(modules, path, nnx.Param(jnp.array(value, jnp.float32)))
         else:
             _put(modules, path, Replaced(jnp.array(in_storage_dtype(path, value, str(held.dtype)))))
-    for path, (down, up, spec) in adapters.items():
+    for path, (down, up, spec, gain) in adapters.items():
         if not isinstance(layer := modules.get(path), Linear):
             raise InputError(f"There is no product {path} here.")
         (outputs, inputs), rank = layer.weight.get_value().shape, sum(spec.ranks)
         if (down.shape, up.shape) != (wanted := ((rank, inputs), (outputs, rank))):
             raise InputError(f"The adapter of {path} is {down.shape, up.shape} there and {wanted} here.")
-        _put(modules, path, LoraLinear(layer, jnp.array(down, jnp.float32), jnp.array(up, jnp.float32), spec))
+        if gain is not None and (gain.shape != (outputs,) or layer.experts):
+            raise InputError(f"The DoRA lengths of {path} do not fit it.")
+        down, up, gain = jax.tree.map(lambda part: jnp.array(part, jnp.float32), (down, up, gain))
+        _put(modules, path, LoraLinear(layer, down, up, spec, gain))
     return on_mesh(model, model.mesh)
 
 

@@ -1,6 +1,7 @@
 """The `embed` command."""
 
 import functools
+import itertools
 from typing import Any
 
 import click
@@ -16,7 +17,9 @@ from jaxformers.cli.model_options import ModelChoice, check_files, each_result, 
 @click.option("--prompt", help='A text to put before each one, such as "query: ".')
 @click.option("--prompt-name", help="One of the checkpoint's own prompts.")
 @click.option("--dimensions", type=int, help="Keep only the first so many dimensions.")
-@click.option("--pooling", type=click.Choice(["mean", "first", "last", "max"]), help="For a model with no recipe.")
+@click.option(
+    "--pooling", type=click.Choice(["mean", "first", "last", "max", "splade"]), help="For a model with no recipe."
+)
 @click.option(
     "--normalize/--no-normalize", default=None, help="Scale vectors to unit length (default: as the recipe does)."
 )
@@ -33,6 +36,7 @@ def embed(
     **reading: Any,
 ) -> None:
     """Turn each line or record of FILE into a vector. "-" is standard input."""
+    from jaxformers.models.embedding import kind_of
     from jaxformers.records.outputs import open_writer
 
     check_files(file, output)
@@ -41,7 +45,18 @@ def embed(
         embedder.embed, prompt=prompt, prompt_name=prompt_name, dimensions=dimensions, normalize=normalize
     )
     texts = (text for (text,) in records(file, **reading))
+    nothing, is_dense = embed_some([]), kind_of(embedder.model.head) is None
+    if hasattr(nothing, "indptr"):
+        embed_some = functools.partial(_as_entries, embed_some)
     # An empty input still has a width, which a .npy file states.
-    with open_writer(output, array="embedding", width=embed_some([]).shape[1]) as writer:
+    with open_writer(
+        output, array="embedding" if is_dense else None, width=nothing.shape[1] if is_dense else 0
+    ) as writer:
         for text, vector in each_result(embed_some, texts, file):
             writer.write({"text": text, "embedding": vector})
+
+
+def _as_entries(embed_some: Any, texts: list[str]) -> list[dict[str, Any]]:
+    found = embed_some(texts)
+    ends = itertools.pairwise(found.indptr)
+    return [{"indices": found.indices[start:end], "values": found.data[start:end]} for start, end in ends]

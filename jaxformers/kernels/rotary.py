@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -108,7 +108,7 @@ def rotate_heads(
     implementation: Implementation | None = None,
 ) -> Joined:
     """Turn the queries and keys, in float32. With `scales` for the two, plus `offset`, each has an RMS norm first."""
-    options = {"epsilon": epsilon, "offset": offset}
+    options: dict[str, Any] = {"epsilon": epsilon, "offset": offset}
     reference = functools.partial(_reference, **options)
     native = functools.partial(calls.rotate_heads, live=live, **options) if qkv.dtype == jnp.float32 else None
     return dispatch(implementation, reference, qkv, rotation, jax.tree.map(jnp.float32, scales), native=native)

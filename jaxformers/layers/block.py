@@ -40,7 +40,9 @@ class Block(nnx.Module):
         kind: Any = Experts if isinstance(spec.feed_forward, ExpertsSpec) else FeedForward
         self.feed_forward = kind(width, spec.feed_forward)
         self.feed_forward_norm, self.feed_forward_out_norm = norm(has_first), norm(has_out)
-        self.convolution = spec.convolution and Convolution(width, spec.convolution, spec.norm, spec.fed_dropout)
+        self.convolution = (
+            Convolution(width, spec.convolution, spec.norm, spec.fed_dropout) if spec.convolution else None
+        )
         self.spec = spec
 
     @property
@@ -92,7 +94,8 @@ class _Branch:
     """What lies between the residual stream and one layer."""
 
     def __init__(self, spec: BlockSpec, norm: LayerNorm | None, out_norm: LayerNorm | None, dropout: float) -> None:
-        self._in_norm, self._sum_norm = (None, norm) if spec.order == "post" else (norm, None)
+        self._in_norm = None if spec.order == "post" else norm
+        self._sum_norm = norm if spec.order == "post" else None
         self._out_norm, self._scale, self._dropout = out_norm, spec.branch_scale, dropout
 
     def read(self, x: Hidden, context: Context) -> Hidden:

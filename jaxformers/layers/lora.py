@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxformers.kernels.activations import ACTIVATIONS
 from jaxformers.kernels.linear import linear
@@ -71,23 +71,14 @@ class LoraLinear(Linear):
     def _narrow(self, x: Array, context: Context) -> Array:
         return linear(context.dropout(x, self.spec.dropout), self.lora_down.get_value(), implementation="xla")
 
-    def _kind_of_output(self) -> np.ndarray:
-        kinds = self.spec.kinds or (1,)
-        return np.resize(np.repeat(np.arange(len(kinds)), kinds), len(self.lora_up.get_value()))
-
     def _gain(self) -> Float[Array, " outputs"]:
         """One for a kind of output that has no adapter, in training too."""
         assert self.lora_gain is not None
-        has_adapter = np.array(self.spec.ranks)[self._kind_of_output()] > 0
+        has_adapter = np.array(self.spec.ranks)[_kind_of_output(self.spec, len(self.lora_up.get_value()))] > 0
         return jnp.where(has_adapter, self.lora_gain.get_value().astype(jnp.float32), 1)
 
     def _scaled_up(self) -> Float[Array, "outputs rank"]:
-        """Zero between an adapter and the other kinds of output, so that training keeps them apart too."""
-        spec, up = self.spec, self.lora_up.get_value().astype(jnp.float32)
-        if not spec.kinds:
-            return spec.scales[0] * up
-        by_kind = np.repeat(np.diag(np.array(spec.scales, np.float32)), spec.ranks, axis=1)
-        return jnp.asarray(by_kind)[self._kind_of_output()] * up
+        return scaled_up(self.lora_up.get_value(), self.spec)
 
     def merged(self) -> Linear:
         """Its weight is float32, whatever the base's type."""
@@ -101,6 +92,20 @@ class LoraLinear(Linear):
         """`weight` with what the adapter adds, before any gain."""
         down = self.lora_down.get_value().astype(jnp.float32)
         return weight + jnp.dot(self._scaled_up(), down, precision=jax.lax.Precision.HIGHEST)
+
+
+def scaled_up(up: Float[ArrayLike, "outputs rank"], spec: LoraSpec) -> Float[Array, "outputs rank"]:
+    """Zero between an adapter and the other kinds of output, so that training keeps them apart too."""
+    wide = jnp.asarray(up, jnp.float32)
+    if not spec.kinds:
+        return spec.scales[0] * wide
+    by_kind = np.repeat(np.diag(np.array(spec.scales, np.float32)), spec.ranks, axis=1)
+    return jnp.asarray(by_kind)[_kind_of_output(spec, len(wide))] * wide
+
+
+def _kind_of_output(spec: LoraSpec, outputs: int) -> np.ndarray:
+    kinds = spec.kinds or (1,)
+    return np.resize(np.repeat(np.arange(len(kinds)), kinds), outputs)
 
 
 def _copy_attributes(source: Linear, target: Linear, without: tuple[str, ...] = ()) -> None:

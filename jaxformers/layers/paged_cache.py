@@ -29,7 +29,7 @@ class Memory(NamedTuple):
     states: Float[Array, "slots layers kv_heads size"] | None = None
 
 
-def memory_specs(mesh: Mesh | None) -> Memory:
+def memory_specs(mesh: Mesh | None) -> Any:
     return Memory._make((pages_spec(mesh), states_spec(mesh)))
 
 

@@ -29,7 +29,7 @@ Side = Literal["outputs", "inputs", "panels"]
 class Routes(NamedTuple):
     chosen: Int[Array, "batch length active"]
     """Each token's experts. -1 stands for none, which gives zeros."""
-    count: int
+    experts: int
 
 
 def axis_size(mesh: Mesh | None, axis: str) -> int:
@@ -118,7 +118,7 @@ def product(
 def routed_product(x: Array, weight: Weight, routes: Routes, sides: tuple[Side, ...], context: Context) -> Array:
     """Under a mesh, each device holds some of the experts whole, and runs them on the tokens that chose them."""
     mesh, side = context.mesh, split_side(weight, sides, context.mesh)
-    count = routes.count // (axis_size(mesh, "model") if side else 1)
+    count = routes.experts // (axis_size(mesh, "model") if side else 1)
 
     def on_shard(x: Array, weight: Weight, chosen: Array) -> Array:
         own = chosen - jax.lax.axis_index("model") * count if side else chosen

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxformers.kernels.positions import distance_buckets, sinusoids
 from jaxformers.kernels.rotary import Rotation
 from jaxformers.layers.block import Block, Past
-from jaxformers.layers.cache import LayerCache, LayerState
+from jaxformers.layers.cache import LayerCache
 from jaxformers.layers.context import Context, Keep
 from jaxformers.layers.cross_attention import Source
 from jaxformers.layers.distances import DistanceTable
@@ -52,7 +52,7 @@ class Stack(nnx.Module):
         source: Source | None,
         context: Context,
         keep: Keep | None = None,
-    ) -> tuple[Kept, tuple[LayerCache | LayerState, ...]]:
+    ) -> tuple[Kept, tuple[Any, ...]]:
         """The last block's output, for all tokens or those that `keep` picks, and what each step keeps.
 
         What goes to generation's pools is not among that.

@@ -52,6 +52,8 @@ class Tokens(NamedTuple):
     """Whether it is certain that no line holds several rows."""
     horizons: Int[Array, "batch length"] | None = None
     """In generation: the length that a row counts as having, until a token's own position passes it."""
+    unseen: Bool[Array, "batch length"] | None = None
+    """Tokens that attend to their row, but that no token attends to."""
 
     @property
     def real(self) -> Bool[Array, "batch length"]:
@@ -78,6 +80,8 @@ class Tokens(NamedTuple):
     def places(self, cache_slots: Size | None) -> Places:
         """Among the line's own tokens, or else among the slots of a cache."""
         if cache_slots is None:
+            if self.unseen is not None:
+                return Places(Mask(self.rows, self.indices, jnp.where(self.unseen, -1, self.rows), self.indices), None)
             return Places(Mask(self.rows, self.indices, self.rows, self.indices, one_row=self.one_row), None)
         key_indices = jnp.broadcast_to(jnp.arange(cache_slots, dtype=jnp.int32), (self.ids.shape[0], cache_slots))
         # A line of the cache holds one row, so all its keys are row 0.

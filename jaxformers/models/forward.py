@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
@@ -37,7 +37,7 @@ class Pass(NamedTuple):
     """The pooler's output for `selected` or else the first tokens, or the state at the family's own token."""
     outputs: dict[str, Array]
     """The head's, under the names that `Output` has for them."""
-    cache: tuple[LayerCache | LayerState, ...]
+    cache: tuple[Any, ...]
     """What each step keeps: the given cache with the tokens written in, or else their keys and values alone."""
     encoded: Hidden | None
     """The encoder's last hidden states, if a source was encoded in this pass."""

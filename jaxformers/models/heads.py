@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from jaxformers.kernels.linear import linear
 from jaxformers.layers.context import Context
 from jaxformers.layers.linear import Embedding, LayerNorm, Linear, placeholder
 from jaxformers.layers.pooling import pool, pool_at
@@ -79,12 +80,20 @@ class LanguageHead(_Head):
         return {"logits": zero_padding(self.score(features.hidden, features.words, context), features.tokens)}
 
     def score(
-        self, hidden: Float[Array, "*rows width"], words: Embedding, context: Context
+        self,
+        hidden: Float[Array, "*rows width"],
+        words: Embedding,
+        context: Context,
+        only: Int[Array, " vocab"] | None = None,
     ) -> Float[Array, "*rows vocab"]:
+        """Of every word, or `only` of some."""
         features = self.transformed(hidden, context)
         features = context.tap("features", features if self.scale == 1 else features * self.scale)
-        bias = None if self.bias is None else self.bias.get_value()
-        logits = (self.decoder or words).project(features, bias, context)
+        table, bias = self.decoder or words, None if self.bias is None else self.bias.get_value()
+        if only is None:
+            logits = table.project(features, bias, context)
+        else:
+            logits = linear(features, table(only, context), None if bias is None else bias[only], implementation="xla")
         return logits if self.cap is None else self.cap * jnp.tanh(logits / self.cap)
 
 

@@ -14,7 +14,7 @@ from jaxformers.checkpoints.writing.to_pytorch import torch_class
 from jaxformers.errors import CheckpointError, InputError
 from jaxformers.hub.sources import ModelFiles, is_saved
 from jaxformers.models.architecture import Architecture
-from jaxformers.models.embedding import RecipeHead
+from jaxformers.models.embedding import Colbert, RecipeHead, kind_of
 from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
 
@@ -76,7 +76,9 @@ class Reference:
                 )
             import_extra("sentence_transformers", f"Comparing the {output}")
             checkpoint.read_recipe()
-            self._recipe = _load_recipe(files, "SentenceTransformer" if self._embeds else "CrossEncoder")
+            self._by_token = isinstance(kind_of(model.head), Colbert)
+            embedder = "MultiVectorEncoder" if self._by_token else "SentenceTransformer"
+            self._recipe = _load_recipe(files, embedder if self._embeds else "CrossEncoder")
 
     def __call__(self, row: Row) -> Row:
         import torch
@@ -91,7 +93,9 @@ class Reference:
             found["pooler_output"] = None if self._pooling is None else self._pooling(**inputs).pooler_output
             found["embedding"] = output.get("text_embeds")
             if self._recipe is not None and self._embeds:
-                found["embedding"] = self._recipe(inputs)["sentence_embedding"][:, : self._recipe.truncate_dim]
+                found["embedding"] = self._recipe(inputs)[
+                    "token_embeddings" if self._by_token else "sentence_embedding"
+                ][..., : self._recipe.truncate_dim]
             elif self._recipe is not None:
                 found["logits"] = self._recipe(inputs)["scores"]
         return {name: value[0].numpy() for name, value in found.items() if value is not None}
@@ -116,6 +120,9 @@ def _load(files: ModelFiles, name: str, config: dict[str, Any] | None) -> Any:
             dtype=torch.float32,
             attn_implementation="eager",
             weights_only=True,
+            key_mapping={r"^(model\.)?language_model\.(model\.)?(?!lm_head)": "model.", r"^language_model\.": ""}
+            if config
+            else None,
             output_loading_info=True,
         )
     if missing := sorted(name for name in loading["missing_keys"] if "pooler." not in name):

@@ -1,6 +1,5 @@
 """Texts to vectors, by a sentence-transformers recipe."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
@@ -8,12 +7,13 @@ from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from jaxformers.batching.packing import Packed
-from jaxformers.errors import InputError, check_choice, check_integer
+from jaxformers.batching.rows import make_rows
+from jaxformers.errors import InputError, TextsCut, check_choice, check_integer, warn_caller
 from jaxformers.hub.sources import Source
-from jaxformers.models.embedding import EmbeddingHead, Normalize, Recipe, recipe_of
+from jaxformers.models.embedding import Colbert, EmbeddingHead, Recipe, Splade, kind_of, recipe_of, without_last_scaling
 from jaxformers.models.forward import run
 from jaxformers.models.model import Model
 from jaxformers.models.prompts import unpooled_tokens
@@ -21,10 +21,12 @@ from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import copy_model
 from jaxformers.programs.program import Program
 from jaxformers.programs.signatures import FlatModel
-from jaxformers.runners.inputs import Batch, Input
+from jaxformers.runners.colbert import marked_ids, query_rows, skipped_ids, token_vectors
+from jaxformers.runners.inputs import Batch, Input, in_chunks
 from jaxformers.runners.runner import Runner
-from jaxformers.runners.similarity import similarities
-from jaxformers.text.tokenizer import Tokenizer
+from jaxformers.runners.similarity import max_sim, similarities
+from jaxformers.runners.splade import as_sparse, word_weights
+from jaxformers.text.tokenizer import Tokenizer, codec_of
 
 
 class Embedder(Runner):
@@ -49,8 +51,8 @@ class Embedder(Runner):
         max_length: int | None = None,
         pooling: str | None = None,
     ) -> None:
-        """`pooling` is "mean", "first", "last" or "max", for a checkpoint that has no recipe."""
-        check_choice("pooling", pooling, (None, "mean", "first", "last", "max"))
+        """`pooling` is "mean", "first", "last", "max" or "splade", for a checkpoint that has no recipe."""
+        check_choice("pooling", pooling, (None, "mean", "first", "last", "max", "splade"))
         self._pooling = pooling
         super().__init__(
             source_or_model, tokenizer=tokenizer, dtype=dtype, mesh=mesh, revision=revision, max_length=max_length
@@ -60,11 +62,16 @@ class Embedder(Runner):
     def _adapted(self, model: Model) -> Model:
         if self._pooling is None:
             return model
-        if model.head_name == "embedding":
+        if model.head_name == "embedding" or kind_of(model.head) is not None:
             raise InputError(
                 "pooling= is for a checkpoint with no recipe, and this one has its own. jf.Encoder pools any."
             )
         model, recipe = copy_model(model), Recipe(poolings=(self._pooling,), max_length=model.config.max_length)
+        if self._pooling == "splade":
+            if model.head_name != "masked-lm":
+                raise InputError('pooling="splade" needs a checkpoint with the "masked-lm" head.')
+            model.head.recipe = Recipe(poolings=(), max_length=model.config.max_length, kind=Splade())
+            return model
         return Model(
             model.config,
             model.backbone,
@@ -75,15 +82,25 @@ class Embedder(Runner):
             None if ARCHITECTURES[model.config.model_type].needs_decoder_ids else model.decoder,
         )
 
+    def _check_head(self, model: Model, name: str) -> None:
+        if not isinstance(kind_of(model.head), Splade):
+            super()._check_head(model, name)
+
     @property
     def dimensions(self) -> int:
         """The length of the vectors that `embed` gives by default."""
-        width = self._model.head.width
+        width = self._model.config.vocab_size if isinstance(self._recipe.kind, Splade) else self._model.head.width
         return min(width, self._recipe.truncate_dim or width)
 
-    def similarity(self, a: Float[ArrayLike, "a width"], b: Float[ArrayLike, "b width"]) -> Float[np.ndarray, "a b"]:
-        """Each vector of `a` against each of `b`, by the recipe's measure, or else by cosine. Higher is closer."""
-        return similarities(a, b, self._recipe.similarity or "cosine")
+    def similarity(self, a: Any, b: Any) -> Float[np.ndarray, "a b"]:
+        """Each of `embed`'s results in `a` against each in `b`, by the recipe's measure. Higher is closer.
+
+        By default that is the cosine; for SPLADE the dot product; and for ColBERT MaxSim, with queries in `a`.
+        """
+        kind, measure = self._recipe.kind, self._recipe.similarity
+        if isinstance(kind, Colbert):
+            return max_sim(a, b, is_mean=(measure or "").lower() == "meanmaxsim")
+        return similarities(a, b, measure or ("cosine" if kind is None else "dot"))
 
     def embed(
         self,
@@ -93,8 +110,11 @@ class Embedder(Runner):
         prompt_name: str | None = None,
         dimensions: int | None = None,
         normalize: bool | None = None,
-    ) -> Float[np.ndarray, "*texts width"]:
+    ) -> Any:
         """One vector a text, in input order. Texts past the recipe's length limit are cut, with a warning.
+
+        SPLADE gives a `scipy.sparse.csr_array` with a row for each text. ColBERT gives a list with a [tokens, width]
+        array for each, and takes them for documents unless `prompt_name` is "query".
 
         Args:
             prompt: Put before each text, such as e5's "query: ".
@@ -109,8 +129,20 @@ class Embedder(Runner):
         """
         inputs, single = self._inputs(texts)
         check_choice("normalize", normalize, (None, True, False))
+        if isinstance(self._recipe.kind, Splade):
+            if dimensions is not None or normalize:
+                raise InputError(
+                    "SPLADE's vectors have a place for each word, so they take no dimensions or normalize."
+                )
+            prompted = _prompted(choose_prompt(self._model, prompt, prompt_name), inputs)
+            return as_sparse(self._run_inputs(self._usual_programs()[0][0], prompted, most_rows=256), self.dimensions)
         if dimensions is not None:
             dimensions = check_integer("dimensions", dimensions, 1, self._model.head.width)
+        if isinstance(self._recipe.kind, Colbert):
+            found = self._by_token(self._recipe.kind, inputs, prompt, prompt_name)
+            dimensions = dimensions or self._recipe.truncate_dim
+            each = [self._finished(vectors, dimensions, normalize) for vectors in found]
+            return each[0] if single else each
         prompt = choose_prompt(self._model, prompt, prompt_name)
         prompted = _prompted(prompt, inputs)
         skip = unpooled_tokens(self._recipe, prompt, self.tokenizer)
@@ -120,24 +152,51 @@ class Embedder(Runner):
             vectors[index] = self._finished(vector, dimensions, normalize)
         return vectors[0] if single else vectors
 
+    def _by_token(self, colbert: Colbert, inputs: list[Any], prompt: str | None, name: str | None) -> list[np.ndarray]:
+        codec, is_query = codec_of(self._require_tokenizer()), name == "query"
+        prompt = choose_prompt(self._model, prompt, "document" if prompt is None and name is None else name)
+        _prompted(prompt, inputs)  # Which refuses ids that would lack it.
+        limit = (colbert.query_length if is_query else colbert.document_length) or self._limit
+        limit, skipped = min(limit, self._max_length or limit), [] if is_query else skipped_ids(colbert, codec)
+        results, truncated, program = list[np.ndarray](), 0, functools.partial(token_vectors, self._flat)
+        with self._progress(len(inputs)) as advance:
+            for chunk in in_chunks(inputs):
+                ids, cut = marked_ids(codec, chunk, prompt, limit) if prompt else self._to_ids(chunk, limit)
+                self._check_cut(cut, limit)
+                rows = query_rows(self._model, colbert, codec, ids) if is_query else make_rows(self._model.config, ids)
+                found = self._run_rows(program, rows, per_token=True, advance=advance)
+                kept = np.split(~np.isin(rows.ids, skipped), rows.starts[1:])
+                results += [vectors[own] for vectors, own in zip(found, kept, strict=True)]
+                truncated += cut
+        if truncated:
+            warn_caller(TextsCut(truncated, limit))
+        return results
+
     def _finished(self, vector: np.ndarray, dimensions: int | None, normalize: bool | None) -> np.ndarray:
         """These last steps are the host's, so that calls with other options share a program and its batches."""
-        recipe_normalizes = _ends_normalized(self._recipe)
+        recipe_normalizes = self._recipe.ends_normalized
         if normalize is None and not (recipe_normalizes and dimensions):
-            return (_unit_length(vector) if recipe_normalizes else vector)[: dimensions or self.dimensions]
-        vector = vector[: dimensions or self.dimensions]
+            return (_unit_length(vector) if recipe_normalizes else vector)[..., : dimensions or self.dimensions]
+        vector = vector[..., : dimensions or self.dimensions]
         return vector if normalize is False else _unit_length(vector)
 
     def _usual_programs(self) -> list[tuple[functools.partial, bool]]:
+        if isinstance(self._recipe.kind, Splade):
+            return [(functools.partial(word_weights, self._flat, splade=self._recipe.kind), False)]
+        if isinstance(self._recipe.kind, Colbert):
+            return [(functools.partial(token_vectors, self._flat), is_query) for is_query in (False, True)]
         return [(functools.partial(_embed, self._flat, skip=np.int32(0)), False)]
 
 
 def token_states(
     embedder: Embedder, given: list[Input], prompt_name: str | None, check_tokens: Callable[[int], None]
 ) -> list[Float[np.ndarray, "length width"]]:
-    """What `embed` would pool. `check_tokens` is told how many there are, before any is computed."""
+    """What `embed` would pool, or ColBERT's vectors. `check_tokens` is told their number before any is computed."""
     inputs = _prompted(choose_prompt(embedder._model, None, prompt_name), embedder._inputs(given)[0])
     ids, cut = embedder._to_ids(inputs, embedder._limit)
+    if isinstance(colbert := embedder._recipe.kind, Colbert):
+        check_tokens(sum(max(len(row), colbert.expanded_length or 0) for row in ids))
+        return embedder.embed(given, prompt_name=prompt_name)
     embedder._check_cut(cut)
     check_tokens(sum(map(len, ids)))
     program = functools.partial(_token_states, embedder._flat)
@@ -166,23 +225,16 @@ def choose_prompt(model: Model, prompt: str | None, name: str | None) -> str:
     return recipe.default_prompt if name is None else prompts[name]
 
 
-def _ends_normalized(recipe: Recipe) -> bool:
-    return recipe.stages[-1:] == (Normalize(),)
-
-
-def _unit_length(vector: np.ndarray) -> np.ndarray:
-    return vector / max(math.sqrt(vector @ vector), 1e-12)
+def _unit_length(vectors: np.ndarray) -> np.ndarray:
+    if vectors.ndim == 1:  # Several times quicker, which a server of single sentences feels.
+        return vectors / max(math.sqrt(vectors @ vectors), 1e-12)
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
 @Program
 def _embed(flat: FlatModel, packed: Packed, skip: Array) -> Array:
-    """Whole vectors, without the recipe's last scaling."""
-    model = flat.model  # Its modules are new, so they may be changed.
-    if (recipe := recipe_of(model.head)) is not None:
-        stages = recipe.stages[:-1] if _ends_normalized(recipe) else recipe.stages
-        model.head.recipe = dataclasses.replace(recipe, stages=stages, truncate_dim=None)
     tokens = packed.tokens()._replace(unpooled=skip)
-    return run(model, tokens, reads_hidden=False, skips_padding=True).outputs["embedding"]
+    return run(without_last_scaling(flat.model), tokens, reads_hidden=False, skips_padding=True).outputs["embedding"]
 
 
 @Program

@@ -47,10 +47,10 @@ def require_texts(name: str, values: Sequence[Any]) -> None:
             raise InputError(f"{name} must be text, not {type(value).__name__} ({value!r:.40}){place}.")
 
 
-def in_chunks(inputs: Iterable[Any]) -> Iterator[list[Any]]:
+def in_chunks(inputs: Iterable[Any], most_rows: int | None = None) -> Iterator[list[Any]]:
     # An accelerator waits at the end of each chunk, so a chunk must hold many of its larger batches.
     characters, rows = (size * (8 if on_accelerator() else 1) for size in (_CHUNK_CHARACTERS, _CHUNK_ROWS))
-    return chunks(inputs, lambda item: len(item) if hasattr(item, "__len__") else 0, characters, rows)
+    return chunks(inputs, lambda item: len(item) if hasattr(item, "__len__") else 0, characters, most_rows or rows)
 
 
 def one_or_many(inputs: Any) -> tuple[list[Any], bool]:

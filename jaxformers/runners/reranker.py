@@ -1,16 +1,19 @@
-"""Documents in order of their relevance to a query, by a cross-encoder."""
+"""Documents in order of their relevance to a query, by a cross-encoder or a language model."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from jaxformers.errors import CheckpointError, InputError, check_integer
+from jaxformers.errors import CheckpointError, InputError, TextsCut, check_integer, warn_caller
+from jaxformers.models.embedding import LogitScore, kind_of
 from jaxformers.models.model import Model
 from jaxformers.runners.inputs import Pair, one_or_many, require_texts
+from jaxformers.runners.logit_scores import Questions, logit_scores
 from jaxformers.runners.prompts import SequenceRunner
 from jaxformers.runners.results import Result, sigmoid
+from jaxformers.text.tokenizer import codec_of
 
 Activation = Callable[[np.ndarray], np.ndarray]
 
@@ -40,7 +43,7 @@ class Reranker(SequenceRunner):
     def rerank(self, query: str, documents: Iterable[str], *, top_k: int | None = None) -> list[Ranked]:
         """The documents, or only `top_k` of them, best first. Pairs past the model's limit are cut, with a warning.
 
-        The checkpoint's default prompt, if it has one, goes before the query.
+        The checkpoint's default prompt, if it has one, goes before the query, or is a language model's instruction.
 
         >>> reranker = jf.Reranker("cross-encoder/ms-marco-MiniLM-L6-v2")
         >>> reranker.rerank("Where is Oslo?", ["Cats sleep a lot.", "Oslo is in Norway."])[0].index
@@ -55,15 +58,38 @@ class Reranker(SequenceRunner):
         require_texts("The query", [query])
         require_texts("Each document", texts)
         pairs = [Pair(query, document) for document in texts]
-        logits = np.array(list(self._logits(pairs, paired=True)), np.float64).reshape(-1)
+        kind = kind_of(self._model.head)
+        if isinstance(kind, LogitScore) and kind.chat_json is not None:
+            found = self._asked(pairs, kind.chat_json)
+        else:
+            found = self._logits(pairs, paired=True)
+        logits = np.array(list(found), np.float64).reshape(-1)
         scores = activation(logits).tolist()
         # Logits set the order, since a sigmoid can round the best documents to one score.
         return [Ranked(index, scores[index]) for index in np.argsort(-logits, kind="stable")[:top_k].tolist()]
+
+    def _asked(self, pairs: list[Pair], chat_json: str) -> Iterator[np.ndarray]:
+        codec, limit = codec_of(self._require_tokenizer()), self._limit
+        questions = Questions(codec, chat_json, self._model.head.recipe.default_prompt, limit)
+        questions.check()
+        rows = [questions.ids(pair.first, pair.second) for pair in pairs]
+        self._check_cut(cut := sum(is_cut for _, is_cut in rows))
+        if cut:
+            warn_caller(TextsCut(cut, limit))
+        return self._run_inputs(self._program(paired=True), [ids for ids, _ in rows])
+
+    def _program(self, paired: bool) -> functools.partial:
+        if isinstance(kind := kind_of(self._model.head), LogitScore):
+            return functools.partial(logit_scores, self._flat, words=kind)
+        return super()._program(paired)
 
     def _usual_programs(self) -> list[tuple[functools.partial, bool]]:
         return [(self._program(paired=True), True)]
 
     def _check_head(self, model: Model, name: str) -> None:
+        if isinstance(kind_of(model.head), LogitScore):
+            self._activation = _read_activation(model, name)
+            return
         super()._check_head(model, name)
         if (count := len(model.config.labels)) != 1:
             raise InputError(

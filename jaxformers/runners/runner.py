@@ -269,10 +269,11 @@ class Runner:
         inputs: Sequence[Any],
         *,
         truncation: str = "longest_first",
+        most_rows: int | None = None,
     ) -> Iterator[np.ndarray]:
         """Each input's result, in order, cutting texts to the limit and saying how many were cut.
 
-        The inputs are texts and lists of ids, or else all are `Pair`s.
+        The inputs are texts and lists of ids, or else all are `Pair`s. `most_rows` bounds the results in memory.
         """
         limit = self._limit
 
@@ -288,17 +289,17 @@ class Runner:
 
         truncated = 0
         with self._progress(len(inputs)) as advance:
-            for rows, cut in prefetch(prepare, in_chunks(inputs)):
+            for rows, cut in prefetch(prepare, in_chunks(inputs, most_rows)):
                 self._check_cut(cut)
                 truncated += cut
                 yield from self._run_rows(program, rows, per_token=False, advance=advance)
         if truncated:
             warn_caller(TextsCut(truncated, limit))
 
-    def _check_cut(self, count: int) -> None:
+    def _check_cut(self, count: int, limit: int | None = None) -> None:
         if count and not self._client.cuts_texts:
             raise TextTooLong(
-                f"A text is past the model's limit of {self._limit} tokens. "
+                f"A text is past the model's limit of {limit or self._limit} tokens. "
                 "Shorten it, or start the server with --truncate."
             )
 

@@ -149,6 +149,11 @@ class TeiError(TypedDict):
     error_type: str
 
 
+class SparseValue(TypedDict):
+    index: int
+    value: float
+
+
 class Rank(TypedDict):
     index: int
     score: float

@@ -24,8 +24,10 @@ def runner_kind(source: str) -> type[Runner]:
     """The runner that serves a checkpoint, found without reading its weights."""
     checkpoint = open_checkpoint(open_source(source))
     head = checkpoint.recipe_head or checkpoint.head
-    if head == "embedding":
+    if head == "embedding" or checkpoint.recipe_head == "masked-lm":
         return Embedder
+    if checkpoint.recipe_head == "causal-lm":
+        return Reranker
     if head in ("causal-lm", "seq2seq-lm"):
         return Generator
     if head == "sequence-classification":

@@ -12,7 +12,7 @@ from jaxformers.serving import answers
 from jaxformers.serving.bodies import Body, Count, Several, TokenIds, as_list
 from jaxformers.serving.catalog import Catalog
 from jaxformers.serving.refusals import Refusal
-from jaxformers.serving.routes import Embedding, Get, Post, Work
+from jaxformers.serving.routes import Embedding, Get, Post, Work, require_dense
 from jaxformers.serving.settings import Settings
 
 Inputs = str | Several[str] | TokenIds | Several[TokenIds]
@@ -38,6 +38,7 @@ class EmbeddingsBody(Body):
 def embeddings(body: EmbeddingsBody, work: Work) -> Embedding:
     """OpenAI: a vector of unit length for each input."""
     embedder, inputs = work.runner(Embedder, body.model, cuts_texts=work.settings.truncate), as_list(body.input)
+    require_dense(embedder)
     work.settings.check_inputs(len(inputs), "input")
     if not isinstance(inputs[0], str) and not work.settings.accept_token_ids:
         raise Refusal(

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxformers.batching.sharing import Cancelled
+from jaxformers.models.embedding import Splade, kind_of
 from jaxformers.runners.embedder import Embedder
 from jaxformers.runners.runner import Client, Runner, for_client
 from jaxformers.serving.catalog import Catalog
@@ -41,6 +42,12 @@ class Work:
 
     def _count(self, lengths: Iterable[int]) -> None:
         self.tokens_read += sum(lengths)
+
+
+def require_dense(embedder: Embedder) -> None:
+    if (kind := kind_of(embedder.model.head)) is not None:
+        route = "/embed_sparse" if isinstance(kind, Splade) else "/embed_all"
+        raise Refusal(424, f"This model gives no single dense vector for a text. Use {route}.", field="model")
 
 
 class Embedding(NamedTuple):

@@ -1,31 +1,32 @@
 """The protocol of Text Embeddings Inference, with the forms that huggingface_hub's `InferenceClient` sends to `/`."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag, ValidationError
 
 from jaxformers import __version__
-from jaxformers.models.embedding import recipe_of
+from jaxformers.models.embedding import Colbert, Splade, kind_of, recipe_of
 from jaxformers.runners.classifier import Classification, Classifier, raw_scores
 from jaxformers.runners.embedder import Embedder
 from jaxformers.runners.generator import Generator
 from jaxformers.runners.reranker import Reranker, rerank_for_protocol
 from jaxformers.runners.runner import Runner, token_limit
-from jaxformers.serving.answers import Info, Prediction, Rank, TeiError
+from jaxformers.serving.answers import Info, Prediction, Rank, SparseValue, TeiError
 from jaxformers.serving.bodies import Body, Count, Several, as_list, described, unsupported
 from jaxformers.serving.catalog import Catalog, tokenizer_of
 from jaxformers.serving.openai import Inputs
 from jaxformers.serving.refusals import Refusal
-from jaxformers.serving.routes import Embedding, Get, Post, R, Work
+from jaxformers.serving.routes import Embedding, Get, Post, R, Work, require_dense
 from jaxformers.serving.settings import Settings
 from jaxformers.text.tokenizer import codec_of
 
 TextOrPair = Annotated[list[str], Field(min_length=1, max_length=2)]
 
 TOO_LONG = 422
-_ERROR_TYPES = {429: "Overloaded", 500: "Backend"}
+_ERROR_TYPES = {424: "Backend", 429: "Overloaded", 500: "Backend"}
 _POOLINGS = {"first": "cls", "last": "last_token"}
 
 
@@ -55,6 +56,12 @@ class EmbedBody(Cutting):
     normalize: bool | None = None
     prompt_name: str | None = None
     dimensions: Count | None = None
+
+
+class SparseBody(Cutting):
+    inputs: Inputs
+    model: str | None = None
+    prompt_name: str | None = None
 
 
 class Sentences(Body):
@@ -98,6 +105,7 @@ class PredictBody(Cutting):
 def embed(body: EmbedBody, work: Work) -> Embedding:
     """Text Embeddings Inference: a vector for each input, of unit length unless `normalize` is false."""
     embedder, inputs = body.runner(Embedder, body.model, work), as_list(body.inputs)
+    require_dense(embedder)
     work.settings.check_inputs(len(inputs), "inputs")
     options: dict[str, Any] = {
         "prompt_name": body.prompt_name,
@@ -107,12 +115,30 @@ def embed(body: EmbedBody, work: Work) -> Embedding:
     return Embedding(embedder, inputs, options, lambda vectors: vectors.tolist())
 
 
+def embed_sparse(body: SparseBody, work: Work) -> Any:
+    """Text Embeddings Inference: for each input, the words that SPLADE gives a weight."""
+    embedder, inputs = body.runner(Embedder, body.model, work), as_list(body.inputs)
+    if not isinstance(kind_of(embedder.model.head), Splade):
+        raise Refusal(424, "This model gives no sparse vectors. Name one with a SPLADE recipe.", field="model")
+    work.settings.check_inputs(len(inputs), "inputs")
+    found = embedder.embed(inputs, prompt_name=body.prompt_name)
+    entries = [
+        {"index": index, "value": value}
+        for index, value in zip(found.indices.tolist(), found.data.tolist(), strict=True)
+    ]
+    return [entries[start:end] for start, end in itertools.pairwise(found.indptr)]
+
+
 def similarity(body: SimilarityBody, work: Work) -> Any:
     """Text Embeddings Inference: how close each sentence is to the source, by the model's own measure."""
     parameters = body.parameters or SimilarityParameters()
     embedder = parameters.runner(Embedder, body.model, work)
     texts = [body.inputs.source_sentence, *body.inputs.sentences]
     work.settings.check_inputs(len(texts), "inputs")
+    if isinstance(kind_of(embedder.model.head), Colbert) and parameters.prompt_name is None:
+        return embedder.similarity(embedder.embed(texts[:1], prompt_name="query"), embedder.embed(texts[1:]))[
+            0
+        ].tolist()
     vectors = embedder.embed(texts, prompt_name=parameters.prompt_name)
     return embedder.similarity(vectors[:1], vectors[1:])[0].tolist()
 
@@ -229,8 +255,10 @@ def _model_type(runner: Runner) -> dict[str, Any]:
         return {"generator": {}}
     if isinstance(runner, Embedder):
         recipe = recipe_of(runner.model.head)
+        if recipe is not None and recipe.kind is not None:
+            return {"embedding": {"pooling": "splade" if isinstance(recipe.kind, Splade) else None}}
         return {"embedding": {"pooling": recipe and "+".join(_POOLINGS.get(how, how) for how in recipe.poolings)}}
-    names = dict(enumerate(runner.model.config.labels))
+    names = dict(enumerate(runner.model.config.labels[: 1 if isinstance(runner, Reranker) else None]))
     labels = {"id2label": names, "label2id": {label: index for index, label in names.items()}}
     return {"reranker" if isinstance(runner, Reranker) else "classifier": labels}
 
@@ -238,6 +266,7 @@ def _model_type(runner: Runner) -> dict[str, Any]:
 _VECTORS, _PREDICTIONS = list[list[float]], list[Prediction] | list[list[Prediction]]
 ROUTES: list[Get | Post] = [
     Post("/embed", EmbedBody, embed, _VECTORS, error_shape, TOO_LONG, is_gathered=True),
+    Post("/embed_sparse", SparseBody, embed_sparse, list[list[SparseValue]], error_shape, TOO_LONG),
     Post("/", AnyBody, root, _VECTORS | list[float] | list[Rank] | _PREDICTIONS, error_shape, TOO_LONG),
     Post("/rerank", RerankBody, rerank, list[Rank], error_shape, TOO_LONG),
     Post("/predict", PredictBody, predict, _PREDICTIONS, error_shape, TOO_LONG),

@@ -28,7 +28,7 @@ def kind_of(spec: Spec) -> Kind:
         return "wordpiece"
     if "ByteLevel" in splitters or model.get("byte_level"):
         return "clip" if model.get("end_of_word_suffix") == WORD_END else "byte-level"
-    if isinstance(model["vocab"], list):
+    if isinstance(model["vocab"], list) or ("Metaspace" in splitters and not model.get("byte_fallback")):
         return "sentencepiece"
     return "byte-fallback" if model.get("byte_fallback") else "other"
 

@@ -10,7 +10,7 @@ from jaxformers.batching.rows import Rows, make_rows
 from jaxformers.errors import InputError
 from jaxformers.kernels.checks import check_range
 from jaxformers.models.config import Config
-from jaxformers.models.embedding import Recipe, recipe_of
+from jaxformers.models.embedding import Recipe, kind_of, recipe_of
 from jaxformers.models.model import Model
 from jaxformers.models.prompts import retrieval_prompts, unpooled_tokens
 from jaxformers.text.codec import Codec
@@ -53,6 +53,8 @@ def read_examples(
     model: Model, data: Data, tokenizer: Tokenizer | None, max_length: int | None, *, verbatim: bool = False
 ) -> Examples:
     config, head = model.config, model.head_name
+    if (kind := kind_of(model.head)) is not None:
+        raise InputError(f"fit has no objective for a {type(kind).__name__} recipe. Give make_step a loss of your own.")
     columns = read_columns(data, head)
     size = len(next(iter(columns.values())))
     reader = TextReader.of(model, tokenizer, max_length, verbatim)

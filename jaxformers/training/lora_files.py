@@ -26,6 +26,8 @@ def write_lora_file(model: Model, path: Path) -> None:
     tensors = dict(whole)
     for name, layer in layers.items():
         tensors |= {f"{name}.lora_down": layer.lora_down.get_value(), f"{name}.lora_up": layer.lora_up.get_value()}
+        if layer.lora_gain is not None:
+            tensors[f"{name}.lora_gain"] = layer.lora_gain.get_value()
     specs = {name: dataclasses.asdict(layer.spec) for name, layer in layers.items()}
     write_tensors(path, _FORMATS[-1], tensors, {"adapters": specs})
 
@@ -40,10 +42,10 @@ def with_lora_file(model: Model, path: Source) -> Model:
                 spec = _spec(notes["adapters"][name])
             else:
                 spec = _spec({"ranks": [len(down)], "scales": [notes["scale"]], "dropout": notes.get("dropout", 0)})
-            adapters[name] = Adapter(down, up, spec)
+            adapters[name] = Adapter(down, up, spec, tensors.pop(f"{name}.lora_gain", None))
     except (InputError, KeyError, TypeError) as error:
         raise damaged(Path(path), error) from None
-    if not adapters:
+    if not (adapters or tensors):
         raise damaged(Path(path), "it holds no adapter")
     with fitting(path):
         if missing := [name for name in task_weights(model) if name not in tensors]:

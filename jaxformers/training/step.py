@@ -14,7 +14,7 @@ from jaxformers.checkpoints.adapters import TASK_HEADS
 from jaxformers.checkpoints.origin import Origin, set_origin
 from jaxformers.errors import InputError, check_choice, check_integer
 from jaxformers.kernels.checks import is_traced
-from jaxformers.layers.lora import has_lora
+from jaxformers.layers.lora import Replaced, has_lora
 from jaxformers.models.forward import stacks
 from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
@@ -32,7 +32,8 @@ def trainable(model: Model) -> Weights:
     weights = named_weights(model)
     if has_lora(model):
         has_task = model.head_name in TASK_HEADS
-        weights = {k: v for k, v in weights.items() if ".lora_" in k or (has_task and k.startswith("head."))}
+        own = {k: v for k, v in weights.items() if ".lora_" in k or (has_task and k.startswith("head."))}
+        weights = own or {k: v for k, v in weights.items() if isinstance(v, Replaced)}  # An adapter of tables alone.
     elif is_quantized(model):
         raise InputError(
             f"An {model.dtype} model's weights are integers, and cannot be trained. Use jf.training.add_lora."

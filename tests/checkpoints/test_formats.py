@@ -64,11 +64,10 @@ def test_a_tied_table_is_one_leaf_under_either_name_or_both(checkpoint, tmp_path
 
 
 @formats_with_heads
-def test_an_untied_head_is_used_and_a_false_tie_is_refused(checkpoint, tmp_path, format):
+def test_an_untied_head_is_used_whatever_the_config_says(checkpoint, tmp_path, format):
     original = checkpoint("bert", tie_word_embeddings=False).torch
     assert_matches(jf.load(write(tmp_path, format, state_of(original), original.config)), original)
-    with pytest.raises(ValueError, match=f"ties {DECODER} to {WORDS}, but they differ"):
-        jf.load(tmp_path, config={"tie_word_embeddings": True})
+    assert_matches(jf.load(tmp_path, config={"tie_word_embeddings": True}), original)
 
 
 @formats_with_heads

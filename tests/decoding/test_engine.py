@@ -246,9 +246,9 @@ def test_a_cancelled_call_gives_its_pages_back(gpt2, warm, steps, after):
 
 @pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
 def test_a_step_that_fails_with_the_cache_in_hand_harms_no_other_call(gpt2, warm, monkeypatch, error):
-    def fails_with_the_second(flat, pages, inputs, *others, **static):
-        result = step(flat, pages, inputs, *others, **static)
-        assert pages.stored.is_deleted()
+    def fails_with_the_second(flat, memory, inputs, *others, **static):
+        result = step(flat, memory, inputs, *others, **static)
+        assert memory.pages.stored.is_deleted()
         if ROWS[1][-1] in inputs.ids:
             raise error
         return result

@@ -21,6 +21,7 @@ from jaxformers.decoding.page_tables import PageTables
 from jaxformers.decoding.requests import Job
 from jaxformers.decoding.sampler import Choice
 from jaxformers.decoding.scheduler import Limits, Scheduler
+from jaxformers.decoding.state_slots import StateSlots
 
 SIZE, LONGEST, END = 4, 64, 0
 
@@ -40,27 +41,33 @@ def choice_after(content, sample, beams):
     return Choice(rng.sample(range(12), count), scores, scores, scores, {})
 
 
-def contents_alone(request, tokens, window):
+def horizon(prompt_length, length):
+    return 10 + (max(prompt_length, length) > 10)
+
+
+def contents_alone(request, tokens, window, turns=False):
     contents, source = (
         [],
         [(request.job.cache_salt, request.job.editor, at, request.source) for at in range(len(request.source))],
     )
+    turn = horizon(len(request.prompt), len(tokens)) if turns else 0
     for index, token in enumerate(tokens):
-        contents.append(stored(request.job, source, token, contents[max(index - window + 1, 0) :]))
+        contents.append(stored(request.job, source, (token, turn), contents[max(index - window + 1, 0) :]))
     return contents
 
 
-def result_alone(request, window):
+def result_alone(request, window, turns):
     """Greedy search, or beam search with no end token."""
     options, beams = request.job.options, [(0, request.prompt)]
     if request.job.scores_prompts:
         return [
-            choice_after(content, 0, 1).logprobs[0] for content in contents_alone(request, request.prompt[:-1], window)
+            choice_after(content, 0, 1).logprobs[0]
+            for content in contents_alone(request, request.prompt[:-1], window, turns)
         ]
     while len(beams[0][1]) < request.limit:
         children = []
         for score, tokens in beams:
-            choice = choice_after(contents_alone(request, tokens, window)[-1], request.sample, options.num_beams)
+            choice = choice_after(contents_alone(request, tokens, window, turns)[-1], request.sample, options.num_beams)
             children += [(score + own, [*tokens, token]) for token, own in zip(choice.ids, choice.scores, strict=True)]
         beams = sorted(children, key=lambda child: -child[0])[: options.num_beams]
         if beams[0][1][-1] in options.eos_token_id:
@@ -69,9 +76,14 @@ def result_alone(request, window):
 
 
 class Toy:
-    def __init__(self, pages, enough, window, tokens=8, sequences=4, looks_ahead=False):
+    def __init__(self, pages, enough, window, tokens=8, sequences=4, looks_ahead=False, slots=0, turns=False):
         self.allocator, self.window = PageAllocator(pages, enough), window or LONGEST
-        tables = PageTables(self.allocator, SIZE, window, tokens)
+        self.states, self.held_states, self.turns = (
+            StateSlots(PageAllocator(slots, slots // 2)) if slots else None,
+            {},
+            turns,
+        )
+        tables = PageTables(self.allocator, SIZE, window, tokens, self.states, *[horizon] * turns)
         self.scheduler = Scheduler(tables, Limits(tokens, sequences, 2 * LONGEST // SIZE + 8, pages, 20))
         self.memory = collections.defaultdict(lambda: [None] * SIZE)
         self.jobs, self.steps, self.computed, self.preemptions = [], 0, 0, 0
@@ -82,6 +94,7 @@ class Toy:
         for prompt in prompts:
             job.add(SimpleNamespace(decoder_start_token_id=start, max_length=LONGEST), prompt)
         fits = all(self.scheduler.tables.peak_pages(one, one.limit) <= self.allocator.count for one in job.requests)
+        fits &= not self.states or 2 * job.options.num_beams <= self.states.allocator.count
         for request in job.requests if fits else ():
             if request.results is None:
                 self.scheduler.add(request)
@@ -135,6 +148,8 @@ class Toy:
         request, sequence, start, end, sampled, _ = chunk
         source = [self.memory[request.source_pages[at // SIZE]][at % SIZE] for at in range(len(request.source))]
         self.computed += end - start
+        if self.states:
+            self.advance_state(chunk, plan)
         for index in range(start, end):
             page = sequence.pages[index // SIZE]
             # Others may hold a page only if this step fills it, and they never write to it.
@@ -145,9 +160,21 @@ class Toy:
                 for at in range(max(index - self.window + 1, 0), index)
             ]
             token = sequence.tokens[index] if index < len(sequence.tokens) else self.drawn[sequence.awaited].ids[0]
-            content = self.memory[page][index % SIZE] = stored(request.job, source, token, seen)
+            content = self.memory[page][index % SIZE] = stored(request.job, source, (token, sequence.horizon), seen)
             if index >= end - sampled:
                 yield choice_after(content, request.sample, request.job.options.num_beams)
+
+    def advance_state(self, chunk, plan):
+        """A state is the text that it has seen, which must be all that comes before the chunk."""
+        request, sequence, start, end, *_ = chunk
+        owner, state = (request.job.cache_salt, request.job.editor, sequence.horizon), sequence.state
+        text = [*sequence.tokens, *([] if sequence.awaited is None else self.drawn[sequence.awaited].ids[:1])]
+        assert (self.held_states[state.read] if state.read >= 0 else (owner, [])) == (owner, text[:start])
+        others = [one.sequence.state for one in plan.chunks if one is not chunk]
+        assert end - 1 in state.written and all(start <= index < end for index in state.written)
+        for index, slot in state.written.items():
+            assert not any(slot == other.read or slot in other.written.values() for other in others)
+            self.held_states[slot] = (owner, text[: index + 1])
 
     def check_limits(self, plan):
         limits, is_edited = self.scheduler.limits, any(chunk.request.job.editor for chunk in plan.chunks)
@@ -172,7 +199,7 @@ class Toy:
                 for request in job.requests:
                     found = request.results[0]
                     found = [entry.logprob for entry in found.logprobs] if job.scores_prompts else found.token_ids
-                    assert found == result_alone(request, self.window)
+                    assert found == result_alone(request, self.window, self.turns)
                 self.cancel(job)
             if not self.jobs:
                 return
@@ -205,6 +232,37 @@ def test_each_result_is_the_lone_one_and_no_page_leaks(seed, pages, window, star
         toy.step()
     toy.finish()
     assert toy.allocator.held == 0
+
+
+@settings(max_examples=150)
+@given(st.integers(0, 2**32), st.integers(12, 40), st.sampled_from([0, 2, 5, 12, 30]), st.booleans())
+def test_so_it_is_with_states_and_with_positions_that_follow_the_length(seed, pages, slots, turns):
+    rng = random.Random(seed)
+    toy = Toy(pages, rng.randint(1, pages), None, looks_ahead=rng.random() < 0.5, slots=slots, turns=turns)
+    for _ in range(40):
+        if rng.random() < 0.25:
+            random_job(toy, rng, None)
+        if toy.jobs and rng.random() < 0.05:
+            toy.cancel(rng.choice(toy.jobs))
+        toy.step()
+    toy.finish()
+    toy.step()
+    assert toy.allocator.held == 0 and (not slots or toy.states.allocator.held == 0)
+
+
+def test_states_are_saved_for_samples_for_the_next_turn_and_where_prompts_part():
+    toy, system, counts = Toy(64, 64, None, slots=30), list(range(1, 14)), []
+    for prompt, samples in (
+        ([*system, *[1] * 9], 4),
+        ([*system, *[1] * 12], 1),
+        ([*system, 2, 2, 2, 2], 1),
+        ([*system, 3], 1),
+    ):
+        toy.computed = 0
+        toy.add([prompt], max_new_tokens=1, do_sample=True, num_return_sequences=samples)
+        toy.finish()
+        counts.append(toy.computed)
+    assert counts == [20 + 4 * 2, 5, 17, 2]
 
 
 def test_texts_that_outgrow_the_pages_are_preempted_and_go_on():

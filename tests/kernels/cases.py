@@ -12,6 +12,8 @@ import scipy.special
 from jaxformers.kernels import activations
 from jaxformers.kernels.attention import attention
 from jaxformers.kernels.cpu import library
+from jaxformers.kernels.delta_rule import delta_rule_in_slots
+from jaxformers.kernels.delta_rule_xla import CONTINUES, EMPTY, PADDING, DeltaInputs, DeltaWeights, Moves
 from jaxformers.kernels.gating import gate
 from jaxformers.kernels.linear import linear
 from jaxformers.kernels.look_up import take_rows
@@ -193,17 +195,40 @@ def joined_case(rng, lengths, depth, group, causal, cached):
     )
 
 
-def norm_case(rng, rows, width, centres=True):
+def norm_case(rng, rows, width, centres=True, **options):
     residual = normal(rng, rows, width) if rows % 2 else None
     operands = (normal(rng, rows, width), normal(rng, width), normal(rng, width) if centres else None, residual)
-    return Case(layer_norm, operands, {"epsilon": 1e-5, "centres": centres})
+    return Case(
+        layer_norm, operands, {"epsilon": 1e-5, "centres": centres, "offset": 0.0, "adds_after": False} | options
+    )
 
 
 def rotating_case(rng, tokens, parts, depth, pairs, has_norms):
     angles = 3 * normal(rng, 1, tokens, pairs)
     scales = (normal(rng, depth), normal(rng, depth)) if has_norms else None
     operands = (normal(rng, 1, tokens, 2, parts, depth), Rotation(np.cos(angles), np.sin(angles)), scales)
-    return Case(rotate_heads, operands, {"epsilon": 1e-5})
+    return Case(rotate_heads, operands, {"epsilon": 1e-5, "offset": float(has_norms)})
+
+
+def advanced(states, inputs, weights, moves, implementation):
+    """The results, and then the pool of states."""
+    found = delta_rule_in_slots(
+        states, np.int32(1), inputs, weights, moves, epsilon=1e-3, implementation=implementation
+    )
+    return jnp.concatenate(
+        [jnp.where((moves.reads != PADDING)[..., None, None], found[0], 0).ravel(), found[1].ravel()]
+    )
+
+
+def delta_case(rng, group, key_depth, value_depth, taps):
+    """A prompt that saves a state on its way, a step in place, a draft, a step from a shared state, and padding."""
+    reads = [EMPTY, *[CONTINUES] * 69, 0, 1, CONTINUES, CONTINUES, 2, PADDING]
+    writes = [*[-1] * 15, 3, *[-1] * 53, 4, 0, 1, 5, 6, 7, -1]
+    tokens, channels = (1, len(reads), 2), 2 * key_depth + group * value_depth
+    inputs = DeltaInputs(*(normal(rng, *tokens, size) for size in (channels, group * value_depth, 2 * group)))
+    weights = DeltaWeights(normal(rng, 2, channels, taps), *normal(rng, 2, 2, group), normal(rng, value_depth))
+    moves = Moves(np.int32([reads]), np.int32([writes]))
+    return Case(advanced, (normal(rng, 8, 2, 2, weights.state_size), inputs, weights, moves), {})
 
 
 @functools.cache
@@ -256,6 +281,8 @@ def all_cases():
     for size in [(1, 1), (2, 127), (129, 769)]:
         cases[f"norm-{size}"] = norm_case(rng, *size)
     cases["rms-norm"] = norm_case(rng, 3, 77, centres=False)
+    cases["rms-norm-of-a-branch"] = norm_case(rng, 3, 77, centres=False, offset=1.0, adds_after=True)
+    cases |= {f"delta-{size}": delta_case(rng, *size) for size in [(2, 12, 7, 3), (1, 32, 80, 4), (3, 5, 1, 1)]}
     for activation, size in zip(ACTIVATIONS, (1, 17, 32, 7, 192), strict=True):
         cases[f"gate-{activation}"] = Case(
             gate, (4 * normal(rng, 50, 6 * size),), {"groups": 3, "activation": activation}

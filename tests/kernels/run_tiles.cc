@@ -75,12 +75,20 @@ int main(int count, char** arguments) {
       for (int64_t at = 0; at < 5 * each; ++at)
         out[row * 5 * each + at] = at < 3 * each ? values[row * 3 * each + at] : ids[row * 2 * each + at - 3 * each];
   } else if (kernel == "layer_norm") {
-    kernels.layer_norm({size(0), size(1), floats(0), floats(3), floats(1), floats(2), float(n[2]), n[3] != 0, out.data()}, workers);
+    kernels.layer_norm({size(0), size(1), floats(0), floats(3), floats(1), floats(2), float(n[2]), n[3] != 0, out.data(),
+                        float(n[4]), n[5] != 0}, workers);
   } else if (kernel == "gate") {
     kernels.gate({size(0), size(1), size(2), floats(0), Activation(size(3)), out.data()}, workers);
   } else if (kernel == "rotate_heads") {
     kernels.rotate_heads({size(0), size(1), size(2), size(3), size(4), floats(0), floats(1), floats(2), floats(3), floats(files.size() - 1),
-                          float(n[5]), out.data()}, workers);
+                          float(n[5]), out.data(), float(n[6])}, workers);
+  } else if (kernel == "delta_rule") {
+    // tokens, kv_heads, group, key depth, value depth, taps, state size. It runs the second of two layers, whose states end the result.
+    const int64_t layer = size(1) * size(6), results = size(0) * size(1) * size(2) * size(4);
+    float* states = reinterpret_cast<float*>(files[0].data());
+    kernels.delta_rule({size(0), size(1), size(2), size(3), size(4), size(5), floats(1), floats(2), floats(3), ints(8), ints(9), floats(4),
+                        floats(5), floats(6), floats(7), 1e-3f, states + layer, 2 * layer, out.data()}, workers);
+    for (size_t i = results; i < out.size(); ++i) out[i] = states[i - results];
   } else if (kernel == "int8_rows") {
     kernels.int8_rows({size(0), size(1), size(2), ints(5), files[0].data(), floats(1), floats(3), out.data()}, workers);
   } else {

@@ -175,7 +175,12 @@ def _valid_calls():
     mask = [zeros(*shape, dtype=np.int32) for shape in [(1, 2), (1, 2), (1, 4), (1, 4)]]
     masking = {"causal": np.bool_(True), "window": np.int32(0), "scale": np.float32(1), "coarse": np.bool_(False)}
     live = np.array([2], np.int32)
-    norming = {"epsilon": np.float32(1), "centres": np.bool_(True)}
+    norming = {
+        "epsilon": np.float32(1),
+        "centres": np.bool_(True),
+        "offset": np.float32(0),
+        "adds_after": np.bool_(False),
+    }
     return [
         ("int8_product", (2, 4), [zeros(2, 8), live, zeros(4), zeros(2, 4), *int8], product),
         ("int4_product", (2, 4), [zeros(2, 8), live, zeros(4), zeros(2, 4), *int4], product),
@@ -187,7 +192,7 @@ def _valid_calls():
             "rotate_heads",
             (2, 1, 3, 8),
             [zeros(2, 1, 3, 8), live, *[zeros(2, 4)] * 2, *[zeros(8)] * 2],
-            {"epsilon": np.float32(1)},
+            {"epsilon": np.float32(1), "offset": np.float32(0)},
         ),
         ("int8_rows", (2, 8), [zeros(2, dtype=np.int32), *int8[:2], zeros(8)], {"outputs": np.int32(4)}),
     ]

@@ -16,7 +16,7 @@ from jaxformers.kernels.gating import gate
 from jaxformers.kernels.look_up import take_rows
 from jaxformers.kernels.norm import layer_norm
 from jaxformers.kernels.rotary import rotate_heads
-from tests.kernels.cases import ACTIVATIONS, assert_matches, attend_in_pages, cases_for, sampled
+from tests.kernels.cases import ACTIVATIONS, advanced, assert_matches, attend_in_pages, cases_for, sampled
 
 SOURCES = Path(library.__file__).parent
 SETS = json.loads((SOURCES / "instruction_sets.json").read_text())
@@ -46,7 +46,10 @@ def describe(case, expected):
         return "gate", [len(expected), groups, expected.shape[1] // groups, activation]
     first, second = case.operands[:2]
     if case.kernel is rotate_heads:
-        return "rotate_heads", [*first.shape[1:], second.cos.shape[-1], case.options["epsilon"]]
+        return "rotate_heads", [*first.shape[1:], second.cos.shape[-1], case.options["epsilon"], case.options["offset"]]
+    if case.kernel is advanced:
+        weights = case.operands[2]
+        return "delta_rule", [*second.qkv.shape[1:3], *weights.matrices, weights.filters.shape[2], weights.state_size]
     if case.kernel is take_rows:
         return "int8_rows", [len(second), *first.shape]
     if case.kernel is attention:
@@ -66,7 +69,10 @@ def describe(case, expected):
     if case.kernel is sampled:
         return "sample", [*first.shape, second.shape[2], expected.shape[2]]
     if case.kernel is layer_norm:
-        return "layer_norm", [*first.shape, case.options["epsilon"], int(case.options["centres"])]
+        return "layer_norm", [
+            *first.shape,
+            *(float(case.options[key]) for key in ("epsilon", "centres", "offset", "adds_after")),
+        ]
     numbers = [*first.shape, second.shape[0], ACTIVATIONS.index(case.options["activation"])]
     if str(second.dtype) in ("int8", "int4"):
         return second.dtype, numbers

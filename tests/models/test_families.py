@@ -94,7 +94,7 @@ def test_each_type_is_close_and_loads_as_it_was_saved(checkpoint, family, dtype,
         relative_errors(x, expected) for x in (hidden(again), hidden_in_pytorch(plainly_rounded(original, dtype)))
     )
     assert np.median(ours) < 1.4 * np.median(plain) and ours.max() < 2 * plain.max()
-    if family != "mt5" and not (
+    if family not in ("mt5", "qwen3_moe") and not (
         dtype == "int8" and (model.backbone.spec.blocks[0].feed_forward.gated or family == "t5")
     ):
         assert tiny.cosines(hidden(again), expected).min() > 0.999  # The others magnify rounding, in PyTorch too.

@@ -86,8 +86,8 @@ def test_other_shapes_of_a_family(checkpoint, family, config):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
-        ({"rope_scaling": {"type": "longrope"}}, "rope_type='longrope'"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "rope_type='proportional'"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1.0]}}, "short_factor must list 4 numbers"),
         ({"rope_scaling": {"type": "linear"}}, "factor=None"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ({"num_key_value_heads": 3}, "not a multiple of num_key_value_heads=3"),

@@ -10,7 +10,8 @@ from jaxformers.text.backend import BYTE_ALPHABET
 from jaxformers.text.tokenizer import codec_of
 from tests.resources import reference
 from tests.text.samples import awkward_texts, tiny_bert, write_files
-from tests.tiny_tokenizers import NEW_TOKENIZERS, write_llama
+from tests.tiny import write_byte_tokenizer
+from tests.tiny_tokenizers import NEW_TOKENIZERS, write_deberta, write_gemma, write_llama, write_nllb
 
 TEXTS = [
     "Say ``the cat'' and '''ab ````a",
@@ -20,6 +21,8 @@ TEXTS = [
 ]
 # What docs/tokenizers.md says that offsets treat differently: marks that merge into a letter, and U+2581.
 PLACED_DIFFERENTLY = set("\u0301\u094d\u200d\uff9e\u2581")
+# In transformers, their words begin at the space before them.
+KEEP_THEIR_SPACES = ("DebertaV2", "Nllb")
 
 
 def whole_clip(folder, **files):
@@ -44,7 +47,10 @@ def assert_same(folder, *, words=True):
             assert ours.decode(ids, skip_special_tokens=skip) == theirs.decode(ids, skip_special_tokens=skip)
         if words:
             assert codec_of(ours).word_ids(text) == expected.word_ids, text
-        if not PLACED_DIFFERENTLY & set(text):
+        if not PLACED_DIFFERENTLY & set(text) and type(theirs).__name__.startswith(KEEP_THEIR_SPACES):
+            pairs = zip(codec_of(ours).aligner.spans(text), expected.offsets, expected.tokens, strict=True)
+            assert all(text[a:b] == text[c:d].strip() for (a, b), (c, d), token in pairs if token[1:].isalpha()), text
+        elif not PLACED_DIFFERENTLY & set(text):
             assert codec_of(ours).aligner.spans(text) == expected.offsets, text
 
 
@@ -184,3 +190,24 @@ def test_byte_fallback(model_type, config, tmp_path):
         write_files(tmp_path, tokenizer_config_json=config, config_json={"model_type": model_type}), words=False
     )
     assert codec_of(jf.load_tokenizer(tmp_path)).word_ids("the c\xe9")[-4:] == [0, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("write", "config"),
+    [
+        (write_gemma, {}),
+        (write_nllb, {}),
+        (write_nllb, {"src_lang": "deu_Latn", "legacy_behaviour": True}),
+        (write_deberta, {"do_lower_case": True, "split_by_punct": True, "add_prefix_space": False}),
+        (lambda folder: write_byte_tokenizer(folder, "Qwen3_5Tokenizer"), {}),
+    ],
+)
+def test_the_ids_and_texts_of_later_classes(write, config, tmp_path):
+    write(tmp_path)
+    file = tmp_path / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | config))
+    ours, theirs = jf.load_tokenizer(tmp_path), reference("transformers").AutoTokenizer.from_pretrained(tmp_path)
+    assert as_lists(ours(TEXTS, TEXTS[::-1])) == dict(theirs(TEXTS, TEXTS[::-1], padding=True))
+    for text in TEXTS:
+        assert ours.encode(text) == (ids := theirs.encode(text)), text
+        assert ours.decode(ids, skip_special_tokens=True) == theirs.decode(ids, skip_special_tokens=True)

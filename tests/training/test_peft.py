@@ -89,6 +89,9 @@ def assert_same(actual, expected, record_property):
         ("llama", "causal-lm", {"target_modules": ["k_proj", "embed_tokens"], "ensure_weight_tying": True}),
         ("llama", "causal-lm", {"target_modules": ["k_proj", "embed_tokens", "lm_head"]}),
         ("t5", "seq2seq-lm", {"target_modules": ["k", "lm_head"], "exclude_modules": ".*encoder.*"}),
+        ("llama", "causal-lm", {"target_modules": ["q_proj", "v_proj", "down_proj", "lm_head"], "use_dora": True}),
+        ("gpt2", "causal-lm", {"target_modules": ["c_attn", "wte"], "use_dora": True}),
+        ("phi3", "causal-lm", {"target_modules": ["qkv_proj", "gate_up_proj"], "use_dora": True}),
     ],
 )
 def test_pefts_adapter_gives_its_logits_here_and_goes_back(
@@ -114,7 +117,9 @@ def test_pefts_adapter_gives_its_logits_here_and_goes_back(
 @pytest.mark.parametrize("family", tiny.CONFIGS)
 def test_every_product_of_every_family(checkpoint, family, tmp_path, record_property):
     base = checkpoint(family)
-    adapted = peft_adapter(*base, tmp_path / "peft", tiny.main_head(family), target_modules="all-linear")
+    has_experts = "num_experts" in tiny.CONFIGS[family]
+    targets = ["q_proj", "k_proj", "v_proj", "o_proj"] if has_experts else "all-linear"
+    adapted = peft_adapter(*base, tmp_path / "peft", tiny.main_head(family), target_modules=targets)
     model = jf.load(tmp_path / "peft")
     expected = theirs(adapted, model)
     assert np.abs(expected - theirs(base.torch, model)).max() > 0.05
@@ -211,6 +216,42 @@ def test_an_adapter_may_add_words(checkpoint, family, tmp_path):
         jf.training.load_lora(jf.load(base.folder), tmp_path)
 
 
+@pytest.mark.parametrize(("family", "saved"), [("t5", None), ("t5", ["lm_head"]), ("bart", None)])
+def test_an_encoder_decoders_adapter_may_add_words(checkpoint, family, saved, tmp_path):
+    base, targets = checkpoint(family), ["q", "q_proj"]
+    larger = copy.deepcopy(base.torch)
+    larger.resize_token_embeddings(tiny.VOCAB + 4, mean_resizing=False)
+    adapted = peft_adapter(
+        larger, base.folder, tmp_path / "peft", "seq2seq-lm", target_modules=targets, modules_to_save=saved
+    )
+    model = jf.load(tmp_path / "peft")
+    assert model.config.vocab_size == tiny.VOCAB + 4
+    tiny.assert_close(ours(model), expected := theirs(adapted, model))
+    tiny.assert_close(theirs(in_peft(model, larger, tmp_path / "back"), model), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"], ids=["tied", "untied"])
+def test_an_adapter_of_the_output_table_alone(checkpoint, family, tmp_path):
+    base = checkpoint(family)
+    adapted = peft_adapter(*base, tmp_path / "peft", "causal-lm", target_modules=["lm_head"])
+    model = jf.load(tmp_path / "peft")
+    tiny.assert_close(ours(model), expected := theirs(adapted, model))
+    assert list(jf.training.trainable(model)) == ["head.decoder.weight"]
+    jf.training.save_lora(model, tmp_path / "own.safetensors")
+    tiny.assert_close(ours(jf.training.load_lora(jf.load(base.folder), tmp_path / "own.safetensors")), expected)
+    jf.save(jf.training.merge_lora(model), tmp_path / "merged")
+    tiny.assert_close(ours(jf.load(tmp_path / "merged")), expected)
+
+
+def test_adapters_of_experts_are_refused_by_name_in_both_directions(checkpoint, tmp_path):
+    base = checkpoint("qwen3_moe")
+    with pytest.raises(jf.InputError, match="no adapter that experts share"):
+        jf.training.save_lora(jf.training.add_lora(jf.load(base.folder), key=KEY), tmp_path / "ours", format="peft")
+    peft_adapter(*base, tmp_path / "peft", "causal-lm", **QV, target_parameters=["mlp.experts.down_proj"])
+    with pytest.raises(jf.CheckpointError, match="target_parameters"):
+        jf.load(tmp_path / "peft")
+
+
 def test_a_model_beside_the_adapter_is_its_base_and_a_pickle_is_read(llama, checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("llama").folder, tmp_path / "both")
     llama.torch.save_pretrained(folder, safe_serialization=False)
@@ -240,7 +281,7 @@ def edit(folder, **changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"use_dora": True}, "use_dora=True"),
+        ({"use_dora": True}, "use_dora and the tensors of .* disagree"),
         ({"peft_type": "IA3"}, "peft_type='IA3'"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
         ({"use_a_later_variant": True}, "use_a_later_variant"),

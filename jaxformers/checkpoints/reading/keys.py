@@ -21,16 +21,21 @@ _FINDING_FILES = """
 KEYS = {
     "modules.json": _keys(followed="type path", harmless="idx name kwargs"),
     "config_sentence_transformers.json": _keys(
-        followed="model_type prompts default_prompt_name similarity_fn_name truncate_dim activation_fn",
+        followed="""
+            model_type prompts default_prompt_name similarity_fn_name truncate_dim activation_fn
+            query_prefix document_prefix query_length document_length query_expansion do_query_expansion
+            attend_to_expansion_tokens attend_to_mask_tokens skiplist_words
+        """,
         harmless="__version__ requirements keep_in_fp32_modules",
     ),
     "sentence_bert_config.json": _keys(
         followed="""
             max_seq_length do_lower_case transformer_task modality_config module_output_name processing_kwargs
             config_kwargs config_args model_kwargs model_args processor_kwargs tokenizer_args
+            query_length document_length query_expansion
         """,
         harmless="unpad_inputs backend cache_dir",
-        refused="query_length document_length query_expansion tokenizer_name_or_path",
+        refused="tokenizer_name_or_path",
     ),
     # Any key of the model's config is followed too.
     "config_kwargs": _keys(followed="model_type", harmless=_FINDING_FILES, refused="gguf_file _configuration_file"),
@@ -46,7 +51,7 @@ KEYS = {
             adapter_kwargs config generation_config output_loading_info
         """,
     ),
-    "processing_kwargs": _keys(followed="text common", harmless="audio image video chat_template"),
+    "processing_kwargs": _keys(followed="text common chat_template", harmless="audio image video"),
     # And "common", which is laid over it.
     "processing_kwargs.text": _keys(
         followed="max_length",
@@ -75,6 +80,12 @@ KEYS = {
     "LayerNorm": _keys(harmless="dimension"),
     "Normalize": _keys(followed="module_input_name module_output_name"),
     "Dropout": _keys(harmless="dropout"),
+    "SpladePooling": _keys(
+        followed="pooling_strategy activation_function",
+        harmless="embedding_dimension word_embedding_dimension chunk_size",
+    ),
+    "MultiVectorMask": _keys(followed="skiplist_words skiplist_tasks", refused="keep_only_token_ids"),
+    "LogitScore": _keys(followed="true_token_id false_token_id module_input_name"),
     "generation_config.json": _keys(
         followed="""
             bos_token_id eos_token_id max_length max_new_tokens min_length min_new_tokens stop_strings
@@ -101,16 +112,16 @@ KEYS = {
     "adapter_config.json": _keys(
         followed="""
             peft_type task_type auto_mapping base_model_name_or_path revision r lora_alpha rank_pattern alpha_pattern
-            use_rslora lora_dropout init_lora_weights target_modules exclude_modules layers_to_transform
-            ensure_weight_tying
+            use_rslora use_dora lora_dropout init_lora_weights target_modules exclude_modules layers_to_transform
+            ensure_weight_tying modules_to_save
         """,
         harmless="""
-            modules_to_save bias layers_pattern fan_in_fan_out inference_mode peft_version
+            bias layers_pattern fan_in_fan_out inference_mode peft_version
             runtime_config megatron_core qalora_group_size loftq_config eva_config corda_config astra_config
             lora_ga_config
         """,
         refused="""
-            use_dora lora_bias use_qalora use_bdlora alora_invocation_tokens arrow_config kasa_config velora_config
+            lora_bias use_qalora use_bdlora alora_invocation_tokens arrow_config kasa_config velora_config
             monteclora_config megatron_config layer_replication target_parameters trainable_token_indices
         """,
     ),
@@ -124,6 +135,9 @@ _NO_OTHER_KEYS = (
     "Pooling",
     "LayerNorm",
     "Dropout",
+    "SpladePooling",
+    "MultiVectorMask",
+    "LogitScore",
 )
 
 UNSET: tuple[Any, ...] = (None, False, "", [], {})

@@ -18,7 +18,8 @@ from jaxformers.checkpoints.reading.generation import read_generation, with_gene
 from jaxformers.checkpoints.reading.peft.applying import with_peft
 from jaxformers.checkpoints.reading.peft.base import base_for
 from jaxformers.checkpoints.reading.peft.files import open_adapter
-from jaxformers.checkpoints.reading.recipes import cross_encoder_keys, read_recipe, recipe_head
+from jaxformers.checkpoints.reading.recipes import cross_encoder_keys, read_recipe, read_stanford, recipe_head
+from jaxformers.checkpoints.reading.retrieval import STANFORD_CLASS, STANFORD_WEIGHT
 from jaxformers.checkpoints.reading.saved import open_saved
 from jaxformers.checkpoints.reading.turbo import npz_config
 from jaxformers.errors import CheckpointError, InputError, check_choice, check_integer
@@ -157,10 +158,14 @@ def _open_pytorch(files: ModelFiles, overrides: Mapping[str, Any] | None, recipe
     head, given = recipe_head(recipe_files, stage), files.json(f"{prefix}config.json")
     model_type = str(given.get("model_type"))
     family = ARCHITECTURES.get(WHOLES.get(model_type, model_type))
-    generates = head is None and family is not None and not family.heads.keys().isdisjoint(("causal-lm", "seq2seq-lm"))
+    generates = (
+        head in (None, "causal-lm")
+        and family is not None
+        and not family.heads.keys().isdisjoint(("causal-lm", "seq2seq-lm"))
+    )
     generation = read_generation(files, prefix, matters=generates)
     given = with_special_ids(given, generation)
-    if head == "sequence-classification":
+    if head in ("sequence-classification", "causal-lm"):
         given |= cross_encoder_keys(recipe_files)
     config_kwargs = stage.settings.get("config_kwargs", {})
     config = with_generation(read_config(given, overrides, files.name, config_kwargs), generation)
@@ -169,10 +174,16 @@ def _open_pytorch(files: ModelFiles, overrides: Mapping[str, Any] | None, recipe
     if "transformers_weights" in given:
         named = {**given, **config_kwargs, **(overrides or {})}["transformers_weights"]
     checkpoint = Checkpoint.from_pytorch(files.name, config, list_tensors(files, prefix, named))
+    if STANFORD_CLASS in (given.get("architectures") or ()) and STANFORD_WEIGHT in checkpoint.tensors:
+        weight = checkpoint.tensors.pop(STANFORD_WEIGHT)
+        if head is None:
+            reader = functools.partial(read_stanford, recipe_files, config, weight)
+            return dataclasses.replace(checkpoint, read_recipe=reader, recipe_head="embedding")
     if head is None:
         return checkpoint
-    reader = functools.partial(read_recipe, recipe_files, stage, config.max_length)
-    return dataclasses.replace(checkpoint, read_recipe=reader, recipe_head=head)
+    return dataclasses.replace(
+        checkpoint, read_recipe=functools.partial(read_recipe, recipe_files, stage, config), recipe_head=head
+    )
 
 
 def with_dtype(

@@ -1,14 +1,26 @@
 """Reading a sentence-transformers folder, in its older form or today's."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jaxformers.checkpoints.names import stage_prefixes
 from jaxformers.checkpoints.reading.formats import list_tensors
 from jaxformers.checkpoints.reading.keys import check_keys
+from jaxformers.checkpoints.reading.retrieval import (
+    STANFORD_FILE,
+    STANFORD_WEIGHT,
+    as_pylate,
+    read_colbert,
+    read_logit_score,
+    read_splade,
+    with_markers,
+)
 from jaxformers.checkpoints.tensors import Tensor
 from jaxformers.errors import CheckpointError, InputError, check_choice, check_integer
 from jaxformers.hub.sources import ModelFiles
+from jaxformers.models.config import Config
 from jaxformers.models.embedding import Dense, Norm, Normalize, Recipe, Stage
 from jaxformers.text.transformer_stage import TransformerStage
 
@@ -30,11 +42,15 @@ DENSE_ACTIVATIONS = {
     "torch.nn.modules.activation.SiLU": "silu",
 }
 _AFTER_POOLING = ("Dense", "LayerNorm", "Normalize", "Dropout")
-_VECTOR = "sentence_embedding"
+_OTHER_STAGES = ("SpladePooling", "MultiVectorMask", "LogitScore")
+_SAME_STAGES = {"MLMTransformer": "Transformer", "pylate.models.Dense.Dense": "Dense"}
+_VECTOR, _TOKENS = "sentence_embedding", "token_embeddings"
 # For each task of a Transformer stage: the model's output that it reads, and the name that it passes it on under.
 _TASKS = {
     "feature-extraction": ("last_hidden_state", "token_embeddings"),
     "sequence-classification": ("logits", "scores"),
+    "fill-mask": ("logits", _TOKENS),
+    "text-generation": ("logits", "causal_logits"),
 }
 
 
@@ -47,10 +63,10 @@ def recipe_head(files: ModelFiles, stage: TransformerStage) -> str | None:
     """The head that the folder's stages make, if it has any."""
     if "modules.json" not in files:
         return None
-    if files.json(SETTINGS, optional=True).get("model_type") != "CrossEncoder":
-        return "embedding"
-    # A language model that ranks by the logits of two words is still a language model.
-    return None if stage.settings.get("transformer_task") == "text-generation" else "sequence-classification"
+    kind = files.json(SETTINGS, optional=True).get("model_type")
+    if kind != "CrossEncoder":
+        return "masked-lm" if kind == "SparseEncoder" else "embedding"
+    return "causal-lm" if stage.settings.get("transformer_task") == "text-generation" else "sequence-classification"
 
 
 def cross_encoder_keys(files: ModelFiles) -> dict[str, Any]:
@@ -67,10 +83,31 @@ def cross_encoder_keys(files: ModelFiles) -> dict[str, Any]:
     return keys
 
 
-def read_recipe(files: ModelFiles, stage: TransformerStage, model_limit: int) -> tuple[Recipe | None, list[Tensor]]:
+def read_recipe(files: ModelFiles, stage: TransformerStage, config: Config) -> tuple[Recipe | None, list[Tensor]]:
     """The recipe, and the tensors of its stages. A cross-encoder that is only a classifier has none."""
+    with _following(files):
+        return _read(files, stage, config)
+
+
+def read_stanford(files: ModelFiles, config: Config, weight: Tensor) -> tuple[Recipe, list[Tensor]]:
+    """ColBERT as its authors store it, with its last product among the backbone's tensors."""
+    with _following(files):
+        settings = as_pylate(files.json(STANFORD_FILE, optional=True))
+        limit = min(_tokenizer_limit(files, TransformerStage("", {}, None)) or config.max_length, config.max_length)
+        recipe = Recipe(
+            poolings=(),
+            stages=(Dense(weight.shape[0], "identity", False), Normalize()),
+            max_length=limit,
+            prompts=tuple(with_markers({}, settings).items()),
+            kind=read_colbert(settings, {}, None, config.max_length),
+        )
+    return recipe, [dataclasses.replace(weight, name=f"dense.0.{STANFORD_WEIGHT}")]
+
+
+@contextlib.contextmanager
+def _following(files: ModelFiles) -> Iterator[None]:
     try:
-        return _read(files, stage, model_limit)
+        yield
     except InputError as error:
         raise CheckpointError(
             f"The sentence-transformers recipe of {files.name} cannot be followed: {error} "
@@ -78,15 +115,21 @@ def read_recipe(files: ModelFiles, stage: TransformerStage, model_limit: int) ->
         ) from None
 
 
-def _read(files: ModelFiles, stage: TransformerStage, model_limit: int) -> tuple[Recipe | None, list[Tensor]]:
-    settings, modules = files.json(SETTINGS, optional=True), _modules(files)
-    check_choice("model_type", settings.get("model_type"), (None, "SentenceTransformer", "CrossEncoder"))
-    scores = settings.get("model_type") == "CrossEncoder"
+def _read(files: ModelFiles, stage: TransformerStage, config: Config) -> tuple[Recipe | None, list[Tensor]]:
+    settings, modules, model_limit = files.json(SETTINGS, optional=True), _modules(files), config.max_length
+    types = (None, "SentenceTransformer", "CrossEncoder", "SparseEncoder", "MultiVectorEncoder", "ColBERT")
+    check_choice("model_type", settings.get("model_type"), types)
+    scores, is_sparse = (settings.get("model_type") == name for name in ("CrossEncoder", "SparseEncoder"))
+    is_colbert = settings.get("model_type") in types[-2:] or "query_prefix" in settings
     kinds = [module.kind for module in modules]
-    has_classifier = scores and kinds == ["Transformer"]
-    if not has_classifier and kinds[:2] != ["Transformer", "Pooling"]:
-        raise InputError(f"modules.json must start with a Transformer and a Pooling, not {' and '.join(kinds[:2])}.")
-    _check_transformer(stage, "sequence-classification" if has_classifier else "feature-extraction")
+    has_classifier, has_logits = (scores and kinds == ["Transformer", *rest] for rest in ([], ["LogitScore"]))
+    second = "SpladePooling" if is_sparse else "Dense" if is_colbert else "Pooling"
+    if not (has_classifier or has_logits) and kinds[:2] != ["Transformer", second]:
+        raise InputError(f"modules.json must start with a Transformer and a {second}, not {' and '.join(kinds[:2])}.")
+    tasks = {"sequence-classification": has_classifier, "text-generation": has_logits, "fill-mask": is_sparse}
+    _check_transformer(stage, next(filter(tasks.get, tasks), "feature-extraction"))
+    if not is_colbert:
+        _require(stage.settings, query_length=None, document_length=None, query_expansion=None)
     call = _tokenizer_call(stage)
 
     limit = _stage_limit(stage, call)
@@ -101,6 +144,18 @@ def _read(files: ModelFiles, stage: TransformerStage, model_limit: int) -> tuple
     if has_classifier:
         adds_something = recipe.prompts or recipe.max_length or stage.settings.get("do_lower_case")
         return recipe if adds_something else None, []
+    if has_logits:
+        kind = read_logit_score(_stage_settings(files, modules[1]), stage.settings, config.vocab_size)
+        return dataclasses.replace(recipe, kind=kind), []
+    if not scores:
+        width, similarity = settings.get("truncate_dim"), settings.get("similarity_fn_name")
+        width = None if width is None else check_integer("truncate_dim", width, 1)
+        recipe = dataclasses.replace(recipe, truncate_dim=width, similarity=str(similarity) if similarity else None)
+    if is_sparse:
+        check_choice("stage after SpladePooling", next(iter(kinds[2:]), None), (None,))
+        return dataclasses.replace(recipe, truncate_dim=None, kind=read_splade(_stage_settings(files, modules[1]))), []
+    if is_colbert:
+        return _colbert(files, stage, settings, modules[1:], recipe, model_limit)
 
     pooling = _stage_settings(files, modules[1])
     include_prompt = bool(pooling.get("include_prompt", True))
@@ -110,15 +165,29 @@ def _read(files: ModelFiles, stage: TransformerStage, model_limit: int) -> tuple
             "sentence-transformers take padding for part of the prompt. Remove it."
         )
     stages, tensors = _stages(files, modules[2:], scores)
-    recipe = dataclasses.replace(recipe, poolings=_poolings(pooling), stages=stages, include_prompt=include_prompt)
-    if scores:
-        return recipe, tensors
-    width, similarity = settings.get("truncate_dim"), settings.get("similarity_fn_name")
     return dataclasses.replace(
-        recipe,
-        truncate_dim=None if width is None else check_integer("truncate_dim", width, 1),
-        similarity=str(similarity) if similarity else None,
+        recipe, poolings=_poolings(pooling), stages=stages, include_prompt=include_prompt
     ), tensors
+
+
+def _colbert(
+    files: ModelFiles,
+    stage: TransformerStage,
+    settings: dict[str, Any],
+    modules: list[_Module],
+    recipe: Recipe,
+    limit: int,
+) -> tuple[Recipe, list[Tensor]]:
+    masks = [module for module in modules if module.kind == "MultiVectorMask"]
+    stages, tensors = _stages(files, [module for module in modules if module not in masks[:1]], False, _TOKENS)
+    mask = _stage_settings(files, masks[0]) if masks else None
+    if settings.get("model_type") == "MultiVectorEncoder":
+        mask = mask or {}
+    else:
+        stages += (Normalize(),)
+    kind = read_colbert(settings, stage.settings, mask, limit)
+    prompts = tuple(with_markers(dict(recipe.prompts), settings).items())
+    return dataclasses.replace(recipe, stages=stages, prompts=prompts, kind=kind), tensors
 
 
 def _modules(files: ModelFiles) -> list[_Module]:
@@ -131,7 +200,8 @@ def _modules(files: ModelFiles) -> list[_Module]:
             raise InputError("Each entry of modules.json must have a type and a path.")
         own = entry["type"].startswith("sentence_transformers.")
         kind = entry["type"].rpartition(".")[2] if own else entry["type"]
-        check_choice("sentence-transformers stage", kind, ("Transformer", "Pooling", *_AFTER_POOLING))
+        kind = _SAME_STAGES.get(kind, kind)
+        check_choice("sentence-transformers stage", kind, ("Transformer", "Pooling", *_AFTER_POOLING, *_OTHER_STAGES))
         modules.append(_Module(kind, entry["path"] and entry["path"] + "/"))
     names = [str(entry["name"]) for entry in entries if "name" in entry]
     if len(set(names)) < len(names):
@@ -145,6 +215,9 @@ def _check_transformer(stage: TransformerStage, task: str) -> None:
         check_keys(group, stage.settings.get(group, {}), f"{group} in {stage.file}")
     read, passed_on = _TASKS[task]
     modalities = {"text": {"method": "forward", "method_output_name": read}}
+    given = stage.settings.get("modality_config")
+    if task == "text-generation" and isinstance(given, dict) and isinstance(given.get("message"), dict):
+        modalities["message"] = given["message"] | modalities["text"]
     _require(stage.settings, transformer_task=task, module_output_name=passed_on, modality_config=modalities)
 
 
@@ -194,7 +267,9 @@ def _stage_settings(files: ModelFiles, module: _Module) -> dict[str, Any]:
     return settings
 
 
-def _stages(files: ModelFiles, modules: list[_Module], scores: bool) -> tuple[tuple[Stage, ...], list[Tensor]]:
+def _stages(
+    files: ModelFiles, modules: list[_Module], scores: bool, reads: str = _VECTOR
+) -> tuple[tuple[Stage, ...], list[Tensor]]:
     """What follows the pooling. With `scores`, it ends in the dense stage that gives them."""
     stages: list[Stage] = []
     tensors: list[Tensor] = []
@@ -204,7 +279,7 @@ def _stages(files: ModelFiles, modules: list[_Module], scores: bool) -> tuple[tu
         settings = _stage_settings(files, module)
         may_score = scores and module.kind == "Dense" and index == len(modules) - 1
         gives_scores = may_score and settings.get("module_output_name") == "scores"
-        _require(settings, module_input_name=_VECTOR, module_output_name="scores" if gives_scores else _VECTOR)
+        _require(settings, module_input_name=reads, module_output_name="scores" if gives_scores else reads)
         if module.kind == "Normalize":
             stages.append(Normalize())
         elif module.kind != "Dropout":

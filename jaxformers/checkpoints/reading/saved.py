@@ -12,13 +12,14 @@ from jaxformers.kernels.activations import ACTIVATIONS
 from jaxformers.kernels.matrices.quantized import BLOCK
 from jaxformers.layers.pooling import POOLINGS
 from jaxformers.models.config import Config
-from jaxformers.models.embedding import Dense, Norm, Normalize, Recipe, Stage
+from jaxformers.models.embedding import Colbert, Dense, LogitScore, Norm, Normalize, Recipe, Splade, Stage
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import DTYPES, QUANTIZED
 
 FORMAT_VERSION = 2
 WEIGHTS = "weights.safetensors"
 STAGE_KINDS = {Dense: "dense", Norm: "layer_norm", Normalize: "normalize"}
+RECIPE_KINDS = {Splade: "splade", Colbert: "colbert", LogitScore: "logit_score"}
 
 
 def open_saved(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Checkpoint:
@@ -40,7 +41,7 @@ def open_saved(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Checkp
             head = "sequence-classification"
         own_heads = ARCHITECTURES[config.model_type].heads
         check_choice("head", head, (None, "embedding", "sequence-classification", *own_heads))
-        may_have_recipe = head in ("embedding", "sequence-classification")
+        may_have_recipe = head in ("embedding", "sequence-classification", "masked-lm", "causal-lm")
         if may_have_recipe and (head not in own_heads or manifest.get("recipe")):
             recipe = _recipe_from_json(manifest["recipe"], config, embeds=head == "embedding")
     except CheckpointError:
@@ -55,7 +56,7 @@ def open_saved(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Checkp
     config = with_generation(read_config(config.to_dict(), overrides, files.name), read_generation(files))
     if recipe is None:
         return Checkpoint(files.name, config, tensors, head, saved_dtype=manifest["dtype"])
-    own = None if recipe.poolings else head
+    own = None if recipe.poolings or head == "embedding" else head
     return Checkpoint(files.name, config, tensors, own, lambda: (recipe, []), head, manifest["dtype"])
 
 
@@ -72,7 +73,15 @@ def _recipe_from_json(saved: Mapping[str, Any], config: Config, embeds: bool) ->
         truncate_dim = check_integer("outputs", stages.pop()["outputs"], 1)
     if embeds or limit is not None:
         check_integer("max_length", limit, 1, config.max_length)
-    if embeds and not saved["poolings"]:
+    kind = None
+    if (fields := saved.get("kind")) is not None:
+        classes = {name: one for one, name in RECIPE_KINDS.items()}
+        check_choice("kind", fields["name"], classes)
+        own = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in fields.items() if key != "name"
+        }
+        kind = classes[fields["name"]](**own)
+    if embeds and not (saved["poolings"] or isinstance(kind, Colbert)):
         raise InputError("the recipe has no pooling.")
     for pooling in saved["poolings"]:
         check_choice("pooling", pooling, POOLINGS)
@@ -86,4 +95,5 @@ def _recipe_from_json(saved: Mapping[str, Any], config: Config, embeds: bool) ->
         default_prompt_name=saved["default_prompt_name"],
         similarity=None if saved["similarity"] is None else str(saved["similarity"]),
         truncate_dim=truncate_dim,
+        kind=kind,
     )

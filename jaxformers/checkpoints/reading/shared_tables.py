@@ -26,7 +26,7 @@ def as_head_needs(config: Config, tensors: Mapping[str, Tensor], head: str | Non
         if output is None or table is None:
             config = with_tying(config, spec.tied_by_tensors or config.tie_word_embeddings)
         elif config.tie_word_embeddings:
-            config = with_tying(config, _equal(table, output))
+            config = with_tying(config, are_equal(table, output))
     if spec and spec.bias_is_buffer:
         name = str(spec.names["bias"])
         row = tensors.get(name) or in_memory(name, np.zeros((1, config.vocab_size), np.float32))
@@ -43,7 +43,7 @@ def resolve_tied(
     (words,) = plan["backbone.words.weight"].names
     if architecture.decoder is not None:
         for name in EACH_STACKS_COPY if model.decoder is not None else EACH_STACKS_COPY[:1]:
-            if (own := resolved.pop(name, None)) and not _equal(table := resolved.setdefault(words, own), own):
+            if (own := resolved.pop(name, None)) and not are_equal(table := resolved.setdefault(words, own), own):
                 raise CheckpointError(f"{source} holds {own.name} and {table.name}, which should be one but differ.")
 
     decoder = next((head.names["decoder"] for head in architecture.heads.values() if "decoder" in head.names), None)
@@ -58,5 +58,5 @@ def resolve_tied(
     return resolved
 
 
-def _equal(a: Tensor, b: Tensor) -> bool:
+def are_equal(a: Tensor, b: Tensor) -> bool:
     return a is b or ("float" in a.dtype and "float" in b.dtype and np.array_equal(a.read(), b.read()))

@@ -69,6 +69,11 @@ def check_head(format: str, model: Model) -> None:
             "For the backbone alone, load it with head=None, or give --head none."
         )
     recipe = recipe_of(model.head)
+    if format.startswith("stablehlo") and recipe and recipe.kind is not None:
+        raise InputError(
+            f"A StableHLO program cannot hold this {type(recipe.kind).__name__} recipe, which partly runs on the host. "
+            "Use the format 'pytorch', or jf.save."
+        )
     if format.startswith("stablehlo") and recipe and not recipe.include_prompt and any(dict(recipe.prompts).values()):
         raise InputError(
             "This recipe has include_prompt=false, but a StableHLO program cannot tell where a prompt ends. "

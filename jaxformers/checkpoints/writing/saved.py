@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxformers.checkpoints.quantized_files import write_weights
 from jaxformers.checkpoints.reading.generation import GENERATION_FILE
-from jaxformers.checkpoints.reading.saved import FORMAT_VERSION, STAGE_KINDS, WEIGHTS
+from jaxformers.checkpoints.reading.saved import FORMAT_VERSION, RECIPE_KINDS, STAGE_KINDS, WEIGHTS
 from jaxformers.errors import InputError
 from jaxformers.hub.sources import MANIFEST, Source
 from jaxformers.kernels.matrices.quantized import BLOCK
@@ -74,4 +74,6 @@ def _recipe_to_json(recipe: Recipe) -> dict[str, Any]:
     fields = vars(recipe) | {"stages": stages, "prompts": dict(recipe.prompts)}
     if (width := fields.pop("truncate_dim")) is not None:
         stages.append({"kind": "truncate", "outputs": width})
+    if (kind := fields.pop("kind")) is not None:
+        fields["kind"] = {"name": RECIPE_KINDS[type(kind)], **vars(kind)}
     return fields

@@ -6,18 +6,21 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxformers.checkpoints.adapters import OUTPUT_TABLE, TASK_HEADS, WORDS, has_tied_head, layers_of, whole_weights
 from jaxformers.checkpoints.names import Stored, output_module, stored_weights
 from jaxformers.checkpoints.origin import origin_of
-from jaxformers.checkpoints.reading.peft.files import BASE_LAYER, PREFIX, WEIGHTS
+from jaxformers.checkpoints.reading.peft.files import BASE_LAYER, LENGTHS, PREFIX, WEIGHTS
 from jaxformers.checkpoints.reading.peft.settings import TASK_TYPES
+from jaxformers.checkpoints.reading.shared_tables import EACH_STACKS_COPY
 from jaxformers.checkpoints.tensors import write_safetensors
 from jaxformers.checkpoints.writing.saved import write_json
 from jaxformers.checkpoints.writing.to_pytorch import torch_class, torch_head, torch_prefix
 from jaxformers.errors import InputError
 from jaxformers.hub.adapters import ADAPTER_CONFIG
+from jaxformers.kernels.matrices import as_matrix
 from jaxformers.layers.lora import LoraLinear
 from jaxformers.models.embedding import ScoreHead
 from jaxformers.models.model import Model
@@ -29,13 +32,19 @@ class _Pair(NamedTuple):
     down: np.ndarray
     up: np.ndarray
     alpha: float
+    lengths: np.ndarray | None
 
 
 def write_peft(model: Model, folder: Path) -> None:
     if isinstance(model.head, ScoreHead):
         raise InputError("PEFT has no place for this cross-encoder's stages. Use the format 'jaxformers', or merge.")
     plan, layers, whole = _plan(model), layers_of(model, LoraLinear), whole_weights(model)
-    dropout = max(layer.spec.dropout for layer in layers.values())
+    dropout = max((layer.spec.dropout for layer in layers.values()), default=0.0)
+    if any(layer.experts for layer in layers.values()):
+        raise InputError(
+            "PEFT has no adapter that experts share. Use the format 'jaxformers', or merge, "
+            'or give add_lora layers="attention.*".'
+        )
     if model.head_name in TASK_HEADS:  # peft saves such a head whole, and then allows no adapter in it.
         for path in [path for path in layers if path.startswith("head.")]:
             whole[f"{path}.weight"] = layers.pop(path).merged().weight.get_value()
@@ -47,12 +56,15 @@ def write_peft(model: Model, folder: Path) -> None:
     has_loose_biases = any(name.endswith(".bias") and not _is_within(name, modules_to_save) for name in tensors)
     for module, pair in pairs.items():
         tensors |= {f"{module}.lora_A.weight": pair.down, f"{module}.lora_B.weight": pair.up}
+        if pair.lengths is not None:
+            tensors[module + LENGTHS] = pair.lengths
     metadata = {"format": "pt"}
     if str(model.head_name).endswith("classification"):
         metadata["labels"] = json.dumps(model.config.labels)
     write_safetensors(folder / WEIGHTS, {PREFIX + name: value for name, value in tensors.items()}, metadata)
     settings = {
         "lora_dropout": dropout,
+        "use_dora": any(pair.lengths is not None for pair in pairs.values()),
         "bias": "all" if has_loose_biases else "none",
         "modules_to_save": modules_to_save or None,
     }
@@ -77,11 +89,18 @@ def _pairs(layer: LoraLinear, stored: Stored) -> Iterator[tuple[str, _Pair]]:
     """An adapter that the parts of a product share gives each of them the same first matrix."""
     down, up = (np.asarray(half.get_value(), np.float32) for half in (layer.lora_down, layer.lora_up))
     spec, ups = layer.spec, stored.with_columns(len(down)).split(up)
+    lengths: list[Any] = [None] * len(ups)
+    if layer.lora_gain is not None:
+        rows = as_matrix(layer.weight.get_value()).take_rows(jnp.arange(len(up)))
+        whole = np.linalg.norm(layer.adapted(rows), axis=1) * np.asarray(layer.lora_gain.get_value(), np.float32)
+        lengths = [one[:, 0] for one in stored.with_columns(1).split(whole[:, None])]
     for part, name in enumerate(stored.names):
         own = part if spec.kinds else 0
         start, rank = sum(spec.ranks[:own]), spec.ranks[own]
         if rank:
-            pair = _Pair(down[start : start + rank], ups[part][:, start : start + rank], spec.scales[own] * rank)
+            pair = _Pair(
+                down[start : start + rank], ups[part][:, start : start + rank], spec.scales[own] * rank, lengths[part]
+            )
             yield name.removesuffix(".weight"), pair
 
 
@@ -98,7 +117,10 @@ def _whole_tensors(
 
     tensors, modules = {}, set()
     for path, value in whole.items():
-        for name, part in zip(plan[path].names, plan[path].split(np.asarray(value, np.float32)), strict=True):
+        parts = dict(zip(plan[path].names, plan[path].split(np.asarray(value, np.float32)), strict=True))
+        if path == WORDS and model.decoder is not None:  # PyTorch's stacks read modules of their own.
+            parts = {torch_prefix(model, path) + name: np.asarray(value, np.float32) for name in EACH_STACKS_COPY}
+        for name, part in parts.items():
             module, _, kind = name.rpartition(".")
             tensors[f"{module}{BASE_LAYER}.{kind}" if module in pairs else name] = part
             if path.startswith("head.") and model.head_name in TASK_HEADS:

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxformers.checkpoints.names import Stored, stage_prefixes, stored_weights
-from jaxformers.checkpoints.reading.recipes import DENSE_ACTIVATIONS, POOLING_NAMES, SETTINGS
+from jaxformers.checkpoints.names import Stored, stored_weights
 from jaxformers.checkpoints.reading.shared_tables import EACH_STACKS_COPY
 from jaxformers.checkpoints.tensors import write_safetensors
+from jaxformers.checkpoints.writing.recipes import METADATA, write_recipe
 from jaxformers.checkpoints.writing.saved import write_generation, write_json
 from jaxformers.errors import InputError, warn_caller
 from jaxformers.models.architecture import HeadSpec
-from jaxformers.models.embedding import Dense, Norm, Normalize, Recipe, RecipeHead, recipe_of
+from jaxformers.models.embedding import RecipeHead, recipe_of
 from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import named_weights
@@ -22,8 +22,6 @@ from jaxformers.text.tokenizer import Tokenizer, codec_of
 
 # Rearranged weights are copied, one shard at a time.
 SHARD_BYTES = 2**31
-_METADATA = {"format": "pt"}
-_STAGE_TYPES = {Dense: "Dense", Norm: "LayerNorm", Normalize: "Normalize"}
 
 
 def write_pytorch(model: Model, folder: Path, tokenizer: Tokenizer | None) -> None:
@@ -51,7 +49,9 @@ def write_pytorch(model: Model, folder: Path, tokenizer: Tokenizer | None) -> No
     if tokenizer is not None:
         codec_of(tokenizer).save(folder)
     if (recipe := recipe_of(model.head)) is not None:
-        _write_recipe(model, recipe, folder, tokenizer)
+        stages = {path: stored for path, stored in stored_weights(model).items() if path.startswith("head.")}
+        tensors = dict(_tensors(model, stages)) if isinstance(model.head, RecipeHead) else {}
+        write_recipe(model, recipe, tensors, folder, tokenizer)
     write_generation(model, folder)
     # Last, so that even the hidden draft of a killed export does not load.
     write_json(folder / "config.json", _config(model))
@@ -103,7 +103,7 @@ def _write_weights(model: Model, plan: Mapping[str, Stored], folder: Path) -> No
     placed: dict[str, str] = {}
     for file, paths in shards.filename_to_tensors.items():
         tensors = dict(_tensors(model, {path: plan[path] for path in paths}))
-        write_safetensors(folder / file, tensors, _METADATA)
+        write_safetensors(folder / file, tensors, METADATA)
         placed |= dict.fromkeys(tensors, file)
         del tensors  # Before the next shard's copies are made.
     if shards.is_sharded:
@@ -140,67 +140,3 @@ def _config(model: Model) -> dict[str, Any]:
         labels = dict(enumerate(model.config.labels))
         config |= {"id2label": labels, "label2id": {label: index for index, label in labels.items()}}
     return config
-
-
-def _write_recipe(model: Model, recipe: Recipe, folder: Path, tokenizer: Tokenizer | None) -> None:
-    """In sentence-transformers' older form, which every release that has such models reads."""
-    kinds = ["Transformer"]
-    if recipe.poolings:
-        kinds += ["Pooling", *(_STAGE_TYPES[type(stage)] for stage in recipe.stages)]
-    paths = ["", *(f"{index}_{kind}" for index, kind in enumerate(kinds) if index)]
-    modules = [
-        {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
-        for index, (kind, path) in enumerate(zip(kinds, paths, strict=True))
-    ]
-    write_json(folder / "modules.json", modules)
-
-    lowercases = tokenizer is not None and codec_of(tokenizer).conventions.lowercases
-    transformer: dict[str, Any] = {"max_seq_length": recipe.max_length, "do_lower_case": lowercases}
-    if not recipe.poolings:
-        transformer["transformer_task"] = "sequence-classification"
-    write_json(folder / "sentence_bert_config.json", transformer)
-
-    settings: dict[str, Any] = {"prompts": dict(recipe.prompts), "default_prompt_name": recipe.default_prompt_name}
-    if model.head_name == "embedding":
-        settings["similarity_fn_name"] = recipe.similarity
-    else:
-        settings["model_type"] = "CrossEncoder"  # Its activation is in config.json.
-    if recipe.truncate_dim is not None:
-        settings["truncate_dim"] = recipe.truncate_dim
-    write_json(folder / SETTINGS, settings)
-
-    if recipe.poolings:
-        pooling = {"word_embedding_dimension": model.config.hidden_size, "include_prompt": recipe.include_prompt}
-        write_json(folder / paths[1] / "config.json", pooling | _pooling_modes(recipe.poolings))
-        _write_stages(model, recipe, [folder / path for path in paths[2:]])
-
-
-def _write_stages(model: Model, recipe: Recipe, folders: list[Path]) -> None:
-    plan, activations = stored_weights(model), {ours: theirs for theirs, ours in DENSE_ACTIVATIONS.items()}
-    for stage, prefix, folder in zip(recipe.stages, stage_prefixes(recipe.stages), folders, strict=True):
-        if isinstance(stage, Normalize):
-            continue
-        own = {path: stored for path, stored in plan.items() if path.startswith(f"head.{prefix}")}
-        tensors = {name.removeprefix(prefix): value for name, value in _tensors(model, own)}
-        settings: dict[str, Any]
-        if isinstance(stage, Dense):
-            settings = {
-                "in_features": tensors["linear.weight"].shape[1],
-                "out_features": stage.outputs,
-                "bias": stage.bias,
-                "activation_function": activations[stage.activation],
-            }
-        else:
-            settings = {"dimension": len(tensors["norm.weight"])}
-        if model.head_name != "embedding" and folder == folders[-1]:
-            settings["module_output_name"] = "scores"
-        write_json(folder / "config.json", settings)
-        write_safetensors(folder / "model.safetensors", tensors, _METADATA)
-
-
-def _pooling_modes(poolings: tuple[str, ...]) -> dict[str, Any]:
-    if poolings == tuple(ours for ours, _, _ in POOLING_NAMES if ours in poolings):
-        return {flag: ours in poolings for ours, _, flag in POOLING_NAMES}
-    # The older form cannot give an order of its own.
-    names = {ours: theirs for ours, theirs, _ in POOLING_NAMES}
-    return {"pooling_mode": [names[pooling] for pooling in poolings]}

@@ -1,6 +1,7 @@
 """DeBERTa-v2 and v3 (He et al., 2021): BERT with disentangled attention."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from jaxformers.errors import InputError, check_choice
@@ -19,7 +20,7 @@ def _activation(config: Config, key: str, default: str) -> str:
     return ACTIVATION_NAMES[checked_field("hidden_act", key, config.to_dict().get(key, default))]
 
 
-def _distances(config: Config, terms: list[str]) -> DistanceSpec:
+def _distances(config: Config, terms: Sequence[str]) -> DistanceSpec:
     check_choice("share_att_key", switch(config, "share_att_key"), (True,))
     reach = max(size(config, "max_relative_positions", -1, least=-1), 0) or config.max_position_embeddings
     buckets = max(size(config, "position_buckets", -1, least=-1), 0)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxformers.checkpoints.adapters import (
@@ -21,8 +22,9 @@ from jaxformers.checkpoints.reading.peft.files import BASE_LAYER, Pair, PeftAdap
 from jaxformers.checkpoints.reading.peft.settings import Settings
 from jaxformers.checkpoints.tensors import Tensor
 from jaxformers.errors import InputError
+from jaxformers.kernels.matrices import as_matrix
 from jaxformers.layers.linear import Linear
-from jaxformers.layers.lora import LoraSpec
+from jaxformers.layers.lora import LoraSpec, scaled_up
 from jaxformers.models.model import Model
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import Unread, named_weights
@@ -49,12 +51,19 @@ def with_peft(model: Model, adapter: PeftAdapter) -> Model:
             if not any(name in pairs for name in stored.names):
                 continue
             if (module := path.removesuffix(".weight")) in products:
+                if products[module].experts:
+                    raise InputError("It holds adapters for single experts, which is not supported.")
                 adapters[module] = _joined(stored, pairs, settings)
+                if settings.has_lengths:
+                    adapters[module] = _with_gain(adapters[module], stored, pairs, whole.get(path, held[path]))
             else:
                 table = whole[path] if path in whole else _as_array(path, held[path])
-                whole[path] = table + _table_change(stored, pairs[stored.names[0]], settings)
-        if not adapters:
+                whole[path] = _adapted_table(table, pairs[stored.names[0]], settings)
+        if not known & pairs.keys():
             raise InputError("None of its adapters is for a product that this model has.")
+        is_unread = WORDS in whole and adapter.changes_unread_table(architecture)
+        if is_unread and not np.array_equal(whole[WORDS].astype(held[WORDS].dtype), _as_array(WORDS, held[WORDS])):
+            raise InputError("It changes the word table of an encoder-decoder but not its stacks' own copies.")
         _settle_tables(model, whole, held[WORDS])
         return with_adapters(model, adapters, whole)
 
@@ -103,15 +112,29 @@ def _joined(stored: Stored, pairs: Mapping[str, Pair], settings: Settings) -> Ad
     return Adapter(np.concatenate(downs), up, LoraSpec(ranks, scales, settings.dropout, kinds))
 
 
-def _table_change(stored: Stored, pair: Pair, settings: Settings) -> np.ndarray:
-    """What an adapter adds to an embedding or output table, which take none beside them here."""
-    if len(stored.shape) != 2:
+def _with_gain(adapter: Adapter, stored: Stored, pairs: Mapping[str, Pair], held: Any) -> Adapter:
+    weight = held.read() if isinstance(held, Unread) else as_matrix(held).take_rows(jnp.arange(held.shape[0]))
+    lengths = np.linalg.norm(
+        np.asarray(weight, np.float32) + np.asarray(scaled_up(adapter.up, adapter.spec)) @ adapter.down, axis=1
+    )
+    by_part, gains = stored.with_columns(1), []
+    for name, own in zip(stored.names, by_part.split(lengths[:, None]), strict=True):
+        wanted = pairs[name].lengths if name in pairs else None
+        gains.append(np.ones_like(own) if wanted is None else _read(wanted, own.shape[:1])[:, None] / own)
+    return adapter._replace(gain=by_part.join(gains)[:, 0])
+
+
+def _adapted_table(table: np.ndarray, pair: Pair, settings: Settings) -> np.ndarray:
+    """An embedding or output table takes no adapter beside it here, so its own is added in."""
+    if table.ndim != 2:
         raise InputError(f"It holds an adapter for {pair.module}, which is no matrix.")
     is_looked_up = "lora_embedding" in pair.down.name
-    outputs, inputs = stored.shape[::-1] if is_looked_up else stored.shape
-    rank = settings.rank(pair.module)
-    change = settings.scale(pair.module) * _read(pair.up, (outputs, rank)) @ _read(pair.down, (rank, inputs))
-    return change.T if is_looked_up else change
+    weight, rank = table.T if is_looked_up else table, settings.rank(pair.module)
+    outputs, inputs = weight.shape
+    weight = weight + settings.scale(pair.module) * _read(pair.up, (outputs, rank)) @ _read(pair.down, (rank, inputs))
+    if pair.lengths is not None:
+        weight *= (_read(pair.lengths, (outputs,)) / np.linalg.norm(weight, axis=1))[:, None]
+    return weight.T if is_looked_up else weight
 
 
 def _replaced(path: str, stored: Stored, held: Any, tensors: Mapping[str, Tensor]) -> np.ndarray:
@@ -132,11 +155,6 @@ def _settle_tables(model: Model, whole: dict[str, np.ndarray], words: Any) -> No
             whole[OUTPUT_TABLE] = _as_array(WORDS, words)
         if np.array_equal(whole[WORDS], whole[OUTPUT_TABLE]):
             del whole[OUTPUT_TABLE]
-    if ARCHITECTURES[model.config.model_type].decoder is not None:
-        # PyTorch gives each stack a module of its own, which peft may or may not have changed with the shared one.
-        before = _as_array(WORDS, words)
-        if not np.array_equal(whole.pop(WORDS).astype(words.dtype), before):
-            raise InputError("It changes the word table of an encoder-decoder, which is not supported.")
 
 
 def _as_array(path: str, held: Any) -> np.ndarray:

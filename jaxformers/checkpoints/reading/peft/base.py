@@ -4,11 +4,14 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from jaxformers.checkpoints.adapters import OUTPUT_TABLE, WORDS
 from jaxformers.checkpoints.names import output_module, stored_weights
 from jaxformers.checkpoints.reading.assembly import Checkpoint, empty_model
-from jaxformers.checkpoints.reading.peft.files import PeftAdapter
-from jaxformers.checkpoints.tensors import Tensor
+from jaxformers.checkpoints.reading.peft.files import PeftAdapter, fitting
+from jaxformers.checkpoints.reading.shared_tables import EACH_STACKS_COPY
+from jaxformers.checkpoints.tensors import Tensor, in_memory
 from jaxformers.errors import CheckpointError
 from jaxformers.models.registry import ARCHITECTURES
 
@@ -21,7 +24,8 @@ def base_for(adapter: PeftAdapter, open_base: Opener) -> Checkpoint:
     base = open_base({})
     architecture, head = ARCHITECTURES[base.config.model_type], _head(adapter, base)
     empty = empty_model(base.config, head, None, True, None)
-    plan, tensors = stored_weights(empty), adapter.whole(architecture)
+    with fitting(adapter.name):
+        plan, tensors = stored_weights(empty), adapter.whole(architecture)
     brought = {path: tensors[stored.names[0]] for path, stored in plan.items() if stored.names[0] in tensors}
     taken = {path: tensor for path, tensor in brought.items() if path.startswith(("head.", "backbone.pooler."))}
 
@@ -30,8 +34,8 @@ def base_for(adapter: PeftAdapter, open_base: Opener) -> Checkpoint:
     if words is None and OUTPUT_TABLE not in plan:
         words = tensors.get(f"{output_module(empty)}.weight")
     if words and words.shape[1:] == plan[WORDS].shape[1:] and words.shape != plan[WORDS].shape:
-        if architecture.decoder is not None:
-            raise CheckpointError(f"{adapter.name} resizes an encoder-decoder's word table, which is not supported.")
+        if adapter.changes_unread_table(architecture):
+            raise CheckpointError(f"{adapter.name} resizes a copy of the shared word table, but not the stacks' own.")
         changes["vocab_size"], taken[WORDS] = words.shape[0], words
     base = open_base(changes) if changes else base
 
@@ -41,11 +45,24 @@ def base_for(adapter: PeftAdapter, open_base: Opener) -> Checkpoint:
         kept = dict(base.tensors)
     if WORDS in taken and OUTPUT_TABLE not in plan:
         kept.pop(f"{output_module(empty)}.weight", None)  # A tied copy of the old size.
+    if WORDS in taken and architecture.decoder is not None:
+        kept = {name: tensor for name, tensor in kept.items() if name not in EACH_STACKS_COPY}
+        if "head.bias" in plan and (
+            bias := kept.get(name := "head.bias" if base.saved_dtype else plan["head.bias"].names[0])
+        ):
+            kept[name] = _resized_bias(bias, base.config.vocab_size)
     kept |= {path if base.saved_dtype else plan[path].names[0]: tensor for path, tensor in taken.items()}
     base = dataclasses.replace(base, name=adapter.name, tensors=kept, adapter=adapter)
     if head is None or (head == base.head and base.recipe_head in (None, head)):
         return base
     return dataclasses.replace(base, head=head, read_recipe=None, recipe_head=None)
+
+
+def _resized_bias(bias: Tensor, size: int) -> Tensor:
+    """BART's is a buffer, which no adapter holds. transformers gives new words zeros."""
+    old, new = bias.read()[..., :size], np.zeros((*bias.shape[:-1], size), np.float32)
+    new[..., : old.shape[-1]] = old
+    return in_memory(bias.name, new)
 
 
 def _head(adapter: PeftAdapter, base: Checkpoint) -> str | None:

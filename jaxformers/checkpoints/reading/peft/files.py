@@ -10,6 +10,7 @@ from safetensors import safe_open
 
 from jaxformers.checkpoints.names import plain_name
 from jaxformers.checkpoints.reading.peft.settings import Settings
+from jaxformers.checkpoints.reading.shared_tables import EACH_STACKS_COPY, are_equal
 from jaxformers.checkpoints.reading.torch_files import read_pickle
 from jaxformers.checkpoints.tensors import Tensor, read_safetensors
 from jaxformers.errors import CheckpointError, InputError
@@ -21,7 +22,9 @@ WEIGHTS, _PICKLE = "adapter_model.safetensors", "adapter_model.bin"
 PREFIX = "base_model.model."
 BASE_LAYER = ".base_layer"
 """Follows the name of a module that has an adapter, in the names of its own tensors."""
+LENGTHS = ".lora_magnitude_vector"
 _HALVES = {".lora_A.weight": "A", ".lora_B.weight": "B", ".lora_embedding_A": "A", ".lora_embedding_B": "B"}
+_HALVES |= {LENGTHS: "lengths", f"{LENGTHS}.weight": "lengths"}
 # A table that was both resized and in modules_to_save is stored again under these, beside its plain name.
 _COPY = re.compile(r"\.(original_module|modules_to_save(\.default)?)(?=\.)")
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
@@ -34,6 +37,8 @@ class Pair:
     module: str
     down: Tensor
     up: Tensor
+    lengths: Tensor | None
+    """DoRA's, of each row."""
 
 
 @dataclass(frozen=True)
@@ -46,11 +51,25 @@ class PeftAdapter:
 
     def whole(self, architecture: Architecture) -> dict[str, Tensor]:
         """The tensors that replace the base's, by their plain names."""
-        return {
+        named = {
             plain_name(tensor.name.removeprefix(PREFIX).replace(BASE_LAYER, ""), architecture): tensor
             for tensor in self.tensors
             if not tensor.name.endswith(tuple(_HALVES))
         }
+        if architecture.decoder is not None and (
+            copies := [named.pop(one) for one in EACH_STACKS_COPY if one in named]
+        ):
+            if len(copies) < 2 or not are_equal(*copies):
+                raise InputError("It gives the encoder and the decoder different word tables, which is not supported.")
+            named[f"{architecture.names['words']}.weight"] = copies[0]
+        return named
+
+    def changes_unread_table(self, architecture: Architecture) -> bool:
+        """PyTorch's stacks each have a module for the shared word table, which an adapter or a copy of it may miss."""
+        words = str(architecture.names["words"])
+        if architecture.decoder is None or f"{words}.weight" in self.pairs(architecture):
+            return architecture.decoder is not None
+        return self.settings.saves_copy(words) and not any("embed_tokens" in tensor.name for tensor in self.tensors)
 
     def pairs(self, architecture: Architecture) -> dict[str, Pair]:
         """By the plain name of the weight that each is added to."""
@@ -61,12 +80,16 @@ class PeftAdapter:
                     halves.setdefault(tensor.name.removeprefix(PREFIX).removesuffix(end), {})[half] = tensor
         pairs, outputs = {}, [head.names.get("decoder") for head in architecture.heads.values()]
         for module, found in halves.items():
-            if len(found) < 2:
+            if ("lengths" in found) != self.settings.has_lengths:
+                raise InputError(f"Its use_dora and the tensors of {module} disagree.")
+            if not {"A", "B"} <= found.keys():
                 raise InputError(f"It has only half of the adapter of {module}.")
             is_table = module in outputs or "lora_embedding" in found["A"].name
             if not (is_table and self.settings.ties_tables):
                 self.settings.check_target(module)
-            pairs[plain_name(f"{module}.weight", architecture)] = Pair(module, found["A"], found["B"])
+            pairs[plain_name(f"{module}.weight", architecture)] = Pair(
+                module, found["A"], found["B"], found.get("lengths")
+            )
         return pairs
 
 

@@ -26,6 +26,8 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "alpha_pattern": (dict,),
     "auto_mapping": (dict,),
     "use_rslora": (bool,),
+    "use_dora": (bool,),
+    "modules_to_save": (list,),
 }
 
 
@@ -51,6 +53,7 @@ class Settings:
         self.head = next((head for head, task in TASK_TYPES.items() if task == given.get("task_type")), None)
         self.ties_tables = bool(given.get("ensure_weight_tying"))
         """Whether targeting one of two tied tables gives both an adapter."""
+        self.has_lengths = bool(given.get("use_dora"))
         self.torch_class = given.get("auto_mapping", {}).get("base_model_class")
 
     def rank(self, module: str) -> int:
@@ -60,6 +63,9 @@ class Settings:
         alpha = check_number("lora_alpha", self._by_pattern("alpha_pattern", module, self._given.get("lora_alpha", 8)))
         rank = self.rank(module)
         return alpha / (math.sqrt(rank) if self._given.get("use_rslora") else rank)
+
+    def saves_copy(self, module: str) -> bool:
+        return self._lists("modules_to_save", module)
 
     def check_target(self, module: str) -> None:
         """peft would pass over an adapter that the config leaves out, which only an edited config does."""
