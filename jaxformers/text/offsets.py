@@ -184,7 +184,9 @@ class Aligner:
     def _speller(self) -> Backend:
         """tokenizers 1.x cannot run a normalizer alone, but a tokenizer of single bytes shows its output."""
         spec = byte_level_spec({char: byte for byte, char in enumerate(BYTE_ALPHABET)}, [])
-        return Backend(spec | {"normalizer": self._pipeline.normalizer})
+        # It is shown one character at a time, so stripping would lose every space.
+        steps = [step for step in components(self._pipeline.normalizer) if step["type"] not in ("Sequence", "Strip")]
+        return Backend(spec | {"normalizer": {"type": "Sequence", "normalizers": steps}})
 
     def _word_starts(self, text: str, ids: list[int]) -> Iterator[bool]:
         pipeline = self._pipeline

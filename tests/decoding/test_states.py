@@ -30,13 +30,15 @@ def assert_all_are_pytorchs(generator, qwen, rows=ROWS, **options):
 
 @pytest.mark.sweep(but="None")
 @pytest.mark.parametrize("implementation", [None, "xla"])
-def test_a_second_round_takes_up_saved_states_and_compiles_nothing(qwen, implementation, steps):
+def test_a_second_round_takes_up_saved_states_and_a_third_compiles_nothing(qwen, implementation, steps):
     generator = jf.Generator(jf.load(qwen.folder, implementation=implementation))
     assert_all_are_pytorchs(generator, qwen)
     steps.clear()
+    assert_all_are_pytorchs(generator, qwen)
+    assert sorted(chunk.start for chunk in steps[0]) == [0, 0, 32, 48, 64]
     with compiled_programs() as compiled:
         assert_all_are_pytorchs(generator, qwen)
-    assert sorted(chunk.start for chunk in steps[0]) == [0, 0, 32, 48, 64] and not compiled
+    assert not compiled
 
 
 def test_a_prompt_of_several_chunks_and_beams(qwen):

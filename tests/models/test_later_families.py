@@ -47,7 +47,7 @@ def assert_rows_match(model, original, tolerance=1e-4):
         ("granitemoehybrid", {"position_embedding_type": "nope"}),
         (
             "qwen3_moe",
-            {"norm_topk_prob": False, "decoder_sparse_step": 1, "mlp_only_layers": [1], "moe_intermediate_size": 10},
+            {"norm_topk_prob": False, "decoder_sparse_step": 1, "mlp_only_layers": [1], "moe_intermediate_size": 12},
         ),
         ("qwen3_5_text", {"layer_types": ["full_attention", "linear_attention"], "linear_num_value_heads": 2}),
         ("smollm3", {"no_rope_layers": [0, 1], "use_sliding_window": False}),
@@ -151,7 +151,7 @@ def test_a_text_model_loads_from_beside_its_vision_tower(whole, tmp_path):
     for model in (jf.load(tmp_path), jf.from_torch(original)):
         assert (model.config.model_type, model.head_name) == (f"{whole}_text", "causal-lm")
         tiny.assert_close(model(IDS).logits, expected, 1e-4)
-    assert jf.parity(tmp_path).passed
+    assert jf.check_parity(tmp_path).passed
 
 
 @recorded
@@ -199,7 +199,7 @@ def test_a_routed_product_is_a_part_of_the_whole_one(implementation, rows, is_in
     rng = np.random.default_rng(0)
     x, weight, chosen = normal(rng, rows, 130), normal(rng, 5 * 64, 130), rng.integers(-1, 4, (rows, 2), np.int32)
     matrix = to_int8(weight, normal(rng, 130), np.exp(normal(rng, 130) / 2)) if is_int8 else weight
-    whole = np.reshape(linear(x, matrix, implementation=implementation), (rows, 5, 64))
+    whole = np.asarray(linear(x, matrix, implementation=implementation)).reshape(rows, 5, 64)
     expected = np.take_along_axis(whole, chosen[..., None], 1) * (chosen >= 0)[..., None]
     tiny.assert_close(routed_linear(x, matrix, chosen, count=5, implementation=implementation), expected, 1e-4)
 

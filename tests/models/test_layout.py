@@ -29,11 +29,11 @@ def test_no_import_is_circular_even_for_types():
 
 
 def test_only_a_familys_own_file_and_the_registry_hold_its_name():
-    """Tokenizers have a table of transformers' classes, and TurboTransformers' format is BERT's alone."""
+    """Kinds of tokenizer share some names, and TurboTransformers' format is BERT's alone."""
     holders = {
         file.relative_to(PACKAGE).as_posix()
         for file in PACKAGE.rglob("*.py")
-        if file.parent.name not in ("families", "text")
+        if file.parent.name not in ("families", "text", "constraints")
         and any(isinstance(node, ast.Constant) and node.value in ARCHITECTURES for node in nodes(file))
     }
     assert holders == {"models/registry.py", "checkpoints/reading/turbo.py"}

@@ -124,7 +124,7 @@ def test_colbert(library, checkpoint, form, settings, tmp_path):
     assert_same_colbert(saved, library.MultiVectorEncoder(exported))
     theirs.save(str(tmp_path / "todays"))
     assert_same_colbert(jf.Embedder(tmp_path / "todays"), theirs)
-    assert jf.parity(folder).passed
+    assert jf.check_parity(folder).passed
 
 
 @pytest.mark.hub
@@ -170,7 +170,7 @@ def test_a_language_model_that_reranks(library, checkpoint, has_template, tmp_pa
             jf.Reranker(folder).rerank("a", ["b"])
 
 
-def test_the_server_and_the_command_give_what_the_library_does(library, checkpoint, tmp_path, capsys):
+def test_the_server_and_the_command_give_what_the_library_does(library, checkpoint, tmp_path):
     folders = {"splade": splade_folder(library, checkpoint, tmp_path / "splade")}
     folders["colbert"] = colbert_folder(checkpoint, tmp_path / "colbert", "stanford", query_maxlen=12)
     assert {runner_kind(str(folder)) for folder in folders.values()} == {jf.Embedder}
@@ -195,8 +195,9 @@ def test_the_server_and_the_command_give_what_the_library_does(library, checkpoi
         )
 
     (tmp_path / "texts.txt").write_text("\n".join(texts))
-    for folder in folders.values():
-        main(["embed", str(tmp_path / "texts.txt"), "--model", str(folder)])
-    sparse, _, by_token, _ = (json.loads(line)["embedding"] for line in capsys.readouterr().out.splitlines())
+    for name, folder in folders.items():
+        main(["embed", str(tmp_path / "texts.txt"), "--model", str(folder), "-o", str(tmp_path / f"{name}.jsonl")])
+    lines = [(tmp_path / f"{name}.jsonl").read_text().splitlines()[0] for name in folders]
+    sparse, by_token = (json.loads(line)["embedding"] for line in lines)
     tiny.assert_close(sparse["values"], weights[0][sparse["indices"]], 1e-6)
     tiny.assert_close(by_token, vectors[0], 1e-5)

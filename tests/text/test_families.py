@@ -10,7 +10,7 @@ from jaxformers.text.backend import BYTE_ALPHABET
 from jaxformers.text.tokenizer import codec_of
 from tests.resources import reference
 from tests.text.samples import awkward_texts, tiny_bert, write_files
-from tests.tiny import write_byte_tokenizer
+from tests.tiny import write_generic_tokenizer
 from tests.tiny_tokenizers import NEW_TOKENIZERS, write_deberta, write_gemma, write_llama, write_nllb
 
 TEXTS = [
@@ -199,7 +199,7 @@ def test_byte_fallback(model_type, config, tmp_path):
         (write_nllb, {}),
         (write_nllb, {"src_lang": "deu_Latn", "legacy_behaviour": True}),
         (write_deberta, {"do_lower_case": True, "split_by_punct": True, "add_prefix_space": False}),
-        (lambda folder: write_byte_tokenizer(folder, "Qwen3_5Tokenizer"), {}),
+        (write_generic_tokenizer, {"tokenizer_class": "Qwen3_5Tokenizer"}),
     ],
 )
 def test_the_ids_and_texts_of_later_classes(write, config, tmp_path):

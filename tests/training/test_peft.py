@@ -236,7 +236,10 @@ def test_an_adapter_of_the_output_table_alone(checkpoint, family, tmp_path):
     adapted = peft_adapter(*base, tmp_path / "peft", "causal-lm", target_modules=["lm_head"])
     model = jf.load(tmp_path / "peft")
     tiny.assert_close(ours(model), expected := theirs(adapted, model))
-    assert list(jf.training.trainable(model)) == ["head.decoder.weight"]
+    # PEFT stores the table under its LoRA too, which a tied model shares with its words.
+    assert list(jf.training.trainable(model)) == ["backbone.words.weight"] * (family == "llama") + [
+        "head.decoder.weight"
+    ]
     jf.training.save_lora(model, tmp_path / "own.safetensors")
     tiny.assert_close(ours(jf.training.load_lora(jf.load(base.folder), tmp_path / "own.safetensors")), expected)
     jf.save(jf.training.merge_lora(model), tmp_path / "merged")
