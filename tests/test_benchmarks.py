@@ -154,6 +154,14 @@ def test_encoder_decoders(checkpoint, load, printed, text):
     assert printed(module, text, checkpoint("t5").folder).count("1 of 1 have the same tokens") == 4
 
 
+@needs_pytorch
+def test_families(load, printed, llama, monkeypatch):
+    module = load("measures.families", SMOLLM2=llama, NEW=2, PAIRS=[("4-of-32-experts", ("jaxformers", "dense"))])
+    small = {"hidden_size": 32, "num_hidden_layers": 1, "vocab_size": 320, "moe_intermediate_size": 8}
+    monkeypatch.setattr(module, "CONFIGS", {name: config | small for name, config in module.CONFIGS.items()})
+    assert "| 4-of-32-experts | dense |" in printed(module, "--rounds", 1)
+
+
 def test_kernels(load, printed):
     module = load("measures.kernels", LAYERS=1, ROUNDS=2)
     first = list(itertools.islice(module.cases(), 1))

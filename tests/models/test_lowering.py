@@ -75,9 +75,10 @@ def test_a_pallas_model_lowers_for_cuda(dtype):
         for model_type in ("bert", "gpt2"):
             text = trace(shapes_of(model_type, dtype, "pallas")).lower(lowering_platforms=("cuda",)).as_text()
             assert [name[:10] for name in custom_calls(text)] == ["mosaic_gpu"]
-            check_products(text, dtype)
-            # Only attention's products have a batch axis, and in 16 bits they are inside the kernel.
-            assert ("batching_dims" in "".join(re.findall("dot_general.*", text))) == (dtype in ("float32", *QUANTIZED))
+            check_products(text, "float32" if dtype in QUANTIZED else dtype)  # Integers meet in a kernel.
+            # Only attention's products have a batch axis. It is a kernel in 16 bits, which `init_cache` is not in int8.
+            in_float32 = dtype == "float32" or (dtype in QUANTIZED and model_type == "gpt2")
+            assert ("batching_dims" in "".join(re.findall("dot_general.*", text))) == in_float32
 
 
 each_kind = pytest.mark.parametrize("model_type", ["bert", "llama", "t5"])

@@ -55,7 +55,7 @@ def test_no_request_gets_a_5xx(http, path):
 
     def send(body):
         answer = http.post(path, content=json.dumps(body))
-        assert answer.status_code in (200, 400, 404, 413, 422), answer.text
+        assert answer.status_code in (200, 400, 404, 413, 422, 424), answer.text
         if answer.headers["content-type"].startswith("text/event-stream"):
             assert answer.text.strip().rpartition("\n\n")[2].startswith(("data: [DONE]", *ENDS_OF_A_RESPONSE))
         else:

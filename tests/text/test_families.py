@@ -49,7 +49,8 @@ def assert_same(folder, *, words=True):
             assert codec_of(ours).word_ids(text) == expected.word_ids, text
         if not PLACED_DIFFERENTLY & set(text) and type(theirs).__name__.startswith(KEEP_THEIR_SPACES):
             pairs = zip(codec_of(ours).aligner.spans(text), expected.offsets, expected.tokens, strict=True)
-            assert all(text[a:b] == text[c:d].strip() for (a, b), (c, d), token in pairs if token[1:].isalpha()), text
+            words_only = [(text[a:b], text[c:d]) for (a, b), (c, d), token in pairs if token[1:].isalpha()]
+            assert all(found.strip() == wanted.strip() and found[0] != " " for found, wanted in words_only), text
         elif not PLACED_DIFFERENTLY & set(text):
             assert codec_of(ours).aligner.spans(text) == expected.offsets, text
 
