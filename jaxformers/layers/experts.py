@@ -1,5 +1,7 @@
 """A mixture of experts (Shazeer et al., 2017). A token runs only those that the router picks, and none is dropped."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -32,7 +34,8 @@ class Experts(nnx.Module):
         both = self.up.routed(x, chosen, context.at("up"))
         inner = gated(jax.lax.collapse(both, 2), spec.active, spec.activation, context)
         each = self.down.routed(inner.reshape(*chosen.shape, spec.inner), chosen, context.at("down"))
-        total = (each * shares[..., None]).sum(2)
+        # Spelled out, since on a CPU XLA would hand a reduction to its thread pool, which the kernels are using.
+        total = functools.reduce(jnp.add, (each[:, :, at] * shares[:, :, at, None] for at in range(spec.active)))
         return total if residual is None else total + residual
 
     def _route(

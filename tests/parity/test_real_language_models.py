@@ -1,4 +1,4 @@
-"""The published SmolLM2 and Pythia against transformers. benchmarks/measures/language_models.py goes further."""
+"""Published language models against transformers. benchmarks/measures/language_models.py goes further."""
 
 import numpy as np
 import pytest
@@ -12,6 +12,7 @@ from tests.tiny import assert_close, torch_outputs
 pytestmark = [pytest.mark.hub, pytest.mark.slow, pytest.mark.optimized]
 
 SMOLLM2, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"
+GRANITE = "ibm-granite/granite-4.0-350m"
 CHAT = [{"role": "user", "content": "What is the capital of Norway?"}]
 
 
@@ -21,8 +22,10 @@ def in_pytorch(name):
     return model, transformers.AutoTokenizer.from_pretrained(name)
 
 
-def test_smollm2_replies_as_in_transformers():
-    (original, tokenizer), generator = in_pytorch(SMOLLM2), jf.Generator(SMOLLM2)
+@pytest.mark.sweep(but="SmolLM2")
+@pytest.mark.parametrize("name", [SMOLLM2, GRANITE])
+def test_replies_are_transformers(name):
+    (original, tokenizer), generator = in_pytorch(name), jf.Generator(name)
     text = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, tokenize=False)
     assert generator.tokenizer.apply_chat_template(CHAT) == text
     expected = transformers_generate(original, tokenizer.encode(text), max_new_tokens=12)
@@ -39,7 +42,8 @@ def test_pythias_logits():
     assert_close(jf.load(PYTHIA)(ids).logits, expected, 1e-3 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("name", [SMOLLM2, PYTHIA])
+@pytest.mark.sweep(but="SmolLM2|pythia")
+@pytest.mark.parametrize("name", [SMOLLM2, PYTHIA, GRANITE, "HuggingFaceTB/SmolLM3-3B"])
 def test_their_tokenizers(name):
     ours, theirs = jf.load_tokenizer(on_hub(name)), reference("transformers").AutoTokenizer.from_pretrained(name)
     for text in ["a   12345  6\n\n    7", *awkward_texts(200)]:
