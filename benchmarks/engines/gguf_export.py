@@ -2,7 +2,9 @@
 
 import json
 import sys
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from benchmarks.engines import LLAMA
 
@@ -24,5 +26,9 @@ def export(folder: Path, path: Path) -> None:
             self.gguf_writer.add_vocab_size(config["vocab_size"])
             if "type_vocab_size" in config:
                 self.gguf_writer.add_token_type_count(config["type_vocab_size"])
+
+        def modify_tensors(self, tensor: Any, name: str, block: int | None) -> Iterable[tuple[str, Any]]:
+            # It fails on the masks that GPT-2's file holds.
+            return () if name.endswith(".attn.bias") else super().modify_tensors(tensor, name, block)
 
     WithoutVocabulary(folder, gguf.LlamaFileType.ALL_F32, path).write()
