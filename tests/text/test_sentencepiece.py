@@ -21,6 +21,8 @@ from tests.tiny_tokenizers import write_marian, write_t5
 LINES = pydoc_data.topics.topics["types"].splitlines()
 T5_IDS = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
 ALBERT_IDS = {"pad_id": 0, "unk_id": 1, "bos_id": -1, "eos_id": -1, "control_symbols": ["[CLS]", "[SEP]", "[MASK]"]}
+DEBERTA_IDS = {"pad_id": 0, "bos_id": 1, "eos_id": 2, "unk_id": 3}
+DEBERTA_IDS |= {"pad_piece": "[PAD]", "bos_piece": "[CLS]", "eos_piece": "[SEP]", "unk_piece": "[UNK]"}
 
 
 def train(path, lines=LINES, size=400, **options):
@@ -44,6 +46,7 @@ def test_t5(tmp_path):
         ("AlbertTokenizer", "spiece.model", ALBERT_IDS),
         ("XLMRobertaTokenizer", "sentencepiece.bpe.model", {}),
         ("CamembertTokenizer", "sentencepiece.bpe.model", {}),
+        ("DebertaV2Tokenizer", "spm.model", DEBERTA_IDS),
         ("LlamaTokenizer", "tokenizer.model", {"model_type": "bpe", "byte_fallback": True, "size": 600}),
     ],
 )
