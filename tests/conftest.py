@@ -15,7 +15,7 @@ import hypothesis
 import jax
 import pytest
 
-from tests import answers, compiles, resources, shapes, skips, stand_ins  # noqa: F401 (jaxtyping looks for `shapes`)
+from tests import answers, compiles, resources, shapes, skips  # noqa: F401 (jaxtyping looks for `shapes`)
 
 # Silent broadcasts and promotions are faults here.
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -129,6 +129,8 @@ def checkpoint(tmp_path_factory):
 
     Without PyTorch the folder is the same, and the model serves only as an argument of `@recorded` functions.
     """
+    from tests import stand_ins  # It imports the layers, which jaxtyping must hook first.
+
     made = {}
 
     def make(model_type, head="lm", **config):
