@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis_jsonschema import from_schema
 
+import jaxformers as jf
 from jaxformers.serving.app import ROUTES
 from jaxformers.serving.routes import Post
 from tests.serving.servers import serving
@@ -25,8 +26,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 @pytest.fixture(scope="module")
-def http(runners):
+def http(runners, checkpoint):
     """Small limits keep the shapes to compile few."""
+    runners = runners | {"splade": jf.Embedder(checkpoint("bert").folder, pooling="splade")}
     with serving(runners, max_inputs=4, max_new_tokens=64, accept_token_ids=True) as client:
         yield client
 
@@ -66,8 +68,8 @@ def test_no_request_gets_a_5xx(http, path):
     @given(from_schema(schema | {"components": described["components"]}), st.data())
     def check(body, data):
         send(body)
-        if body.get("model"):
-            send(body := body | {"model": None})
+        if body.get("model") or path == "/embed_sparse":
+            send(body := body | {"model": "splade" if path == "/embed_sparse" else None})
         send(body | {data.draw(st.sampled_from(sorted(body))): data.draw(ANY_JSON)})
 
     check()
