@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxformers.text.backend import Spec, byte_level_spec, components
+from jaxformers.text.backend import COMPILES, Spec, byte_level_spec, components
 from jaxformers.text.classes import Stages
 from jaxformers.text.ctrl import WORD_END
 
@@ -138,6 +138,8 @@ def _deberta_stages(config: dict[str, Any], spec: Spec, unknown: str) -> Spec:
     else:
         steps += [_replace("Regex", r"\s{2,}|[\n\r\t]", " "), {"type": "NFC"}, strip]
     metaspace = _metaspace("always" if config.get("add_prefix_space", True) else "first")
+    if COMPILES and config.get("split_by_punct"):
+        raise ValueError("split_by_punct needs tokenizers 0.x")
     marks = [{"type": "Punctuation", "behavior": "Isolated"}] if config.get("split_by_punct") else []
     return {
         "model": {"type": "Unigram", "vocab": vocab, "byte_fallback": False}

@@ -6,7 +6,7 @@ import pytest
 
 import jaxformers as jf
 from jaxformers.text import pieces
-from jaxformers.text.backend import BYTE_ALPHABET
+from jaxformers.text.backend import BYTE_ALPHABET, COMPILES
 from jaxformers.text.tokenizer import codec_of
 from tests.resources import reference
 from tests.text.samples import awkward_texts, tiny_bert, write_files
@@ -207,6 +207,10 @@ def test_the_ids_and_texts_of_later_classes(write, config, tmp_path):
     write(tmp_path)
     file = tmp_path / "tokenizer_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | config))
+    if COMPILES and config.get("split_by_punct"):
+        with pytest.raises(jf.CheckpointError, match="split_by_punct needs tokenizers 0.x"):
+            jf.load_tokenizer(tmp_path)
+        return
     ours, theirs = jf.load_tokenizer(tmp_path), reference("transformers").AutoTokenizer.from_pretrained(tmp_path)
     assert as_lists(ours(TEXTS, TEXTS[::-1])) == dict(theirs(TEXTS, TEXTS[::-1], padding=True))
     for text in TEXTS:
