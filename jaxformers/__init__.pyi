@@ -4,6 +4,7 @@ from . import training as training
 from .checkpoints.reading.from_torch import from_torch as from_torch
 from .checkpoints.reading.initializing import init as init
 from .checkpoints.reading.loading import load as load
+from .checkpoints.reading.processors import load_processor as load_processor
 from .checkpoints.writing.export import export as export
 from .checkpoints.writing.saved import save as save
 from .decoding.logprobs import TokenLogprob as TokenLogprob
@@ -29,6 +30,10 @@ from .runners.reranker import Reranker as Reranker
 from .runners.scorer import Attribution as Attribution
 from .runners.tagger import Entity as Entity
 from .runners.tagger import Tagger as Tagger
+from .runners.transcriber import Transcriber as Transcriber
+from .speech.transcript import Segment as Segment
+from .speech.transcript import Transcript as Transcript
+from .speech.transcript import Word as Word
 from .text.loading import load_tokenizer as load_tokenizer
 from .text.messages import ToolCall as ToolCall
 from .text.tokenizer import Tokenizer as Tokenizer

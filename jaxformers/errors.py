@@ -1,6 +1,7 @@
 """The errors that users can mend, and the checks that most of them share."""
 
 import difflib
+import importlib
 import inspect
 import math
 import numbers
@@ -39,6 +40,16 @@ def warn_caller(message: str | Warning) -> None:
     while frame is not None and frame.f_globals.get("__name__", "").startswith("jaxformers."):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
+
+
+def import_extra(module: str, purpose: str, extra: str = "torch") -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise InputError(
+            f"{purpose} needs {module}, which is not installed. "
+            f'Add its extra: in the jaxformers checkout, run `pip install ".[{extra}]"`.'
+        ) from None
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxformers.batching.rows import Rows, ranks
 from jaxformers.kernels.device import on_accelerator
+from jaxformers.layers.specs import FramesSpec, PatchesSpec
 from jaxformers.layers.tokens import Tokens
 from jaxformers.threads import thread_count
 
@@ -30,15 +31,23 @@ class Packed(NamedTuple):
     rows: Any
     indices: Any
     types: Any
+    media: Any = None
+    """An image or a spectrogram for each line, which is then one row."""
+
+    @classmethod
+    def of_media(cls, spec: PatchesSpec | FramesSpec, media: np.ndarray) -> "Packed":
+        rows, indices = np.indices((len(media), spec.tokens(media.shape)), np.int32)
+        return cls(np.zeros_like(rows), indices, rows, indices, None, media)
 
     @property
     def row_count(self) -> int:
-        return -(-self.ids.size // _SHORTEST)
+        return -(-self.ids.size // _SHORTEST) if self.media is None else len(self.media)
 
     def tokens(self, shares_long_lines: bool = False) -> Tokens:
         """The functions here give a long line to one row, but other code may lay out rows otherwise."""
-        one_row = self.ids.shape[1] > _LINE and not shares_long_lines
-        return Tokens(self.ids, self.positions, self.rows, self.indices, self.row_count, self.types, one_row=one_row)
+        one_row = self.media is not None or (self.ids.shape[1] > _LINE and not shares_long_lines)
+        places = (self.positions, self.rows, self.indices, self.row_count)
+        return Tokens(self.ids, *places, self.types, one_row=one_row, media=self.media)
 
 
 class Batch(NamedTuple):

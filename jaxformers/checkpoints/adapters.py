@@ -20,7 +20,7 @@ from jaxformers.models.placement import on_mesh
 from jaxformers.models.weights import copy_model, in_storage_dtype, is_quantized, named_weights
 
 # These are new, or small and specific to their task, so they go with the adapters.
-TASK_HEADS = ("sequence-classification", "token-classification", "question-answering")
+TASK_HEADS = ("sequence-classification", "token-classification", "question-answering", "image-classification")
 WORDS, OUTPUT_TABLE = "backbone.words.weight", "head.decoder.weight"
 SAME_HEAD = "Load the model with the head, labels and vocabulary that it was trained with."
 

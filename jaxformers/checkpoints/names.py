@@ -1,5 +1,6 @@
 """How each of our weights is stored by PyTorch, worked out from the architecture's name table."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -8,10 +9,11 @@ import numpy as np
 from flax import nnx
 
 from jaxformers.layers.context import module_name
+from jaxformers.layers.feed_forward import FeedForward
 from jaxformers.layers.linear import Layout
 from jaxformers.models.architecture import Architecture, Names
 from jaxformers.models.embedding import Dense, Norm, RecipeHead, Stage
-from jaxformers.models.model import Model
+from jaxformers.models.model import Model, with_vision
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import named_weights
 
@@ -30,13 +32,13 @@ class Stored:
     """Set for a product of several kinds of output. PyTorch orders them by kind, and we by head or group."""
     kinds: tuple[int, ...] = ()
     """How many outputs are of each kind."""
-    taps: int = 0
-    """Set for a convolution's matrix, which PyTorch gives a third axis."""
+    reshaped: tuple[int, ...] | None = None
+    """PyTorch's shape, if it has other axes, as a convolution's matrix does."""
 
     @property
     def part_shapes(self) -> dict[str, tuple[int, ...]]:
-        if self.taps:
-            return {self.names[0]: (self.shape[0], self.shape[1] // self.taps, self.taps)}
+        if self.reshaped is not None:
+            return {self.names[0]: self.reshaped}
         sizes = self.kinds if len(self.names) > 1 else self.shape[:1]
         shapes = [(size, *self.shape[1:]) for size in sizes]
         return {name: shape[::-1] if self.transposed else shape for name, shape in zip(self.names, shapes, strict=True)}
@@ -52,7 +54,7 @@ class Stored:
         """PyTorch's tensors to our weight."""
         parts = [part.T if self.transposed else part for part in parts]
         if not self.groups:
-            return parts[0].reshape(self.shape) if self.taps else parts[0]
+            return parts[0] if self.reshaped is None else parts[0].reshape(self.shape)
         if len(parts) == 1:
             parts = np.split(parts[0], np.cumsum(self.kinds)[:-1])
         by_group = [part.reshape(self.groups, -1, *self.shape[1:]) for part in parts]
@@ -60,7 +62,7 @@ class Stored:
 
     def split(self, weight: np.ndarray) -> list[np.ndarray]:
         """Our weight to PyTorch's tensors."""
-        parts = [weight.reshape(len(weight), -1, self.taps) if self.taps else weight]
+        parts = [weight if self.reshaped is None else weight.reshape(self.reshaped)]
         if self.groups:
             by_group = weight.reshape(self.groups, -1, *self.shape[1:])
             kinds = np.split(by_group, np.cumsum(self.kinds)[:-1] // self.groups, 1)
@@ -92,6 +94,12 @@ def stage_prefixes(stages: Sequence[Stage]) -> list[str]:
 
 def stored_weights(model: Model) -> dict[str, Stored]:
     """For each of the model's weights, where PyTorch keeps it."""
+    if model.vision is not None:
+        prefix, tower = ARCHITECTURES[model.vision.config.model_type].prefix, stored_weights(model.vision)
+        return stored_weights(with_vision(model, None)) | {
+            f"vision.{path}": one if path.startswith("head.") else one.renamed(prefix + name for name in one.names)
+            for path, one in tower.items()
+        }
     architecture = ARCHITECTURES[model.config.model_type]
     tables: dict[str, Names] = {"backbone": architecture.names, "head": _STAGE_NAMES}
     if architecture.decoder is not None:
@@ -105,19 +113,25 @@ def stored_weights(model: Model) -> dict[str, Stored]:
         numbers, pattern = _LAYER_NUMBER.findall(inner), _LAYER_NUMBER.sub("{}", inner)
         module = modules[path.rpartition(".")[0]]
         layout, experts = getattr(module, "layout", Layout()), getattr(module, "experts", 0)
-        names = _torch_names(tables[owner], pattern, "experts" if experts else "gated" if layout.kinds else "")
+        parent = modules.get(path.rsplit(".", 2)[0])
+        is_gated = isinstance(parent, FeedForward) and parent.spec.gated
+        names = _torch_names(tables[owner], pattern, "experts" if experts else "gated" if is_gated else "")
         if is_in_block := inner.startswith("blocks."):
             numbers = list(architecture.layer_numbers(model.config, int(numbers[0])))
         if architecture.qkv_by_head and ".qkv." in path:
             layout = Layout()
-        shape = tuple(weight.get_value().shape)
+        shape, reshaped = tuple(weight.get_value().shape), None
+        if layout.kernel and len(shape) == 2:
+            reshaped = (shape[0], shape[1] // math.prod(layout.kernel), *layout.kernel)
+        elif (rank := architecture.ranks.get(names[0])) is not None:
+            reshaped = (*[1] * rank, *shape)[len(shape) :]
         stored[path] = Stored(
             tuple(name.format(*numbers, expert) for expert in range(experts or 1) for name in names),
             shape,
             transposed=architecture.transposed and is_in_block and len(shape) == 2,
             groups=layout.groups,
             kinds=layout.kinds,
-            taps=layout.taps if path.endswith(".weight") else 0,
+            reshaped=reshaped,
         )
     return stored
 

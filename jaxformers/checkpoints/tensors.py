@@ -53,7 +53,7 @@ def read_safetensors(files: ModelFiles, file: str) -> list[Tensor]:
 def write_safetensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str, str] | None = None) -> None:
     try:
         # safetensors writes an array's memory as it lies, which would scramble a transposed one.
-        save_file({name: np.ascontiguousarray(value) for name, value in tensors.items()}, path, metadata)
+        save_file({name: np.asarray(value, order="C") for name, value in tensors.items()}, path, metadata)
     except SafetensorError as error:
         raise OSError(f"Could not write {path.name}: {error}") from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # It comes out readable by its owner alone.

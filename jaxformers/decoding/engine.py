@@ -6,8 +6,8 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, TypeVar
 
 from jaxformers.batching.sharing import Cancelled, Turns
 from jaxformers.decoding import multi_step
@@ -26,6 +26,10 @@ from jaxformers.models.model import Model
 from jaxformers.models.placement import own_mesh
 from jaxformers.programs.program import Preparation
 from jaxformers.programs.signatures import FlatModel
+
+T = TypeVar("T")
+Task = Generator[Job, None, T]
+"""Work of several jobs, of which each depends on the last one's results."""
 
 # A stream gets the tokens of as many steps at once as last this long, for each caller.
 _CALL_SECONDS = 0.02
@@ -79,6 +83,38 @@ class Engine:
             if not job.is_over:
                 job.error = Cancelled()
                 self._turns.take_if_idle(self._tidy)
+
+    def drive(self, tasks: Iterable[Task[T]], at_once: int) -> list[T]:
+        """The tasks' results. Each goes on when the job that it yielded is over, and several share their steps."""
+        waiting, results = enumerate(tasks), dict[int, T]()
+        running: dict[Job, tuple[int, Task[T]]] = {}
+
+        def advance(number: int, task: Task[T]) -> None:
+            try:
+                job = next(task)
+            except StopIteration as end:
+                results[number] = end.value
+            else:
+                running[job] = (number, task)
+                self._fit_to_budget(job)
+                self._arrivals.append(job)
+
+        try:
+            while True:
+                while len(running) < at_once and (following := next(waiting, None)):
+                    advance(*following)
+                if not running:
+                    return [results[number] for number in sorted(results)]
+                self._turns.take(self._take_turn, until=lambda: any(job.is_over for job in running))
+                for job in [job for job in running if job.is_over]:
+                    if job.error is not None:
+                        raise job.error
+                    advance(*running.pop(job))
+        finally:
+            for job, (_, task) in running.items():
+                job.error = Cancelled()
+                task.close()
+            self._turns.take_if_idle(self._tidy)
 
     def _fit_to_budget(self, job: Job) -> None:
         """An open-ended text ends where the budget does. Any other request that could never fit is refused."""

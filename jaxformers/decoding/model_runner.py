@@ -116,8 +116,12 @@ class ModelRunner:
                     yield functools.partial(sampler.prepare_for, model, logits, self.drawn_room, has_grammar)
         yield functools.partial(sampler.uniforms.prepare, np.zeros(5, np.uint32))
         yield functools.partial(copy_pages.prepare, memory.pages, self._copies([[]] * pool.shards), mesh=model.mesh)
-        batches = usual_batches(model.config.max_length, longest_source, shards=pool.shards) if model.decoder else ()
-        for packed in {one.ids.shape: one for one in map(self._widened, batches)}.values():
+        batches: Any = ()
+        if (media := model.backbone.spec.media) is not None:
+            batches = [Packed.of_media(media, np.zeros((1, *media.shape), np.float32))]
+        elif model.decoder is not None:
+            batches = map(self._widened, usual_batches(model.config.max_length, longest_source, shards=pool.shards))
+        for packed in {one.ids.shape: one for one in batches}.values():
             yield of_model(encode_sources, packed, self._source_map(packed, []))
 
     def _prepare(
@@ -182,8 +186,14 @@ class ModelRunner:
 
     def _source_batches(self, sources: list[list[Request]], editor: Editor | None) -> Iterator[tuple[Packed, PageMap]]:
         """Packed, or for edits each in a line of its own and padded on the left."""
-        config, placed = self._model.config, [(shard, one) for shard, own in enumerate(sources) for one in own]
+        config, media = self._model.config, self._model.backbone.spec.media
+        placed: list[tuple[int, Any]] = [(shard, one) for shard, own in enumerate(sources) for one in own]
         if not placed:
+            return
+        if media is not None:  # One is a batch of a good size by itself.
+            for shard, request in placed:
+                packed = Packed.of_media(media, request.source.values[None])
+                yield packed, self._source_map(packed, [(shard, request)])
             return
         if editor is not None:
             length = padded(max(len(request.source) for _, request in placed))

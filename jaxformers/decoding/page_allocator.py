@@ -66,6 +66,13 @@ class PageAllocator:
                 self._forget(page)
                 self._free.append(page)
 
+    def discard(self, contents: Iterable[bytes]) -> None:
+        """Free the kept pages that have those contents."""
+        for page in map(self.find, contents):
+            if page in self._kept:
+                self.share([page])
+                self.release([page], keep=False)
+
     def is_shared(self, page: int) -> bool:
         return self._holders[page] > 1
 

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable
 
 from jaxformers.decoding.page_allocator import PageAllocator
-from jaxformers.decoding.requests import Request, Sequence, State
+from jaxformers.decoding.requests import Features, Request, Sequence, State
 from jaxformers.decoding.state_slots import StateSlots
 
 
@@ -22,6 +22,7 @@ class PageTables:
         """A page holds `size` tokens. With a `window`, no layer sees further back than that."""
         self.allocator, self._size, self._window, self._longest_chunk = allocator, size, window, longest_chunk
         self.states, self.horizon = states, horizon
+        self._kept_sources: dict[Features, list[bytes]] = {}
 
     def entries(self, request: Request, sequence: Sequence, length: int) -> int:
         """In the tables of a sequence of that length and of its source."""
@@ -111,14 +112,22 @@ class PageTables:
             sequence.pages[number], number = -1, number - 1
 
     def place_source(self, request: Request) -> bool:
-        """Give a source its pages, or those of a running request with the same. Returns whether it must be encoded."""
-        whole = _digest(_salt(request) + array.array("i", request.source).tobytes())
-        contents = [whole + str(number).encode() for number in range(self._pages_for(len(request.source)))]
+        """Give a source its pages, or those that hold it already. Returns whether it must be encoded."""
+        for features in [features for features in self._kept_sources if not features.is_wanted]:
+            self.allocator.discard(self._kept_sources.pop(features))
+        source = request.source
+        whole = (
+            source.key if isinstance(source, Features) else _digest(_salt(request) + array.array("i", source).tobytes())
+        )
+        contents = [whole + str(number).encode() for number in range(self._pages_for(len(source)))]
         found = [page for page in map(self.allocator.find, contents) if page is not None]
-        if found and request.job.editor is None:
+        if len(found) == len(contents) and request.job.editor is None:
             self.allocator.share(found)
             request.source_pages = found
             return False
+        if isinstance(source, Features):
+            self.allocator.discard(contents)  # Whatever is left of it.
+            self._kept_sources[source] = contents
         request.source_pages = [self.allocator.allocate() for _ in contents]
         for page, content in zip(request.source_pages, contents, strict=True):
             if request.job.editor is None:
@@ -145,7 +154,7 @@ class PageTables:
             self.allocator.release(pages)
 
     def free(self, request: Request) -> None:
-        self.allocator.release(request.source_pages, keep=False)
+        self.allocator.release(request.source_pages, keep=isinstance(request.source, Features))
         request.source_pages = []
         for sequence in request.sequences:
             self._give_back(sequence)

@@ -59,7 +59,8 @@ class Pool:
         self.page_bytes = math.prod(self._shape[:-1]) * (depth * self._dtype.itemsize + scale_bytes)
 
         has_source, tokens = model.decoder is not None, tokens_per_batch()
-        self.longest = -(-model.config.max_length // PAGE_TOKENS)
+        media = model.backbone.spec.media
+        self.longest = -(-max(model.config.max_length, media.tokens(media.shape) if media else 0) // PAGE_TOKENS)
         """The entries of one page table."""
         sequences = max(128 if has_source else 64, tokens // 32)
         shared = lone = budget or max(_BUDGET_BYTES, accelerator_bytes() // 4 * self.shards)
@@ -77,6 +78,8 @@ class Pool:
         self.count = min(lone, (MOST_BEAMS + sequences) * (self.longest + 1))
         kept = max(_KEPT_BYTES // self.shards // self.page_bytes, shared // 4)
         first_kept = _FIRST_KEPT_BYTES // self.shards // self.page_bytes if budget is None else kept
+        if media:  # Its sources are given back once they are no longer wanted, and until then cost much to redo.
+            first_kept = kept = max(kept, 3 * self.longest)
         self._kept = (self.count, self.count) if on_accelerator() else (min(first_kept, kept), kept)
 
         width = spec.width

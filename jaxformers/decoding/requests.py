@@ -2,9 +2,13 @@
 
 import array
 import dataclasses
+import secrets
 import weakref
 from collections import abc
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
+
+import numpy as np
+from jaxtyping import Float
 
 from jaxformers.decoding.logprobs import TokenLogprob
 from jaxformers.decoding.options import Options
@@ -23,6 +27,19 @@ class Continuation(NamedTuple):
     score: float
     finish_reason: Literal["stop", "length"]
     logprobs: list[TokenLogprob] | None
+
+
+@dataclasses.dataclass(eq=False)
+class Features:
+    """A source that is a spectrogram. Its keys and values outlast a job, for as long as it `is_wanted`."""
+
+    values: Float[np.ndarray, "bands frames"]
+    tokens: int
+    is_wanted: bool = True
+    key: bytes = dataclasses.field(default_factory=secrets.token_bytes)
+
+    def __len__(self) -> int:
+        return self.tokens
 
 
 @dataclasses.dataclass(slots=True)
@@ -93,7 +110,7 @@ class Request:
     number: int
     sample: int
     prompt: list[int]
-    source: list[int]
+    source: list[int] | Features
     """For an encoder-decoder, whose prompt is its start token and whatever it is to continue."""
     limit: int
     """The length, with the prompt, at which it ends."""
@@ -153,18 +170,19 @@ class Job:
     def add(
         self,
         config: Config,
-        ids: list[int],
+        ids: Any,
         *,
         begun: abc.Sequence[int] = (),
+        before_start: abc.Sequence[int] = (),
         is_reply: bool = False,
         may_be_cut: bool = False,
     ) -> list[Request]:
-        """One more prompt, with what an encoder-decoder has `begun` to answer.
+        """One more prompt or source, with what an encoder-decoder has `begun` to answer.
 
         With `may_be_cut`, even a stated length gives way to the cache's budget.
         """
         options, start, before = self.options, config.decoder_start_token_id, len(self.requests)
-        prompt, source = (ids, []) if start is None else ([start, *begun], ids)
+        prompt, source = (ids, []) if start is None else ([*before_start, start, *begun], ids)
         if len(prompt) >= options.max_length:
             raise InputError(
                 f"A prompt has {len(prompt)} tokens, but the checkpoint's generation_config ends a text at "

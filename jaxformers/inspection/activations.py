@@ -12,8 +12,8 @@ from jaxformers.inspection.captured import Captured
 from jaxformers.layers.context import Watch
 from jaxformers.models.forward import activation_points, word_logits
 from jaxformers.models.heads import LanguageHead
-from jaxformers.models.inputs import check_inputs, is_one_row, with_decoder_inputs
-from jaxformers.models.model import Model, Output, Wanted, run_padded, with_automatic_axes
+from jaxformers.models.inputs import check_call
+from jaxformers.models.model import Model, Output, Wanted, image_tower, run_padded, with_automatic_axes
 from jaxformers.models.patterns import matching
 from jaxformers.models.replacements import Replacement, replaced, replacements_by_name
 from jaxformers.models.weights import check_model
@@ -37,6 +37,8 @@ def probe(
     position_ids: Int[ArrayLike, "batch length"] | None = None,
     *,
     inputs_embeds: Float[ArrayLike, "batch length width"] | None = None,
+    input_features: Float[ArrayLike, "batch bands frames"] | None = None,
+    pixel_values: Float[ArrayLike, "batch channels y x"] | None = None,
     decoder_input_ids: Int[ArrayLike, "batch target"] | None = None,
     decoder_attention_mask: Shaped[ArrayLike, "batch target"] | None = None,
     key: Array | None = None,
@@ -58,12 +60,15 @@ def probe(
     >>> seen["blocks.4.attention.weights"].shape
     (1, 12, 2, 2)
     """
+    check_model(model)
+    model = model if pixel_values is None else image_tower(model)
     names = activation_names(model)
     captured = matching(capture, names, "activation")
     changes = replacements_by_name(replace, names)
-    inputs = check_inputs(model.config, input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds, None)
-    inputs = with_decoder_inputs(model, inputs, decoder_input_ids, decoder_attention_mask)
-    wanted = Wanted(one_row=is_one_row(input_ids))
+    texts = (input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
+    media = {"input_features": input_features, "pixel_values": pixel_values}
+    inputs, one_row = check_call(model, texts, media, (decoder_input_ids, decoder_attention_mask))
+    wanted = Wanted(one_row=one_row)
 
     def hooked(model: Model, inputs: Any, key: Array | None) -> tuple[Output, list[Array]]:
         watches = {name: Watch() for name in (*captured, *changes)}

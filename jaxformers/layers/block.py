@@ -12,7 +12,7 @@ from jaxformers.layers.cross_attention import CrossAttention
 from jaxformers.layers.delta_net import DeltaNet
 from jaxformers.layers.experts import Experts
 from jaxformers.layers.feed_forward import FeedForward
-from jaxformers.layers.linear import LayerNorm
+from jaxformers.layers.linear import LayerNorm, LayerScale
 from jaxformers.layers.paged_cache import PagedLayer, StateLayer
 from jaxformers.layers.specs import AttentionSpec, BlockSpec, DeltaNetSpec, ExpertsSpec
 from jaxformers.layers.tokens import Hidden, Kept, Places
@@ -40,6 +40,9 @@ class Block(nnx.Module):
         kind: Any = Experts if isinstance(spec.feed_forward, ExpertsSpec) else FeedForward
         self.feed_forward = kind(width, spec.feed_forward)
         self.feed_forward_norm, self.feed_forward_out_norm = norm(has_first), norm(has_out)
+        self.attention_scale, self.feed_forward_scale = (
+            None if spec.layer_scale is None else LayerScale(width, spec.layer_scale) for _ in range(2)
+        )
         self.convolution = (
             Convolution(width, spec.convolution, spec.norm, spec.fed_dropout) if spec.convolution else None
         )
@@ -61,7 +64,9 @@ class Block(nnx.Module):
         """`keep` picks the tokens that go on after the mixer, if not all do."""
         spec = self.spec
         x = given = context.tap("input", x)
-        branch = _Branch(spec, self.attention_norm, self.attention_out_norm, spec.attended_dropout)
+        branch = _Branch(
+            spec, self.attention_norm, self.attention_out_norm, spec.attended_dropout, self.attention_scale
+        )
         read, inner = branch.read(x, context), context.at("delta_net" if self.attention is None else "attention")
         # Cross-attention and a convolution need the tokens in their places, so with those they are picked last.
         early, late = (None, keep) if spec.cross or spec.convolution else (keep, None)
@@ -82,7 +87,9 @@ class Block(nnx.Module):
 
         if late is not None and self.convolution is None:
             x, given, context, late = late.pick(x), late.pick(given), context.with_live(late.live), None
-        branch = _Branch(spec, self.feed_forward_norm, self.feed_forward_out_norm, spec.fed_dropout)
+        branch = _Branch(
+            spec, self.feed_forward_norm, self.feed_forward_out_norm, spec.fed_dropout, self.feed_forward_scale
+        )
         read = branch.read(given if spec.parallel else x, context)
         x = branch.added(x, self.feed_forward(read, context.at("feed_forward"), branch.fused(x, context)), context)
         if self.convolution is not None:
@@ -93,7 +100,15 @@ class Block(nnx.Module):
 class _Branch:
     """What lies between the residual stream and one layer."""
 
-    def __init__(self, spec: BlockSpec, norm: LayerNorm | None, out_norm: LayerNorm | None, dropout: float) -> None:
+    def __init__(
+        self,
+        spec: BlockSpec,
+        norm: LayerNorm | None,
+        out_norm: LayerNorm | None,
+        dropout: float,
+        layer_scale: LayerScale | None = None,
+    ) -> None:
+        self._layer_scale = layer_scale
         self._in_norm = None if spec.order == "post" else norm
         self._sum_norm = norm if spec.order == "post" else None
         self._out_norm, self._scale, self._dropout = out_norm, spec.branch_scale, dropout
@@ -103,7 +118,7 @@ class _Branch:
 
     def fused(self, x: Hidden, context: Context) -> Hidden | None:
         """The residual, if the layer's last product can add it: nothing comes between."""
-        is_plain = self._sum_norm is None and self._out_norm is None and self._scale == 1
+        is_plain = self._sum_norm is None and self._out_norm is None and self._scale == 1 and self._layer_scale is None
         return x if is_plain and not context.drops(self._dropout) else None
 
     def added(self, x: Hidden, result: Hidden, context: Context) -> Hidden:
@@ -113,4 +128,5 @@ class _Branch:
         if self._out_norm is not None:
             return self._out_norm(result, context, residual=x, adds_after=True)
         result = result if self._scale == 1 else result * self._scale
+        result = result if self._layer_scale is None else self._layer_scale(result)
         return x + result if self._sum_norm is None else self._sum_norm(result, context, residual=x)

@@ -14,7 +14,8 @@ from jaxformers.layers.tokens import Hidden
 
 class Convolution(nnx.Module):
     def __init__(self, width: int, spec: ConvolutionSpec, norm: NormSpec, dropout: float) -> None:
-        self.filters = Linear(width * spec.taps, width, sides=("outputs",), layout=Layout(taps=spec.taps), exact=True)
+        layout = Layout(kernel=(spec.taps,))
+        self.filters = Linear(width * spec.taps, width, sides=("outputs",), layout=layout, exact=True)
         self.norm = LayerNorm(width, norm)
         self.spec, self.dropout = spec, dropout
 

@@ -31,8 +31,8 @@ class Layout(NamedTuple):
     groups: int = 0
     kinds: tuple[int, ...] = ()
     """How many outputs are of each kind."""
-    taps: int = 0
-    """Set for a convolution, whose weight PyTorch keeps as [outputs, inputs / taps, taps]."""
+    kernel: tuple[int, ...] = ()
+    """Set for a convolution, whose weight PyTorch keeps as [outputs, channels, *kernel]."""
 
 
 class Linear(nnx.Module):
@@ -116,6 +116,17 @@ class Embedding(nnx.Module):
     ) -> Float[Array, "*rows count"]:
         """The product of `x` with every row of the table."""
         return product(x, self.weight.get_value(), bias, "identity", self.sides, context)
+
+
+class LayerScale(nnx.Module):
+    def __init__(self, width: int, start: float) -> None:
+        self.weight, self.start = placeholder(width), start
+
+    def initial(self, name: str, shape: tuple[int, ...], key: Array) -> np.ndarray:
+        return np.full(shape, self.start, np.float32)
+
+    def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
+        return x * jnp.broadcast_to(self.weight.get_value(), x.shape)
 
 
 class LayerNorm(nnx.Module):

@@ -1,7 +1,7 @@
 """Descriptions of layers. A family fills these in, and the one forward pass follows them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from jaxformers.kernels.rotary import Rotary
 
@@ -133,6 +133,8 @@ class BlockSpec:
     parallel: bool = False
     """Whether the feed-forward layer reads the block's input, and so not what the mixer has added."""
     branch_scale: float = 1.0
+    layer_scale: float | None = None
+    """If set, each branch has a learnt factor for each channel, which starts at this (Touvron et al., 2021)."""
     attended_dropout: float = 0.0
     fed_dropout: float = 0.0
 
@@ -147,9 +149,51 @@ class RelativeBiasSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class StackSpec:
-    """From ids to hidden states."""
+class PatchesSpec:
+    """An image becomes a class token, and then a token for each square of pixels."""
 
+    argument: ClassVar[str] = "pixel_values"
+    channels: int
+    size: tuple[int, int]
+    """The height and width that the position table is for."""
+    patch: int
+    bias: bool = True
+    interpolates: bool = False
+    """Whether that table is stretched to fit an image of another size."""
+    class_spread: float
+    """Of a new class token."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.channels, *self.size
+
+    def tokens(self, shape: tuple[int, ...]) -> int:
+        return 1 + (shape[-2] // self.patch) * (shape[-1] // self.patch)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FramesSpec:
+    """Two convolutions make a token of every second frame of a spectrogram."""
+
+    argument: ClassVar[str] = "input_features"
+    interpolates: ClassVar[bool] = False
+    bands: int
+    frames: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.bands, self.frames
+
+    def tokens(self, shape: tuple[int, ...]) -> int:
+        return shape[-1] // 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackSpec:
+    """From ids, or an image or a sound, to hidden states."""
+
+    media: PatchesSpec | FramesSpec | None = None
+    """What the stack reads, if not ids. Any word table is then the decoder's."""
     vocab_size: int
     width: int
     narrow_width: int | None = None
@@ -181,6 +225,10 @@ class StackSpec:
     """Whether a row's pooled output is a product of its first token."""
     pooled_token: int | Literal["highest"] | None = None
     """Or else the id, if any, at whose first place the pooled output is read."""
+    pools_first: bool = False
+    """Or else whether it is the first token's state."""
+    norms_only_pooled: bool = False
+    """Whether the stack's norm is for that alone, and not for the last hidden states."""
     reports_normed_last: bool = True
     """Whether the last of `hidden_states` is taken after the stack's norm."""
 

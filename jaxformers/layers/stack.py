@@ -17,9 +17,10 @@ from jaxformers.layers.context import Context, Keep
 from jaxformers.layers.cross_attention import Source
 from jaxformers.layers.distances import DistanceTable
 from jaxformers.layers.linear import Embedding, LayerNorm, Linear
+from jaxformers.layers.media import Frames, Patches
 from jaxformers.layers.module_list import ModuleList
 from jaxformers.layers.paged_cache import PagedLayer, StateLayer
-from jaxformers.layers.specs import StackSpec
+from jaxformers.layers.specs import PatchesSpec, StackSpec
 from jaxformers.layers.stages import run_stage
 from jaxformers.layers.tokens import Hidden, Kept, Places, Tokens
 
@@ -31,7 +32,9 @@ class Stack(nnx.Module):
 
     def __init__(self, spec: StackSpec) -> None:
         width, narrow, heads = spec.width, spec.narrow_width or spec.width, spec.blocks[0].mixer.heads
-        self.words: Any = None if spec.reads_source else Embedding(spec.vocab_size, narrow)
+        self.words: Any = Embedding(spec.vocab_size, narrow) if spec.vocab_size and not spec.reads_source else None
+        kind: Any = Patches if isinstance(spec.media, PatchesSpec) else Frames
+        self.media = kind(width, spec.media) if spec.media else None
         self.positions = Embedding(spec.learned_positions, narrow) if spec.learned_positions else None
         self.segments = Embedding(spec.segments, narrow) if spec.segments else None
         self.embedding_norm = LayerNorm(narrow, spec.norm) if spec.norm and spec.embedding_norm else None
@@ -47,7 +50,7 @@ class Stack(nnx.Module):
     def __call__(
         self,
         tokens: Tokens,
-        words: Embedding,
+        words: Embedding | None,
         past: Sequence[Past] | None,
         source: Source | None,
         context: Context,
@@ -81,7 +84,7 @@ class Stack(nnx.Module):
     def begin(
         self,
         tokens: Tokens,
-        words: Embedding,
+        words: Embedding | None,
         cache: LayerCache | None,
         source_rows: Int[Array, "batch slots"] | None,
         context: Context,
@@ -93,7 +96,7 @@ class Stack(nnx.Module):
 
     def finish(self, x: Float[Array, "*rows width"], context: Context) -> Float[Array, "*rows width"]:
         """What follows the last block."""
-        if self.spec.norms_last and self.norm is not None:
+        if self.spec.norms_last and self.norm is not None and not self.spec.norms_only_pooled:
             x = self.norm(x, context)
         return context.dropout(x, self.spec.last_dropout)
 
@@ -105,7 +108,15 @@ class Stack(nnx.Module):
             layers.append(cross.read(encoded, context.at(f"blocks.{step}.cross_attention")))
         return Source(rows, tuple(layers))
 
-    def embed(self, tokens: Tokens, words: Embedding, context: Context) -> Hidden:
+    def pooled(self, first: Float[Array, "rows width"], context: Context) -> Float[Array, "rows width"] | None:
+        """The pooled output, if the family makes it of one vector a row."""
+        if self.spec.norms_only_pooled and self.norm is not None:
+            first = self.norm(first, context)
+        if self.pooler is not None:
+            return self.pooler(first, context.at("pooler"))
+        return first if self.spec.pools_first else None
+
+    def _looked_up(self, tokens: Tokens, words: Any, context: Context) -> Hidden:
         spec = self.spec
         x = words(tokens.ids, context) if tokens.embeds is None else tokens.embeds
         if spec.types_are_words and tokens.types is not None:
@@ -120,6 +131,14 @@ class Stack(nnx.Module):
             x += self.positions(tokens.positions, context)
         if self.segments is not None:
             x += self.segments(jnp.zeros_like(tokens.ids) if tokens.types is None else tokens.types, context)
+        return x
+
+    def embed(self, tokens: Tokens, words: Embedding | None, context: Context) -> Hidden:
+        spec = self.spec
+        if self.media is None:
+            x = self._looked_up(tokens, words, context)
+        else:
+            x = self.media(tokens.media, self.positions, context.with_live(None).at("media"))
         if not spec.norms_last and self.norm is not None:
             x = self.norm(x, context)
         if self.embedding_norm is not None:

@@ -54,6 +54,8 @@ class Tokens(NamedTuple):
     """In generation: the length that a row counts as having, until a token's own position passes it."""
     unseen: Bool[Array, "batch length"] | None = None
     """Tokens that attend to their row, but that no token attends to."""
+    media: Float[Array, "batch *shape"] | None = None
+    """An image or a spectrogram for each line, which the tokens are made of in place of `ids`."""
 
     @property
     def real(self) -> Bool[Array, "batch length"]:

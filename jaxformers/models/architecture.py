@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from flax import nnx
@@ -124,6 +124,7 @@ class Draw(NamedTuple):
     cutoff: float | None = None
     """In deviations, if the distribution is truncated."""
     zero_row: int | None = None
+    mean: float | Float[np.ndarray, "outputs inputs"] = 0.0
 
 
 def usual_draw(config: Config, path: str) -> Draw:
@@ -162,6 +163,14 @@ class Decoder(NamedTuple):
     """Otherwise, a call without decoder_input_ids gives it the input, shifted right."""
 
 
+class Whole(NamedTuple):
+    """How the config of a model with two towers holds the image tower's."""
+
+    take: Callable[[Mapping[str, Any]], dict[str, Any]]
+    join: Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]]
+    """From the text model's config and the tower's."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     torch_class: str
@@ -180,6 +189,9 @@ class Architecture:
     """Mends keys that an override of another has left behind."""
     part_of: Mapping[str, Callable[[Mapping[str, Any]], dict[str, Any]]] = field(default_factory=dict)
     """The `model_type` of each larger model that holds this one, and how to take this one's config from it."""
+    tower_of: Mapping[str, "Whole"] = field(default_factory=dict)
+    """The `model_type` of each model that has this one as its image tower, beside a text model."""
+    reads: Literal["input_ids", "input_features", "pixel_values"] = "input_ids"
     describe: Callable[[Config], StackSpec]
     names: Names
     decoder: Decoder | None = None
@@ -191,6 +203,12 @@ class Architecture:
     """Patterns in the names of stored tensors, each with what takes its place."""
     cuts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Modules that some files hold as one, and their equal parts. With a `{}`, the first axis counts experts."""
+    ranks: Mapping[str, int] = field(default_factory=dict)
+    """Tensors to which PyTorch gives more or fewer leading axes of size 1, each with its number of axes there."""
+    absent: str = ""
+    """A pattern for the parts of joined tensors that PyTorch lacks. They are zeros here, and must change nothing."""
+    live_names: Mapping[str, str] = field(default_factory=dict)
+    """Where transformers' modules have other names than their files do, the opposite of `renames`."""
     always_prefixed: bool = False
     draw: Callable[[Config, str], Draw] = usual_draw
     """How transformers starts the matrix at a path."""
@@ -227,3 +245,8 @@ class Architecture:
     @property
     def needs_decoder_ids(self) -> bool:
         return self.decoder is not None and self.decoder.needs_ids
+
+    @property
+    def shares_words(self) -> bool:
+        """Whether two stacks read the word table, which PyTorch then has under three names."""
+        return self.decoder is not None and self.reads == "input_ids"

@@ -67,12 +67,12 @@ class Config:
     """
 
     model_type: str
-    vocab_size: int
+    vocab_size: int = 0
     hidden_size: int
     num_hidden_layers: int
     num_attention_heads: int
     intermediate_size: int
-    max_position_embeddings: int
+    max_position_embeddings: int = 0
     embedding_size: int | None = None
     num_key_value_heads: int | None = None
     head_dim: int | None = None
@@ -99,6 +99,7 @@ class Config:
     decoder_start_token_id: int | None = None
     _json: str = field(repr=False)
     _generation_json: str = field(default="null", repr=False)
+    _processor_json: str = field(default="null", repr=False)
 
     @property
     def max_length(self) -> int:
@@ -123,6 +124,15 @@ def with_generation_file(config: Config, content: Mapping[str, Any]) -> Config:
     return replace(config, _generation_json=json.dumps(content, sort_keys=True))
 
 
+def processor_file(config: Config) -> dict[str, Any] | None:
+    """What the checkpoint's preprocessor_config.json holds, if it has one."""
+    return json.loads(config._processor_json)
+
+
+def with_processor_file(config: Config, content: Mapping[str, Any] | None) -> Config:
+    return replace(config, _processor_json=json.dumps(content, sort_keys=True))
+
+
 def with_tying(config: Config, tied: bool) -> Config:
     if tied == config.tie_word_embeddings:
         return config
@@ -133,7 +143,7 @@ def with_tying(config: Config, tied: bool) -> Config:
 def parse_config(given: Mapping[str, Any], keys: Mapping[str, tuple[str, Any]]) -> Config:
     """Read each field from its key in `given`, naming that key if its value cannot be used."""
     fields = {name: checked_field(name, key, given.get(key, default)) for name, (key, default) in keys.items()}
-    if fields["intermediate_size"] is None:
+    if fields.get("intermediate_size") is None:
         fields["intermediate_size"] = 4 * fields["hidden_size"]
     heads, kv_heads = fields["num_attention_heads"], fields.get("num_key_value_heads") or 1
     if heads % kv_heads:
@@ -143,7 +153,7 @@ def parse_config(given: Mapping[str, Any], keys: Mapping[str, tuple[str, Any]]) 
             f"{keys['hidden_size'][0]}={fields['hidden_size']} is not a multiple of "
             f"{keys['num_attention_heads'][0]}={fields['num_attention_heads']}."
         )
-    bos, eos = (_token_ids(given, key, fields["vocab_size"]) for key in ("bos_token_id", "eos_token_id"))
+    bos, eos = (_token_ids(given, key, fields.get("vocab_size", 0)) for key in ("bos_token_id", "eos_token_id"))
     # Two checkpoints that differ only in where they came from share their compiled programs.
     kept = {key: value for key, value in given.items() if key not in _ORIGIN_KEYS}
     return Config(

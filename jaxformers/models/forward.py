@@ -23,7 +23,7 @@ from jaxformers.layers.stack import Stack
 from jaxformers.layers.stages import run_stage
 from jaxformers.layers.tokens import Hidden, Tokens
 from jaxformers.models.embedding import RecipeHead
-from jaxformers.models.heads import Features, SequenceHead
+from jaxformers.models.heads import Features, ProjectionHead, SequenceHead
 from jaxformers.models.parts import Parts
 
 
@@ -95,7 +95,7 @@ def _read_out(
     stack = last_stack(model)[1]
     hidden = stack.finish(x, context)
     selected = pool(hidden, tokens.rows, tokens.row_count, select or "first")
-    pooled = None if stack.pooler is None else stack.pooler(selected, context.at("backbone.pooler"))
+    pooled = stack.pooled(selected, context.at("backbone"))
     if stack.spec.pooled_token is not None and tokens.embeds is None:
         pooled = pool_at(hidden, tokens, stack.spec.pooled_token)
     outputs = {}
@@ -113,6 +113,8 @@ def _only_token_read(model: Parts, select: str | None) -> str | None:
         (reads,) = model.head.recipe.poolings
     elif select is None and isinstance(model.head, SequenceHead):
         reads = "first" if model.head.reads == "pooler" else model.head.reads
+    elif select is None and isinstance(model.head, ProjectionHead):
+        reads = "first"
     return reads if reads in ("first", "last") else None
 
 
@@ -216,6 +218,7 @@ def activation_points(model: Parts) -> list[str]:
     return [
         f"{name}.{point}"
         for path, module in nnx.iter_modules(model)
+        if path[:1] != ("vision",)
         for name in names_at_run(model, module_name(path))
         for point in getattr(module, "points", ())
     ]

@@ -1,8 +1,9 @@
 """What sits on a backbone. Each head returns the fields that it adds to the model's output."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -21,7 +22,8 @@ class Features(NamedTuple):
     hidden: Hidden
     pooled: Float[Array, "rows width"] | None
     tokens: Tokens
-    words: Embedding
+    words: Any
+    """The word table, if there is one."""
 
 
 def zero_padding(x: Float[Array, "batch length width"], tokens: Tokens) -> Float[Array, "batch length width"]:
@@ -123,6 +125,17 @@ class SequenceHead(_Head):
         return {"logits": self.classifier(context.dropout(x, self.dropout), context.at("classifier"))}
 
 
+class FirstAndMeanHead(nnx.Module):
+    """Classifies an image from its class token, beside the mean of its patches."""
+
+    def __init__(self, config: Config) -> None:
+        self.classifier = Linear(2 * config.hidden_size, len(config.labels))
+
+    def __call__(self, features: Features, context: Context) -> dict[str, Array]:
+        both = jnp.concatenate([features.hidden[:, 0], features.hidden[:, 1:].mean(1)], -1)
+        return {"logits": self.classifier(both, context.at("classifier"))}
+
+
 class TokenHead(_Head):
     def __init__(
         self,
@@ -153,9 +166,14 @@ class SpanHead(TokenHead):
 class ProjectionHead(nnx.Module):
     """An embedding that is a product of the pooled output, and needs no recipe."""
 
-    def __init__(self, config: Config, width: int) -> None:
+    def __init__(self, config: Config, width: int, first_scale: float | None = None) -> None:
+        """With a `first_scale`, it also holds the logarithm of what takes an image's cosine with a text to a logit."""
         self.projection = Linear(config.hidden_size, width, bias=False)
-        self.width = width
+        self.logit_scale = None if first_scale is None else placeholder(1)
+        self.width, self.first_scale = width, first_scale
+
+    def initial(self, name: str, shape: tuple[int, ...], key: Array) -> np.ndarray:
+        return np.full(shape, self.first_scale, np.float32)
 
     def __call__(self, features: Features, context: Context) -> dict[str, Array]:
         if features.pooled is None:  # inputs_embeds do not say where a row ends.

@@ -1,6 +1,7 @@
 """A user's padded batch, checked and turned into `Tokens`."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +12,14 @@ from jaxtyping import Array
 from jaxformers.errors import InputError, TextTooLong
 from jaxformers.kernels.checks import as_integers, check_range, is_traced
 from jaxformers.layers.cache import Cache
+from jaxformers.layers.specs import FramesSpec, PatchesSpec
 from jaxformers.layers.tokens import Tokens
 from jaxformers.models.config import Config
-from jaxformers.models.parts import Parts
+from jaxformers.models.parts import Parts, argument_of
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.programs.program import is_eager
+
+_TEXT_ARGUMENTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds")
 
 
 class Inputs(NamedTuple):
@@ -25,6 +29,7 @@ class Inputs(NamedTuple):
     positions: Array | None
     embeds: Array | None
     decoder: "Inputs | None" = None
+    media: Array | None = None
 
 
 def id_limits(config: Config) -> dict[str, tuple[int, str]]:
@@ -42,6 +47,53 @@ def too_long(what: str, length: int, limit: int) -> TextTooLong:
     return TextTooLong(
         f"{what} has {length} tokens, but the model's limit is {limit}. Shorten it, or cut it into windows."
     )
+
+
+def check_call(
+    model: Parts, texts: tuple[Any, ...], media: Mapping[str, Any], decoder: tuple[Any, Any], cache: Cache | None = None
+) -> tuple[Inputs, bool]:
+    """A call's inputs, and whether they are one row without a batch axis. `texts` are for `check_inputs`."""
+    spec, name = model.backbone.spec.media, argument_of(model)
+    given = {**dict(zip(_TEXT_ARGUMENTS, texts, strict=True)), **media}
+    # Whisper's processor in transformers may give a mask, which its model does not read either.
+    known = _TEXT_ARGUMENTS if spec is None else (name, *["attention_mask"] * (model.decoder is not None))
+    if other := next((key for key, value in given.items() if value is not None and key not in known), None):
+        raise InputError(f"This {model.config.model_type} model takes {name}, not {other}.")
+    if spec is None:
+        ids, mask, types, positions, embeds = texts
+        inputs = check_inputs(model.config, ids, mask, types, positions, embeds, cache)
+        one_row = ids is not None and as_integers("input_ids", ids).ndim == 1
+    else:
+        values = check_media(spec, media[name])
+        one_row = values.ndim == len(spec.shape)
+        inputs = media_inputs(spec, values[None] if one_row else values)
+    return with_decoder_inputs(model, inputs, *decoder), one_row
+
+
+def check_media(spec: PatchesSpec | FramesSpec, given: Any) -> Any:
+    name, mend = spec.argument, "jf.load_processor makes them."
+    if given is None:
+        raise InputError(f"Pass {name}. {mend}")
+    try:
+        values = given if isinstance(given, jax.Array) else np.asarray(given)
+    except ValueError:
+        raise InputError(f"The rows of {name} differ in shape. {mend}") from None
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        raise InputError(f"{name} must be floats, not {values.dtype}. {mend}")
+    own = values.shape[-len(spec.shape) :]
+    if isinstance(spec, PatchesSpec) and spec.interpolates:
+        fits, wanted = own[:1] == spec.shape[:1] and min(own[1:], default=0) >= spec.patch, (spec.channels, "y", "x")
+    else:
+        fits, wanted = own == spec.shape, spec.shape  # type: ignore[assignment]
+    if not fits or values.ndim - len(spec.shape) not in (0, 1):
+        raise InputError(f"{name} has shape {values.shape}. Give [batch, {', '.join(map(str, wanted))}]. {mend}")
+    return values.astype(np.float32)
+
+
+def media_inputs(spec: PatchesSpec | FramesSpec, values: Any) -> Inputs:
+    xp: Any = jnp if is_traced(values) else np
+    shape = (values.shape[0], spec.tokens(values.shape))
+    return Inputs(xp.zeros(shape, np.int32), xp.ones(shape, bool), None, None, None, media=values)
 
 
 def check_inputs(
@@ -74,10 +126,6 @@ def check_inputs(
         return None if values is None else library.broadcast_to(values.astype(np.int32), real.shape)
 
     return Inputs(full(ids["input_ids"]), real, full(ids.get("token_type_ids")), full(ids.get("position_ids")), embeds)
-
-
-def is_one_row(input_ids: Any) -> bool:
-    return input_ids is not None and as_integers("input_ids", input_ids).ndim == 1
 
 
 def with_decoder_inputs(model: Parts, inputs: Inputs, ids: Any, mask: Any) -> Inputs:
@@ -151,6 +199,10 @@ def to_tokens(config: Config, inputs: Inputs, cache: Cache | None) -> Tokens:
     if cache is not None:
         indices += xp.asarray(cache.lengths)[:, None]
     positions = indices + config.first_position if positions is None else positions
+
+    if inputs.media is not None:
+        tokens = Tokens(ids, positions, rows, indices, real.shape[0], one_row=True, media=inputs.media)
+        return jax.device_put(tokens) if xp is np else tokens
 
     outside = xp.zeros_like(real) if cache is None else indices >= cache.capacity
     for values, (limit, _) in zip((ids, types, positions), id_limits(config).values(), strict=True):

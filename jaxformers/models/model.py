@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from flax.nnx import reprlib
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
@@ -17,10 +18,11 @@ from jaxformers.layers.cache import Cache
 from jaxformers.layers.context import Hook, Watch
 from jaxformers.layers.specs import AttentionSpec
 from jaxformers.layers.tokens import Tokens
+from jaxformers.models.embedding import unit_length
 from jaxformers.models.forward import empty_cache, last_stack, run
 from jaxformers.models.heads import zero_padding
-from jaxformers.models.inputs import Inputs, check_inputs, is_one_row, to_tokens, with_decoder_inputs
-from jaxformers.models.parts import Parts
+from jaxformers.models.inputs import Inputs, check_call, to_tokens
+from jaxformers.models.parts import Parts, telling_matrix
 from jaxformers.models.summary import summarize
 from jaxformers.programs.program import Program, is_eager
 from jaxformers.programs.signatures import FlatModel
@@ -59,6 +61,7 @@ class Model(Parts):
         config: Its sizes and labels, under BERT's names. `config.to_dict()` has the checkpoint's own.
         head_name: Such as "causal-lm", or None for a backbone alone.
         implementation, mesh: As given to `jf.load`.
+        vision: A whole CLIP's image tower, which is a model too. Otherwise None.
         backbone, decoder, head: The inner modules, which may change between releases.
 
     >>> model = jf.load("sentence-transformers/all-MiniLM-L6-v2")
@@ -69,7 +72,7 @@ class Model(Parts):
     @property
     def dtype(self) -> str:
         """The type of the weight matrices. An int4 model keeps some of them in int8."""
-        dtype = str(self.backbone.words.weight.get_value().dtype)
+        dtype = str(telling_matrix(self).dtype)
         weights = jax.tree.leaves(self, lambda node: type(node) is Int4Matrix) if dtype == "int8" else ()
         return "int4" if Int4Matrix in map(type, weights) else dtype
 
@@ -90,6 +93,8 @@ class Model(Parts):
         position_ids: Int[ArrayLike, "batch length"] | None = None,
         *,
         inputs_embeds: Float[ArrayLike, "batch length width"] | None = None,
+        input_features: Float[ArrayLike, "batch bands frames"] | None = None,
+        pixel_values: Float[ArrayLike, "batch channels y x"] | None = None,
         decoder_input_ids: Int[ArrayLike, "batch target"] | None = None,
         decoder_attention_mask: Shaped[ArrayLike, "batch target"] | None = None,
         cache: Cache | None = None,
@@ -100,22 +105,29 @@ class Model(Parts):
         """Run a padded batch, or one row without the batch axis. `key` turns dropout on.
 
         An id or position out of range raises. Under `jit`, where it cannot, its row comes out as NaN.
+        Given both texts and images, CLIP returns the images' outputs, with `logits` of [images, texts].
 
         >>> model = jf.load("sentence-transformers/all-MiniLM-L6-v2")
         >>> model([[101, 7592, 102]], attention_mask=[[1, 1, 1]]).embedding.shape
         (1, 384)
         """
-        arguments = (input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
-        inputs = check_inputs(self.config, *arguments, cache)
+        texts, model = (input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds), self
+        if pixel_values is not None and self.vision is not None:
+            model = image_tower(self)
+            if input_ids is not None:
+                options: Any = {"output_hidden_states": output_hidden_states, "output_attentions": output_attentions}
+                images = model(pixel_values=pixel_values, key=key, **options)
+                embedded = self(input_ids, attention_mask, token_type_ids, position_ids, key=key).embedding
+                return dataclasses.replace(images, logits=matching_logits(self, images.embedding, embedded))
         if cache is not None:
-            self._require_decoder()
-        inputs = with_decoder_inputs(self, inputs, decoder_input_ids, decoder_attention_mask)
-        one_row = is_one_row(input_ids)
+            model._require_decoder()
+        media = {"input_features": input_features, "pixel_values": pixel_values}
+        inputs, one_row = check_call(model, texts, media, (decoder_input_ids, decoder_attention_mask), cache)
         wanted = Wanted(bool(output_hidden_states), bool(output_attentions), one_row)
         # Spelled out, attention is slow to compile. In stages, one block's program serves the others.
         if wanted.attentions and is_eager():
-            return _call(self, inputs, cache, key, wanted)
-        return _compiled(FlatModel.of(self), inputs, cache, key, wanted=wanted)
+            return _call(model, inputs, cache, key, wanted)
+        return _compiled(FlatModel.of(model), inputs, cache, key, wanted=wanted)
 
     def init_cache(self, batch: int, length: int) -> Cache:
         """An empty cache for `batch` rows of up to `length` real tokens. Pass it in, and take `out.cache`.
@@ -142,6 +154,28 @@ def encoder_of(model: Model) -> Model:
     if model.decoder is None:
         return model
     return Model(model.config, model.backbone, "encoder", None, model.implementation, model.mesh)
+
+
+def image_tower(model: Model) -> Model:
+    """The part that reads images: CLIP's second tower, or else the model as it is."""
+    if (tower := model.vision) is None:
+        return model
+    return Model(tower.config, tower.backbone, tower.head_name, tower.head, model.implementation, model.mesh)
+
+
+def with_vision(model: Model, tower: Model | None) -> Model:
+    """The same modules, with another image tower or none."""
+    if model.vision is None and tower is None:
+        return model
+    changed = jax.tree.map(lambda leaf: leaf, model)
+    changed.vision = nnx.static(None) if tower is None else nnx.data(tower)
+    return changed
+
+
+def matching_logits(model: Model, images: Any, texts: Any) -> Float[Array, "*images_by_texts"]:
+    """How well each of CLIP's images fits each text, from their embeddings."""
+    cosines = jnp.inner(unit_length(images), unit_length(texts), precision=jax.lax.Precision.HIGHEST)
+    return jnp.exp(model.vision.head.logit_scale.get_value()[0]) * cosines
 
 
 class Wanted(NamedTuple):

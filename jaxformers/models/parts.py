@@ -26,3 +26,15 @@ class Parts(nnx.Module):
         self.head_name, self.head = head_name, head
         self.implementation = implementation
         self.mesh = mesh
+        self.vision: Any = None
+
+
+def telling_matrix(model: Parts) -> Any:
+    """One whose type is the model's."""
+    return (model.backbone.words or model.backbone.blocks[0].mixer.out).weight.get_value()
+
+
+def argument_of(model: Parts) -> str:
+    """The argument of a call that the backbone reads."""
+    media = model.backbone.spec.media
+    return "input_ids" if media is None else media.argument

@@ -5,8 +5,10 @@ from jaxformers.models.families.albert import ALBERT
 from jaxformers.models.families.bart import BART, MARIAN
 from jaxformers.models.families.bert import BERT
 from jaxformers.models.families.clip import CLIP_TEXT
+from jaxformers.models.families.clip_vision import CLIP_VISION
 from jaxformers.models.families.ctrl import CTRL
 from jaxformers.models.families.deberta import DEBERTA_V2
+from jaxformers.models.families.dinov2 import DINOV2
 from jaxformers.models.families.distilbert import DISTILBERT
 from jaxformers.models.families.electra import ELECTRA
 from jaxformers.models.families.gemma import GEMMA3_TEXT
@@ -27,6 +29,8 @@ from jaxformers.models.families.qwen3_moe import QWEN3_MOE
 from jaxformers.models.families.roberta import CAMEMBERT, ROBERTA, XLM_ROBERTA
 from jaxformers.models.families.smollm3 import SMOLLM3
 from jaxformers.models.families.t5 import MT5, T5
+from jaxformers.models.families.vit import VIT
+from jaxformers.models.families.whisper import WHISPER
 
 ARCHITECTURES: dict[str, Architecture] = {
     "bert": BERT,
@@ -62,6 +66,12 @@ ARCHITECTURES: dict[str, Architecture] = {
     "bart": BART,
     "marian": MARIAN,
     "m2m_100": M2M_100,
+    "whisper": WHISPER,
+    "vit": VIT,
+    "dinov2": DINOV2,
+    "clip_vision_model": CLIP_VISION,
 }
 WHOLES = {whole: name for name, family in ARCHITECTURES.items() for whole in family.part_of}
 """The `model_type` of each checkpoint that holds one of those under another, and the one that it holds."""
+TOWERS = {whole: family.tower_of[whole] for family in ARCHITECTURES.values() for whole in family.tower_of}
+"""Those of them that also hold an image tower."""

@@ -15,6 +15,7 @@ from jaxformers.kernels.matrices import Matrix
 from jaxformers.layers.context import module_name
 from jaxformers.models.config import Config
 from jaxformers.models.model import Model
+from jaxformers.models.parts import telling_matrix
 from jaxformers.models.registry import ARCHITECTURES
 
 QUANTIZED = ("int8", "int4")
@@ -57,7 +58,7 @@ def with_weights(model: _Module, values: Mapping[str, Any]) -> _Module:
 
 
 def is_quantized(model: Model) -> bool:
-    return isinstance(model.backbone.words.weight.get_value(), Matrix)
+    return isinstance(telling_matrix(model), Matrix)
 
 
 def check_model(model: Any) -> None:

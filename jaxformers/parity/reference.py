@@ -9,9 +9,8 @@ from jaxformers.checkpoints.agreement import OUTPUTS, Row
 from jaxformers.checkpoints.reading.formats import weights_file
 from jaxformers.checkpoints.reading.keys import KEYS
 from jaxformers.checkpoints.reading.loading import model_stage, open_checkpoint
-from jaxformers.checkpoints.reading.torch_files import import_extra
 from jaxformers.checkpoints.writing.to_pytorch import torch_class
-from jaxformers.errors import CheckpointError, InputError
+from jaxformers.errors import CheckpointError, InputError, import_extra
 from jaxformers.hub.sources import ModelFiles, is_saved
 from jaxformers.models.architecture import Architecture
 from jaxformers.models.embedding import Colbert, RecipeHead, kind_of

@@ -14,13 +14,18 @@ from jaxformers.batching.rows import Rows, make_rows
 from jaxformers.errors import InputError
 from jaxformers.layers.block import Block
 from jaxformers.layers.context import Hook
+from jaxformers.layers.specs import PatchesSpec
 from jaxformers.layers.tokens import Hidden, Places
 from jaxformers.models.config import Config
 from jaxformers.models.forward import word_logits
-from jaxformers.models.model import Model
-from jaxformers.quantization.flows import Flow, batches_of, begin, begin_decoder, shell_of, through
+from jaxformers.models.inputs import check_media
+from jaxformers.models.made_up_inputs import made_up_media
+from jaxformers.models.model import Model, image_tower
+from jaxformers.quantization.flows import Flow, Samples, batches_of, begin, begin_decoder, shell_of, through
 from jaxformers.text.checks import column_values, is_column
 from jaxformers.text.tokenizer import Tokenizer, codec_of
+
+_PICTURES, _SOUNDS = 8, 2
 
 
 class Channels(NamedTuple):
@@ -35,17 +40,44 @@ def shipped_texts() -> list[str]:
     return resources.files(__package__).joinpath("calibration.txt").read_text("utf-8").strip().split("\n\n")
 
 
-def calibration_rows(calibration: Any, tokenizer: Tokenizer | None, config: Config) -> Rows:
-    """Rows from texts, rows of ids, [batch, length] arrays, or the dicts that a tokenizer returns."""
-    if calibration is None:
-        calibration = shipped_texts()
-    elif isinstance(calibration, str | Mapping):
+def calibration_samples(calibration: Any, tokenizer: Tokenizer | None, model: Model) -> Samples:
+    """From texts, rows of ids, [batch, length] arrays, or the dicts that a tokenizer or a processor returns.
+
+    For a model that reads two kinds, one that is not given has its default.
+    """
+    if isinstance(calibration, str | Mapping):
         calibration = [calibration]
-    if isinstance(calibration, bytes) or not is_column(calibration):
+    if calibration is not None and (isinstance(calibration, bytes) or not is_column(calibration)):
         raise InputError(f"calibration must be texts or batches of ids, not {type(calibration).__name__}.")
+    items = [] if calibration is None else column_values(calibration, "calibration")
+    tower, media, texts = image_tower(model), [], items
+    if (spec := tower.backbone.spec.media) is not None:
+        given = [item[spec.argument] for item in items if isinstance(item, Mapping) and spec.argument in item]
+        batches = [np.asarray(check_media(spec, batch)) for batch in given]
+        media = [one for batch in batches for one in batch.reshape(-1, *batch.shape[-len(spec.shape) :])]
+        texts = [
+            item
+            for item in items
+            if not (isinstance(item, Mapping) and item.keys() & {spec.argument, "input_ids"} == {spec.argument})
+        ]
+        if texts and not model.config.vocab_size:
+            raise InputError("This model is calibrated on images. Give what jf.load_processor makes of them.")
+    if not model.config.vocab_size:
+        return Samples(None, media)
+    is_given = calibration is not None and (texts or spec is None)
+    return Samples(_text_rows(texts if is_given else shipped_texts(), tokenizer, model.config), media)
+
+
+def with_media(samples: Samples, model: Model) -> Samples:
+    if (spec := model.backbone.spec.media) is None or samples.media:
+        return samples
+    return samples._replace(media=list(made_up_media(model, _PICTURES if isinstance(spec, PatchesSpec) else _SOUNDS)))
+
+
+def _text_rows(items: list[Any], tokenizer: Tokenizer | None, config: Config) -> Rows:
     ids: list[Any] = []
     types: list[Any] = []
-    for item in column_values(calibration, "calibration"):
+    for item in items:
         for row, segments in _rows_of(item, tokenizer, config):
             ids.append(row)
             types.append(segments)
@@ -80,9 +112,9 @@ def added(first: Any, second: Any) -> Any:
 class Calibration:
     """Only the block that is being measured need be in memory."""
 
-    def __init__(self, model: Model, rows: Rows) -> None:
-        self._shell, self._packed = shell_of(model), batches_of(rows, model)
-        self._batches = [begin(self._shell, packed) for packed in self._packed]
+    def __init__(self, model: Model, samples: Samples) -> None:
+        self._shell, self._packed = shell_of(model), batches_of(samples, model)
+        self._batches = [begin(self._shell, source) for source, _ in self._packed]
 
     def begin_decoder(self) -> None:
         pairs = zip(self._packed, self._batches, strict=True)
@@ -117,11 +149,12 @@ def _run_head(shell: Model, flow: Flow) -> Channels:
 
 def _recorders(points: tuple[str, ...], places: Places) -> tuple[dict[str, Hook], dict[str, Channels]]:
     """Hooks, and the dict that they fill with the statistics of the real tokens."""
-    is_token = places.mask.query_rows.reshape(-1, 1) >= 0
+    mask = places.source_mask or places.mask
     measured: dict[str, Channels] = {}
 
     def record(name: str, x: Array) -> Array:
         rows = x.reshape(-1, x.shape[-1])
+        is_token = (mask.key_rows if ".kv." in name else mask.query_rows).reshape(-1, 1) >= 0
         real = jnp.repeat(is_token, len(rows) // len(is_token), 0)  # A token has a row for each of its experts.
         total, squares = rows.sum(0, where=real), jnp.square(rows).sum(0, where=real)
         measured[name] = Channels(real.sum(dtype=jnp.float32), total, squares)

@@ -1,9 +1,12 @@
 """Calibration rows on their way through a model, a block at a time, so that one compiled block serves them all."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxformers.batching.packing import Packed, pack
@@ -15,6 +18,14 @@ from jaxformers.layers.tokens import Hidden, Places
 from jaxformers.models.forward import last_stack, stacks
 from jaxformers.models.model import Model
 from jaxformers.models.weights import copy_model
+
+
+class Samples(NamedTuple):
+    """What a model is calibrated on."""
+
+    rows: Rows | None
+    media: Sequence[np.ndarray] = ()
+    """Images, or spectrograms."""
 
 
 class Flow(NamedTuple):
@@ -43,8 +54,18 @@ def matrices_of(module: nnx.Module) -> dict[str, nnx.Param]:
     return {path: layer.weight for path, layer in products_of(module).items()}
 
 
-def batches_of(rows: Rows, model: Model) -> list[Packed]:
-    return [batch.packed for batch in pack(rows, model.config.max_length, full_lines_only=True)]
+def batches_of(samples: Samples, model: Model) -> list[tuple[Packed, Packed]]:
+    """What the backbone reads, each with what a decoder does. A text is its own target."""
+    texts = (
+        []
+        if samples.rows is None
+        else [one.packed for one in pack(samples.rows, model.config.max_length, full_lines_only=True)]
+    )
+    if (spec := model.backbone.spec.media) is None:
+        return list(zip(texts, texts, strict=True))
+    media = [Packed.of_media(spec, one[None]) for one in samples.media]
+    count = max(len(media), len(texts))
+    return list(zip(*(itertools.islice(itertools.cycle(own), count) for own in (media, texts or media)), strict=True))
 
 
 @jax.jit
@@ -55,11 +76,13 @@ def begin(shell: Model, packed: Packed) -> Flow:
 
 
 @jax.jit
-def begin_decoder(shell: Model, packed: Packed, last_output: Hidden) -> Flow:
-    """Each text is its own target."""
+def begin_decoder(shell: Model, batch: tuple[Packed, Packed], last_output: Hidden) -> Flow:
     context, (_, stack) = Context(shell.implementation, shell.mesh), last_stack(shell)
-    tokens = packed.tokens().shifted(shell.config.decoder_start_token_id or 0)
-    places = stack.places(tokens, None, context)._replace(source_mask=tokens.source_mask(tokens.rows))
+    source, target = batch
+    tokens = target.tokens().shifted(shell.config.decoder_start_token_id or 0)
+    # All the texts of a line attend to its one sound.
+    reading = tokens if source.media is None else tokens._replace(rows=jnp.minimum(tokens.rows, 0))
+    places = stack.places(tokens, None, context)._replace(source_mask=reading.source_mask(source.rows))
     return Flow(stack.embed(tokens, shell.backbone.words, context), places, shell.backbone.finish(last_output, context))
 
 

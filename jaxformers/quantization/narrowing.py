@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxformers.batching.rows import Rows
 from jaxformers.errors import InputError
 from jaxformers.kernels.matrices.int4 import Int4Matrix
 from jaxformers.kernels.matrices.int8 import Int8Matrix
@@ -18,7 +17,7 @@ from jaxformers.models.placement import placer
 from jaxformers.models.weights import named_weights, with_weights
 from jaxformers.progress import progress, waiting
 from jaxformers.quantization.continuations import with_continuations
-from jaxformers.quantization.flows import matrices_of
+from jaxformers.quantization.flows import Samples, matrices_of
 from jaxformers.quantization.gptq import to_int4
 from jaxformers.quantization.sensitivity import Sensitivity, in_floats, sensitivities
 
@@ -35,19 +34,20 @@ class _Candidate(NamedTuple):
     saved_bytes: int
 
 
-def narrowed(model: Model, rows: Rows) -> Model:
+def narrowed(model: Model, samples: Samples) -> Model:
     """The int8 `model` with its blocks' matrices in int4, but for those where that does most harm for each byte."""
     weights = {path: weight.get_value() for path, weight in named_weights(model).items()}
     with waiting("Making texts to calibrate on"):
-        rows, candidates = with_continuations(model, rows), []
+        samples, candidates = samples._replace(rows=samples.rows and with_continuations(model, samples.rows)), []
+    tokens = len(samples.media) * model.config.max_length if samples.rows is None else len(samples.rows.ids)
     count = sum(".blocks." in path for path in matrices_of(model))
     with progress(count, "matrix", "Calibrating int4") as advance:
-        for path, sensitivity in sensitivities(model, rows):
+        for path, sensitivity in sensitivities(model, samples):
             matrix, harm = _narrow(weights[path], sensitivity)
             if not jnp.isfinite(harm):
                 raise InputError(f"{path} has no finite slopes on the calibration data. Check the model's weights.")
             saved_bytes = weights[path].nbytes - matrix.nbytes
-            candidates.append(_Candidate(path, matrix, float(harm) / len(rows.ids), saved_bytes))
+            candidates.append(_Candidate(path, matrix, float(harm) / tokens, saved_bytes))
             advance(1)
     # Without a language head, harms can be ranked but have no unit.
     harmless = _HARMLESS_DIVERGENCE if isinstance(model.head, LanguageHead) else 0

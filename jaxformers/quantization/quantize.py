@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxformers.batching.rows import Rows
 from jaxformers.errors import InputError, check_choice, warn_caller
 from jaxformers.kernels.cpu.library import why_unavailable
 from jaxformers.kernels.matrices.int8 import Int8Matrix, to_int8
@@ -17,12 +16,12 @@ from jaxformers.kernels.matrices.quantized import by_rows
 from jaxformers.layers.stack import Stack
 from jaxformers.models.forward import stacks
 from jaxformers.models.heads import LanguageHead
-from jaxformers.models.model import Model
+from jaxformers.models.model import Model, image_tower, with_vision
 from jaxformers.models.placement import on_mesh, own_mesh, placer, with_mesh
 from jaxformers.models.weights import QUANTIZED, Unread, copy_model, is_quantized, named_weights
 from jaxformers.progress import progress
-from jaxformers.quantization.calibration import Calibration, Channels, added, calibration_rows
-from jaxformers.quantization.flows import matrices_of
+from jaxformers.quantization.calibration import Calibration, Channels, added, calibration_samples, with_media
+from jaxformers.quantization.flows import Samples, matrices_of
 from jaxformers.quantization.narrowing import narrowed
 from jaxformers.text.tokenizer import Tokenizer
 
@@ -34,7 +33,8 @@ def quantize(
 
     Args:
         calibration: Texts, or batches of ids, like those that the model will see; a thousand or two tokens
-            are enough. The default is a short, varied text that comes with the package.
+            are enough. The default is a short, varied text that comes with the package. For images and sound,
+            give what `jf.load_processor` returns. Their default is made up.
         tokenizer: Needed for texts, the default included.
         dtype: "int8", or "int4", which is meant for decoders and takes minutes.
 
@@ -47,20 +47,24 @@ def quantize(
     check_choice("dtype", dtype, QUANTIZED)
     if model.dtype in (dtype, "int4"):
         raise InputError(f"This model is {model.dtype} already. To calibrate anew, start from its float weights.")
-    return quantize_on(model, calibration_rows(calibration, tokenizer, model.config), dtype)
+    return quantize_on(model, calibration_samples(calibration, tokenizer, model), dtype)
 
 
-def quantize_on(model: Model, rows: Rows, dtype: str) -> Model:
+def quantize_on(model: Model, samples: Samples, dtype: str) -> Model:
+    if model.vision is not None:
+        tower = quantize_on(image_tower(model), samples._replace(rows=None), dtype)
+        return with_vision(quantize_on(with_vision(model, None), samples, dtype), tower)
+    samples = with_media(samples, model)
     with own_mesh(quantized := with_mesh(model)):
         if not is_quantized(quantized):
-            quantized = with_mesh(_to_int8(quantized, rows))
+            quantized = with_mesh(_to_int8(quantized, samples))
         if dtype == "int4":
-            quantized = narrowed(quantized, rows)
+            quantized = narrowed(quantized, samples)
     warn_if_slow()
     return on_mesh(quantized, model.mesh)
 
 
-def _to_int8(model: Model, rows: Rows) -> Model:
+def _to_int8(model: Model, samples: Samples) -> Model:
     model = copy_model(model)
     matrices, place = quantized_weights(model), placer(model)
 
@@ -70,7 +74,7 @@ def _to_int8(model: Model, rows: Rows) -> Model:
         return matrices[path]
 
     tables = {path: read(path) for path in matrices if ".blocks." not in path}
-    calibration = Calibration(model, rows)
+    calibration = Calibration(model, samples)
     with progress(sum(len(stack.spec.schedule) for stack in stacks(model).values()), "block", "Calibrating") as advance:
         for name, stack in stacks(model).items():
             if stack is model.decoder:

@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxformers.batching.rows import Rows
 from jaxformers.kernels.matrices.quantized import FULL, QuantizedMatrix
 from jaxformers.layers.block import Block
 from jaxformers.layers.context import Context, Hook
@@ -26,6 +25,7 @@ from jaxformers.models.model import Model
 from jaxformers.models.weights import with_weights
 from jaxformers.quantization.flows import (
     Flow,
+    Samples,
     batches_of,
     begin,
     begin_decoder,
@@ -49,10 +49,10 @@ class _Slopes(NamedTuple):
     encoded: Hidden | None
 
 
-def sensitivities(model: Model, rows: Rows) -> Iterator[tuple[str, Sensitivity]]:
+def sensitivities(model: Model, samples: Samples) -> Iterator[tuple[str, Sensitivity]]:
     """For each matrix of a quantized model's blocks, with its path. Only one block's are held at a time."""
-    shell, batches = shell_of(model), batches_of(rows, model)
-    trail = _forward(shell, model.backbone, [begin(shell, packed) for packed in batches])
+    shell, batches = shell_of(model), batches_of(samples, model)
+    trail = _forward(shell, model.backbone, [begin(shell, source) for source, _ in batches])
     if model.decoder is None:
         yield from _backward(shell, "backbone", model.backbone, trail, _last_slopes(shell, trail.pop()))
         return
@@ -118,12 +118,13 @@ def _back(
             hooks[_product_point(products[path], path)] = nudge.__add__
         return through(shell, block, Flow(x, flow.places, encoded), hooks), inputs
 
-    def no_nudge(layer: Linear) -> Array:
+    def no_nudge(path: str, layer: Linear) -> Array:
+        read = flow.encoded if ".kv." in path and flow.encoded is not None else flow.x
         outputs = layer.weight.get_value().shape[0]
         each = (block.feed_forward.spec.active, outputs // layer.experts) if layer.experts else (outputs,)
-        return jnp.zeros((*flow.x.shape[:2], *each), jnp.float32)
+        return jnp.zeros((*read.shape[:2], *each), jnp.float32)
 
-    zeros = {path: no_nudge(layer) for path, layer in products.items()}
+    zeros = {path: no_nudge(path, layer) for path, layer in products.items()}
     _, pull_back, inputs = jax.vjp(nudged, flow.x, flow.encoded, zeros, has_aux=True)
     to_x, to_encoded, to_products = pull_back(after.x)
 

@@ -1,8 +1,8 @@
-"""Texts to vectors, by a sentence-transformers recipe."""
+"""Texts to vectors, by a sentence-transformers recipe, and images too."""
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,16 +13,19 @@ from jaxformers.batching.packing import Packed
 from jaxformers.batching.rows import make_rows
 from jaxformers.errors import InputError, TextsCut, check_choice, check_integer, warn_caller
 from jaxformers.hub.sources import Source
+from jaxformers.media.images import is_image
 from jaxformers.models.embedding import Colbert, EmbeddingHead, Recipe, Splade, kind_of, recipe_of, without_last_scaling
 from jaxformers.models.forward import run
 from jaxformers.models.model import Model
+from jaxformers.models.parts import argument_of
 from jaxformers.models.prompts import unpooled_tokens
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import copy_model
 from jaxformers.programs.program import Program
 from jaxformers.programs.signatures import FlatModel
 from jaxformers.runners.colbert import marked_ids, query_rows, skipped_ids, token_vectors
-from jaxformers.runners.inputs import Batch, Input, in_chunks
+from jaxformers.runners.images import ImageReader
+from jaxformers.runners.inputs import Input, in_chunks
 from jaxformers.runners.runner import Runner
 from jaxformers.runners.similarity import max_sim, similarities
 from jaxformers.runners.splade import as_sparse, word_weights
@@ -30,7 +33,7 @@ from jaxformers.text.tokenizer import Tokenizer, codec_of
 
 
 class Embedder(Runner):
-    """Embeds texts as sentence-transformers does.
+    """Embeds texts as sentence-transformers does, and images.
 
     >>> embedder = jf.Embedder("sentence-transformers/all-MiniLM-L6-v2")
     >>> cat, kitten, prices = embedder.embed(["A cat sleeps.", "A kitten naps.", "Prices rose."])
@@ -38,7 +41,7 @@ class Embedder(Runner):
     True
     """
 
-    _head = "embedding"
+    _head, _reads = "embedding", ("input_ids", "pixel_values")
 
     def __init__(
         self,
@@ -60,6 +63,8 @@ class Embedder(Runner):
         self._recipe = recipe_of(self._model.head) or Recipe(max_length=None)
 
     def _adapted(self, model: Model) -> Model:
+        if argument_of(model) == "pixel_values" and model.head_name != "embedding":
+            self._pooling = self._pooling or "first"
         if self._pooling is None:
             return model
         if model.head_name == "embedding" or kind_of(model.head) is not None:
@@ -104,7 +109,7 @@ class Embedder(Runner):
 
     def embed(
         self,
-        texts: str | Iterable[Input] | Batch,
+        texts: Any,
         *,
         prompt: str | None = None,
         prompt_name: str | None = None,
@@ -112,6 +117,8 @@ class Embedder(Runner):
         normalize: bool | None = None,
     ) -> Any:
         """One vector a text, in input order. Texts past the recipe's length limit are cut, with a warning.
+
+        An image is a `pathlib.Path` or a PIL image. CLIP takes texts and images, also in one list.
 
         SPLADE gives a `scipy.sparse.csr_array` with a row for each text. ColBERT gives a list with a [tokens, width]
         array for each, and takes them for documents unless `prompt_name` is "query".
@@ -127,8 +134,14 @@ class Embedder(Runner):
         >>> embedder.embed(["A cat sleeps.", "Prices rose."]).shape
         (2, 384)
         """
-        inputs, single = self._inputs(texts)
         check_choice("normalize", normalize, (None, True, False))
+        if self._images is not None:
+            items, single = self._images.listed(texts)
+            if not self._model.config.vocab_size or any(map(is_image, items)):
+                vectors = self._with_images(self._images, items, prompt, prompt_name, dimensions, normalize)
+                return vectors[0] if single else vectors
+            texts = items[0] if single else items
+        inputs, single = self._inputs(texts)
         if isinstance(self._recipe.kind, Splade):
             if dimensions is not None or normalize:
                 raise InputError(
@@ -151,6 +164,33 @@ class Embedder(Runner):
         for index, vector in enumerate(self._run_inputs(program, prompted)):
             vectors[index] = self._finished(vector, dimensions, normalize)
         return vectors[0] if single else vectors
+
+    def _with_images(
+        self,
+        reader: ImageReader,
+        items: list[Any],
+        prompt: str | None,
+        name: str | None,
+        dimensions: int | None,
+        normalize: bool | None,
+    ) -> Float[np.ndarray, "items width"]:
+        width = (
+            self.dimensions
+            if dimensions is None
+            else check_integer("dimensions", dimensions, 1, self._model.head.width)
+        )
+        vectors, are_images = np.empty((len(items), width), np.float32), np.array(list(map(is_image, items)), bool)
+        if texts := [item for item in items if not is_image(item)]:
+            vectors[~are_images] = self.embed(
+                texts, prompt=prompt, prompt_name=name, dimensions=dimensions, normalize=normalize
+            )
+        elif prompt or name:
+            raise InputError("A prompt goes before texts, and these are images. Leave it out.")
+        for place, vector in zip(
+            np.flatnonzero(are_images), reader.results(list(filter(is_image, items))), strict=True
+        ):
+            vectors[place] = self._finished(vector, dimensions, normalize)
+        return vectors
 
     def _by_token(self, colbert: Colbert, inputs: list[Any], prompt: str | None, name: str | None) -> list[np.ndarray]:
         codec, is_query = codec_of(self._require_tokenizer()), name == "query"

@@ -23,12 +23,14 @@ from jaxformers.hub.sources import Source, open_source
 from jaxformers.layers.sharding import axis_size
 from jaxformers.models.embedding import recipe_of
 from jaxformers.models.forward import run
-from jaxformers.models.model import Model
+from jaxformers.models.model import Model, image_tower
+from jaxformers.models.parts import argument_of
 from jaxformers.models.placement import own_mesh, with_mesh
 from jaxformers.models.weights import copy_model
 from jaxformers.programs.program import Preparation, Program, compile_all
 from jaxformers.programs.signatures import FlatModel
 from jaxformers.progress import progress
+from jaxformers.runners.images import ImageReader
 from jaxformers.runners.inputs import Pair, in_chunks, texts_or_rows, types_of
 from jaxformers.text.loading import has_tokenizer, load_tokenizer, tokenizer_files, tokenizer_from
 from jaxformers.text.tokenizer import Tokenizer, codec_of
@@ -39,8 +41,14 @@ _RUNNERS = {
     "seq2seq-lm": "jf.Generator",
     "masked-lm": "jf.MaskFiller",
     "sequence-classification": "jf.Classifier",
+    "image-classification": "jf.Classifier",
     "token-classification": "jf.Tagger",
     "question-answering": "jf.Answerer",
+}
+_READERS = {
+    "input_ids": ("text", "a Whisper model, or a runner for text"),
+    "input_features": ("sound", "jf.Transcriber"),
+    "pixel_values": ("images", "jf.Embedder or jf.Classifier"),
 }
 
 _WITH_A_MASK = (
@@ -75,6 +83,7 @@ class Runner:
     """Any number of threads can share a runner. Calls that they make at once are batched together."""
 
     _head: ClassVar[str | None] = None
+    _reads: ClassVar[tuple[str, ...]] = ("input_ids",)
     _cuts_nothing: ClassVar[bool] = False
     """Whether `max_length` stands in for the model's own limit, rather than saying where texts are cut."""
 
@@ -102,8 +111,11 @@ class Runner:
             bare = None if checkpoint.config.decoder_start_token_id is None else "encoder"
             # Calibration comes further down, with the runner's tokenizer.
             model = read_model(checkpoint, bare if self._head is None else "auto", dtype, mesh=mesh)
-            if tokenizer is None:
+            if tokenizer is None and checkpoint.config.vocab_size:
                 self._read_tokenizer(source_or_model, revision)
+        if (argument := argument_of(model)) not in self._reads:
+            kind, runners = _READERS[argument]
+            raise InputError(f"{name} reads {kind}, which jf.{type(self).__name__} does not take. Use {runners}.")
         model = self._adapted(model)
         self._check_head(model, name)
         if max_length is not None:
@@ -120,6 +132,7 @@ class Runner:
         if own.mesh and own.mesh.is_multi_process:
             raise InputError("A runner's mesh must hold this process's devices only: use jax.local_devices().")
         self._model, self._whole_model, self._flat, self._batches = own, whole, FlatModel.of(own), SharedBatches()
+        self._images = ImageReader(own) if argument_of(image_tower(own)) == "pixel_values" else None
 
     @property
     def model(self) -> Model:
@@ -144,8 +157,11 @@ class Runner:
     def warm_up(self) -> None:
         """Compile now what calls with the default options would stop to compile, for up to 2,048 tokens a row."""
         limit, shards = self._model.config.max_length, axis_size(self._model.mesh, "data")
-        longest, preparations = min(token_limit(self), WARM_TOKENS), []
-        for call, is_paired in self._usual_programs():
+        longest, preparations = (
+            min(token_limit(self), WARM_TOKENS),
+            [*self._images.preparations()] if self._images else [],
+        )
+        for call, is_paired in self._usual_programs() if self._model.config.vocab_size else ():
             has_types = is_paired and self._model.config.type_vocab_size > 1
             for packed in usual_batches(limit, longest, shards=shards, has_types=has_types):
                 preparations.append(

@@ -22,6 +22,7 @@ Stages = Literal[
     "deberta",
     "nllb",
     "m2m",
+    "whisper",
 ]
 
 
@@ -76,6 +77,7 @@ CLASSES = (
     ),
     TokenizerClass(("NllbTokenizer",), (), "nllb", _ROBERTA, mask_takes_spaces=True),
     TokenizerClass(("M2M100Tokenizer",), ("m2m_100",), "m2m", _T5 | {"bos": "<s>", "sep": "</s>"}),
+    TokenizerClass(("WhisperTokenizer",), ("whisper",), "whisper", _GPT2),
     TokenizerClass(("GPTNeoXTokenizer",), ("gpt_neox",), "gpt-neox", _GPT2 | {"pad": "<|padding|>"}),
     TokenizerClass(("T5Tokenizer", "MT5Tokenizer"), ("t5", "mt5"), "t5", _T5),
     TokenizerClass(("MarianTokenizer",), ("marian",), "marian", _T5),

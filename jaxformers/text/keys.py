@@ -23,7 +23,7 @@ KEYS = {
         followed="""
             tokenizer_class model_max_length max_len truncation_side padding_side model_input_names
             do_lower_case strip_accents keep_accents tokenize_chinese_chars add_prefix_space trim_offsets
-            split_by_punct unk_id src_lang tgt_lang legacy_behaviour
+            split_by_punct unk_id src_lang tgt_lang legacy_behaviour language task predict_timestamps
             legacy extra_ids jaxformers_lowercase chat_template chat_control_tokens response_template
             *_token add_bos_token add_eos_token extra_special_tokens additional_special_tokens
             model_specific_special_tokens added_tokens_decoder split_special_tokens clean_up_tokenization_spaces
@@ -33,7 +33,7 @@ KEYS = {
             sanitize_control_tokens response_schema use_default_system_prompt
             max_length stride truncation_strategy pad_to_multiple_of pad_token_type_id
             do_basic_tokenize never_split errors source_lang target_lang source_spm target_spm target_vocab_file
-            language_codes num_madeup_words spm_file special_tokens_pattern
+            normalizer_file language_codes num_madeup_words spm_file special_tokens_pattern
             token_type_ids_pattern token_type_ids_include_special_tokens
             name_or_path is_local local_files_only backend files_loaded verbose processor_class auto_map
             tokenizer slow_tokenizer_class device_map special_tokens_map_file vocab_file merges_file tokenizer_file

@@ -5,6 +5,7 @@ from typing import Any
 from jaxformers.text.backend import COMPILES, Spec, byte_level_spec, components
 from jaxformers.text.classes import Stages
 from jaxformers.text.ctrl import WORD_END
+from jaxformers.text.spoken_languages import language_code
 
 # A special token, the end of an English contraction, letters, one digit, or other visible characters.
 _CLIP_WORD = r"<\|startoftext\|>|<\|endoftext\|>|'(?:[stmd]|re|ve|ll)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
@@ -75,6 +76,8 @@ def class_stages(
         stages = _llama_stages(config, model) if kind == "llama" else _byte_level_stages(kind, config, model)
     if kind == "roberta":
         stages["post_processor"] = wrap("RobertaProcessing", "cls", "sep")
+    elif kind == "whisper":
+        stages["post_processor"] = _whisper_template(config, spec, ids["eos"])
     elif kind == "gpt-neox" or not spec.get("post_processor"):
         start, end = ([{"ids": [ids[role]]}] if config.get(f"add_{role}_token") else [] for role in ("bos", "eos"))
         first: list[Spec] = [*start, {"seq": "A"}, *end]
@@ -82,6 +85,16 @@ def class_stages(
         second = [item | {"type_id": 1} for item in second]
         stages["post_processor"] = {"type": "TemplateProcessing", "single": first, "pair": first + second}
     return stages
+
+
+def _whisper_template(config: dict[str, Any], spec: Spec, end: int) -> Spec:
+    """A text begins with the tokens that say what it is."""
+    ids, language = {token["content"]: token["id"] for token in spec["added_tokens"]}, config.get("language")
+    names = ["startoftranscript", language and language_code(language), config.get("task")]
+    names += [] if config.get("predict_timestamps") else ["notimestamps"]
+    first = [*({"ids": [ids[f"<|{name}|>"]]} for name in names if name), {"seq": "A"}]
+    pair = [*first, {"seq": "B", "type_id": 1}, {"ids": [end], "type_id": 1}]
+    return {"type": "TemplateProcessing", "single": [*first, {"ids": [end]}], "pair": pair}
 
 
 def _byte_level_stages(kind: Stages, config: dict[str, Any], model: Spec) -> Spec:

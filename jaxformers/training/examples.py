@@ -12,6 +12,7 @@ from jaxformers.kernels.checks import check_range
 from jaxformers.models.config import Config
 from jaxformers.models.embedding import Recipe, kind_of, recipe_of
 from jaxformers.models.model import Model
+from jaxformers.models.parts import argument_of
 from jaxformers.models.prompts import retrieval_prompts, unpooled_tokens
 from jaxformers.text.codec import Codec
 from jaxformers.text.tokenizer import Tokenizer, codec_of
@@ -55,6 +56,8 @@ def read_examples(
     config, head = model.config, model.head_name
     if (kind := kind_of(model.head)) is not None:
         raise InputError(f"fit has no objective for a {type(kind).__name__} recipe. Give make_step a loss of your own.")
+    if (argument := argument_of(model)) != "input_ids":
+        raise InputError(f"fit reads texts, but this model takes {argument}. Give make_step a loss of your own.")
     columns = read_columns(data, head)
     size = len(next(iter(columns.values())))
     reader = TextReader.of(model, tokenizer, max_length, verbatim)

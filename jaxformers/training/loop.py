@@ -19,7 +19,7 @@ from jaxformers.errors import InputError, check_integer, check_number
 from jaxformers.hub.sources import Source
 from jaxformers.layers.lora import has_lora
 from jaxformers.layers.sharding import axis_size
-from jaxformers.models.model import Model
+from jaxformers.models.model import Model, with_vision
 from jaxformers.models.placement import on_mesh, with_mesh
 from jaxformers.models.weights import check_model, with_weights
 from jaxformers.programs.program import OpenProgram, Program
@@ -100,7 +100,8 @@ def fit(
     update = make_update(batch_loss, optimizer, accumulate, remat, compute_dtype)
     run_group = compile_update(over_group(update), remat, OpenProgram)
 
-    model, given_mesh = with_mesh(model, mesh), mesh or model.mesh
+    # Texts never reach an image tower, which weight decay would only wear down.
+    tower, model, given_mesh = model.vision, with_mesh(with_vision(model, None), mesh), mesh or model.mesh
     weights, frozen = split(model)
     weights = jax.tree.map(jnp.copy, weights)  # Steps overwrite them, and the caller's model must last.
     state = state_on_mesh(jax.tree.map(jnp.asarray, optimizer.init(weights)), model.mesh)
@@ -145,7 +146,8 @@ def fit(
                 bar.set_postfix(history["evaluations"][-1])
             if saved is not None:
                 saved.write((weights, state), history)
-    return FitResult(on_mesh(with_trained(model, weights), given_mesh), tuple(losses), tuple(history["evaluations"]))
+    trained = on_mesh(with_vision(with_trained(model, weights), tower), given_mesh)
+    return FitResult(trained, tuple(losses), tuple(history["evaluations"]))
 
 
 def _default_optimizer(peak: float, steps: int) -> optax.GradientTransformation:

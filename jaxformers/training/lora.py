@@ -50,7 +50,7 @@ def add_lora(
     scale = 2.0 if alpha is None else check_number("alpha", alpha, above=0) / rank
     spec = LoraSpec((rank,), (scale,), check_dropout("dropout", dropout))
     linears = layers_of(model, Linear)
-    paths = [path for path, layer in linears.items() if not (path.startswith("head.") or layer.exact)]
+    paths = [path for path, layer in linears.items() if not (path.startswith(("head.", "vision.head.")) or layer.exact)]
     chosen = matching(layers, paths, "linear layer")
     if not chosen:
         raise InputError('layers is empty. Name some, such as "attention.qkv".')

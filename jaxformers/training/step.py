@@ -145,7 +145,7 @@ def compile_update(update: Callable[..., Any], remat: bool, jit: Callable[..., A
 
 def _round_matrices(model: Model, dtype: str) -> None:
     """A table that is only looked up is left alone: rounding it would save nothing."""
-    products: tuple[str, ...] = ("backbone.blocks.", "decoder.blocks.")
+    products: tuple[str, ...] = ("backbone.blocks.", "decoder.blocks.", "vision.backbone.blocks.")
     if isinstance(model.head, LanguageHead):
         products += ("backbone.words." if model.head.decoder is None else "head.decoder.",)
     for path, weight in named_weights(model).items():

@@ -23,9 +23,10 @@ from jaxformers.layers.stack import Stack
 from jaxformers.models.architecture import Architecture
 from jaxformers.models.config import OTHER_KEYS, SHARED_KEYS, Config
 from jaxformers.models.embedding import EmbeddingHead, Recipe, RecipeHead, ScoreHead
-from jaxformers.models.model import Model
+from jaxformers.models.heads import ProjectionHead
+from jaxformers.models.model import Model, with_vision
 from jaxformers.models.placement import check_mesh
-from jaxformers.models.registry import ARCHITECTURES, WHOLES
+from jaxformers.models.registry import ARCHITECTURES, TOWERS, WHOLES
 from jaxformers.models.weights import check_key
 
 # transformers accepts these names for any architecture, beside its own.
@@ -54,12 +55,30 @@ class Checkpoint:
     origin: Origin = dataclasses.field(default_factory=Origin)
     adapter: PeftAdapter | None = None
     """What goes on the model that `assemble` gives."""
+    vision: "Checkpoint | None" = None
+    """An image tower, which goes with the model's own head."""
 
     @classmethod
-    def from_pytorch(cls, name: str, config: Config, tensors: list[Tensor]) -> "Checkpoint":
-        architecture = ARCHITECTURES[config.model_type]
+    def from_pytorch(
+        cls, name: str, config: Config, tensors: list[Tensor], given: Mapping[str, Any] | None = None
+    ) -> "Checkpoint":
+        """`given` is what `config` was read from, which may describe an image tower too."""
+        architecture, tower = ARCHITECTURES[config.model_type], read_tower_config(given or {}, name)
         named = by_plain_name(tensors, architecture, name)
-        return cls(name, config, named, _stored_head(config, architecture, named))
+        vision = None if tower is None else cls.from_pytorch(name, tower, tensors)
+        if tower is not None and not any(
+            one.name.startswith(ARCHITECTURES[tower.model_type].prefix) for one in tensors
+        ):
+            vision = None
+        return cls(name, config, named, _stored_head(config, architecture, named), vision=vision)
+
+
+def read_tower_config(given: Mapping[str, Any], source: str) -> Config | None:
+    if (whole := TOWERS.get(str(given.get("model_type")))) is None:
+        return None
+    with _refusing(source):
+        own = whole.take(given)
+    return read_config(own, None, source)
 
 
 def read_config(
@@ -97,7 +116,7 @@ def read_config(
         if "id2label" in layer:
             merged.pop("num_labels", None)
         merged |= {key: value for key, value in layer.items() if key not in _ALIASES}
-        merged |= {own[key]: layer[key] for key in _ALIASES if key in layer}
+        merged |= {own[key]: layer[key] for key in _ALIASES if key in layer and key in own}
     with _refusing(source):
         return architecture.read_config(merged)
 
@@ -214,6 +233,8 @@ def assemble(
     used = {name: tensor for name, tensor in tensors.items() if name in wanted or name not in unused}
     fill(model, plan, used, fresh, dtype, checkpoint.name)
     set_origin(model, checkpoint.origin)
+    if checkpoint.vision is not None and isinstance(model.head, ProjectionHead):
+        return with_vision(model, assemble(checkpoint.vision, "auto", dtype, None, implementation, mesh))
     return model
 
 

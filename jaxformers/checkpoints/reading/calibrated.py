@@ -14,7 +14,7 @@ from jaxformers.models.heads import LanguageHead
 from jaxformers.models.model import Model
 from jaxformers.models.placement import placer
 from jaxformers.models.weights import with_weights
-from jaxformers.quantization.calibration import calibration_rows
+from jaxformers.quantization.calibration import calibration_samples
 from jaxformers.quantization.quantize import quantize_on, quantized_weights, warn_if_slow
 from jaxformers.records.atomic import atomic_folder
 from jaxformers.text.tokenizer import Tokenizer
@@ -36,11 +36,11 @@ class WatchedFiles(ModelFiles):
 
 def calibrated(model: Model, dtype: str, tokenizer: Tokenizer | None, read_from: Mapping[Path, object]) -> Model:
     """What `quantize` gives by default. `read_from` is the `opened` of the files that alone decide the weights."""
-    rows, cache = calibration_rows(None, tokenizer, model.config), user_cache()
+    samples, cache = calibration_samples(None, tokenizer, model), user_cache()
     if cache is None or not read_from or (model.mesh and model.mesh.is_multi_process) or not _unchanged(read_from):
-        return quantize_on(model, rows, dtype)
+        return quantize_on(model, samples, dtype)
     content = sorted(map(cache.digest, read_from))
-    recipe = (fingerprints.package(), rows.lengths.tolist(), rows.ids.tolist())
+    recipe = (fingerprints.package(), samples.rows and (samples.rows.lengths.tolist(), samples.rows.ids.tolist()))
     parts = (model.config.to_dict(), isinstance(model.head, LanguageHead), list(quantized_weights(model)))
     entry = cache.entry(dtype, content, recipe, parts)
     if check(entry):
@@ -48,7 +48,7 @@ def calibrated(model: Model, dtype: str, tokenizer: Tokenizer | None, read_from:
             return _from_entry(model, entry)
     remove(entry)
 
-    model = quantize_on(model, rows, dtype)
+    model = quantize_on(model, samples, dtype)
     matrices = {path: weight.get_value() for path, weight in quantized_weights(model).items()}
     if _unchanged(read_from) and sum(matrix.nbytes for matrix in matrices.values()) <= cache.limit:
         # InputError means that another process has added this entry first.

@@ -1,6 +1,7 @@
 """Filling an empty model from stored tensors, strictly."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,11 +12,12 @@ from jaxtyping import Array
 from jaxformers.checkpoints.names import Stored, plain_name
 from jaxformers.checkpoints.quantized_files import CALIBRATED
 from jaxformers.checkpoints.reading.new_weights import initial_value
-from jaxformers.checkpoints.tensors import Tensor, refuse_mismatches
+from jaxformers.checkpoints.tensors import Tensor, in_memory, refuse_mismatches
 from jaxformers.errors import CheckpointError
 from jaxformers.models.architecture import Architecture
 from jaxformers.models.model import Model
 from jaxformers.models.placement import placer
+from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import QUANTIZED, Unread, check_dtype, in_storage_dtype, named_weights
 from jaxformers.quantization.quantize import quantized_weights
 
@@ -69,6 +71,9 @@ def fill(
     wanted = {
         name: shape for path, stored in plan.items() if path not in fresh for name, shape in stored.part_shapes.items()
     }
+    absent = ARCHITECTURES[model.config.model_type].absent
+    zeros = {name: in_memory(name, np.zeros(wanted[name], np.float32)) for name in wanted if re.fullmatch(absent, name)}
+    tensors = {**zeros, **tensors}
     refuse_mismatches(
         source,
         missing=[name for name in wanted if name not in tensors],

@@ -20,6 +20,7 @@ def read_msgpack(files: ModelFiles, file: str) -> list[Tensor]:
             raise CheckpointError(f"{path} holds {name!r} ({type(value).__name__}), but only arrays are read.")
         module, _, part = name.rpartition(".")
         renamed = f"{module}.weight" if part in ("kernel", "scale", "embedding") else name
-        # Every kernel is PyTorch's transposed, also GPT-2's, which both store the other way round.
-        tensors.append(in_memory(renamed, value.T if part == "kernel" else value))
+        # A kernel ends with [inputs, outputs], and PyTorch's begins with [outputs, inputs]. GPT-2's swaps both.
+        is_kernel = part == "kernel" and value.ndim > 1
+        tensors.append(in_memory(renamed, np.moveaxis(value, (-1, -2), (0, 1)) if is_kernel else value))
     return tensors

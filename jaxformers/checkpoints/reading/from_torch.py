@@ -38,4 +38,4 @@ def from_torch(torch_model: Any, *, dtype: str | None = None) -> Model:
     generation = json.loads(live.to_json_string()) if live else None  # What save_pretrained would write.
     config = with_generation(read_config(with_special_ids(given, generation), None, name), generation)
     tensors = torch_tensors(torch_model.state_dict(), name, copy=True)
-    return assemble(Checkpoint.from_pytorch(name, config, tensors), "auto", dtype or "float32", None, None)
+    return assemble(Checkpoint.from_pytorch(name, config, tensors, given), "auto", dtype or "float32", None, None)

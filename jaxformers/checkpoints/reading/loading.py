@@ -18,6 +18,7 @@ from jaxformers.checkpoints.reading.generation import read_generation, with_gene
 from jaxformers.checkpoints.reading.peft.applying import with_peft
 from jaxformers.checkpoints.reading.peft.base import base_for
 from jaxformers.checkpoints.reading.peft.files import open_adapter
+from jaxformers.checkpoints.reading.processors import with_processor
 from jaxformers.checkpoints.reading.recipes import cross_encoder_keys, read_recipe, read_stanford, recipe_head
 from jaxformers.checkpoints.reading.retrieval import STANFORD_CLASS, STANFORD_WEIGHT
 from jaxformers.checkpoints.reading.saved import open_saved
@@ -34,7 +35,7 @@ from jaxformers.text.loading import has_tokenizer, tokenizer_files, tokenizer_fr
 from jaxformers.text.tokenizer import Tokenizer
 from jaxformers.text.transformer_stage import TransformerStage, transformer_stage
 
-_CLASSIFIERS = ("sequence-classification", "token-classification")
+_CLASSIFIERS = ("sequence-classification", "token-classification", "image-classification")
 
 
 def load(
@@ -80,8 +81,9 @@ def load(
         key = jax.random.key(0) if key is None else key
     checkpoint = open_checkpoint(files, config)
     if num_labels is not None and head == "auto":
-        head = checkpoint.head if checkpoint.head in _CLASSIFIERS else _CLASSIFIERS[0]
-    calibrates = dtype in QUANTIZED and checkpoint.saved_dtype not in (dtype, "int4")
+        usual = "sequence-classification" if checkpoint.config.vocab_size else "image-classification"
+        head = checkpoint.head if checkpoint.head in _CLASSIFIERS else usual
+    calibrates = dtype in QUANTIZED and checkpoint.saved_dtype not in (dtype, "int4") and checkpoint.config.vocab_size
     text_files = tokenizer_files(source, revision, subfolder) if calibrates else files
     if calibrates and not has_tokenizer(text_files):
         raise CheckpointError(
@@ -90,7 +92,8 @@ def load(
         )
     model = read_model(checkpoint, head, dtype, key, implementation, mesh, config or ())
     # With a key, some weights may be random.
-    return with_dtype(model, dtype, lambda: tokenizer_from(text_files), checkpoint if key is None else None)
+    origin = checkpoint if key is None else None
+    return with_dtype(model, dtype, lambda: tokenizer_from(text_files) if calibrates else None, origin)
 
 
 def read_model(checkpoint: Checkpoint, head: str | None, dtype: str | None, *more: Any, **named: Any) -> Model:
@@ -173,7 +176,11 @@ def _open_pytorch(files: ModelFiles, overrides: Mapping[str, Any] | None, recipe
     named = None
     if "transformers_weights" in given:
         named = {**given, **config_kwargs, **(overrides or {})}["transformers_weights"]
-    checkpoint = Checkpoint.from_pytorch(files.name, config, list_tensors(files, prefix, named))
+    config = with_processor(config, files, prefix)
+    checkpoint = Checkpoint.from_pytorch(files.name, config, list_tensors(files, prefix, named), given)
+    if (tower := checkpoint.vision) is not None:
+        tower = dataclasses.replace(tower, config=with_processor(tower.config, files, prefix))
+        checkpoint = dataclasses.replace(checkpoint, vision=tower)
     if STANFORD_CLASS in (given.get("architectures") or ()) and STANFORD_WEIGHT in checkpoint.tensors:
         weight = checkpoint.tensors.pop(STANFORD_WEIGHT)
         if head is None:

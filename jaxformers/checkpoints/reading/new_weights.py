@@ -27,12 +27,12 @@ def initial_value(model: Model, path: str, shape: tuple[int, ...], key: Array) -
         )
         own = module.initial(name, shape, key) if hasattr(module, "initial") else None
         return np.zeros(shape, np.float32) if own is None else own
-    spread, cutoff, zero_row = ARCHITECTURES[model.config.model_type].draw(model.config, path)
+    spread, cutoff, zero_row, mean = ARCHITECTURES[model.config.model_type].draw(model.config, path)
     if cutoff is None:
         drawn = jax.random.normal(key, shape, np.float32)
     else:
         drawn = jax.random.truncated_normal(key, -cutoff, cutoff, shape, np.float32)
-    value = np.asarray(drawn) * np.float32(spread)
+    value = np.asarray(drawn) * np.float32(spread) + np.float32(mean)
     if zero_row is not None and -1 <= zero_row < len(value):
         value[zero_row] = 0
     return value

@@ -6,6 +6,7 @@ from typing import Any
 from jaxformers.checkpoints.quantized_files import CALIBRATED, read_weights
 from jaxformers.checkpoints.reading.assembly import Checkpoint, read_config
 from jaxformers.checkpoints.reading.generation import read_generation, with_generation
+from jaxformers.checkpoints.reading.processors import with_processor
 from jaxformers.errors import CheckpointError, InputError, check_choice, check_integer
 from jaxformers.hub.sources import MANIFEST, ModelFiles
 from jaxformers.kernels.activations import ACTIVATIONS
@@ -18,6 +19,8 @@ from jaxformers.models.weights import DTYPES, QUANTIZED
 
 FORMAT_VERSION = 2
 WEIGHTS = "weights.safetensors"
+VISION = "vision"
+"""The subfolder of an image tower, which is a saved model too."""
 STAGE_KINDS = {Dense: "dense", Norm: "layer_norm", Normalize: "normalize"}
 RECIPE_KINDS = {Splade: "splade", Colbert: "colbert", LogitScore: "logit_score"}
 
@@ -54,8 +57,10 @@ def open_saved(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Checkp
     if next((dtype for dtype in ("int4", "int8") if dtype in held), None) != (manifest["dtype"] if quantized else None):
         raise CheckpointError(f"{MANIFEST} in {files.name} says {manifest['dtype']}, but {WEIGHTS} is not.")
     config = with_generation(read_config(config.to_dict(), overrides, files.name), read_generation(files))
+    config = with_processor(config, files)
     if recipe is None:
-        return Checkpoint(files.name, config, tensors, head, saved_dtype=manifest["dtype"])
+        vision = open_saved(files.at(files.subfolder / VISION), None) if manifest.get(VISION) else None
+        return Checkpoint(files.name, config, tensors, head, saved_dtype=manifest["dtype"], vision=vision)
     own = None if recipe.poolings or head == "embedding" else head
     return Checkpoint(files.name, config, tensors, own, lambda: (recipe, []), head, manifest["dtype"])
 

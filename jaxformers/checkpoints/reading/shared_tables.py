@@ -40,8 +40,10 @@ def resolve_tied(
 ) -> dict[str, Tensor]:
     """PyTorch may store a tied table under any of its names, or all. Put it under the one that `plan` reads."""
     architecture, resolved = ARCHITECTURES[model.config.model_type], dict(tensors)
+    if model.backbone.words is None:
+        return resolved
     (words,) = plan["backbone.words.weight"].names
-    if architecture.decoder is not None:
+    if architecture.shares_words:
         for name in EACH_STACKS_COPY if model.decoder is not None else EACH_STACKS_COPY[:1]:
             if (own := resolved.pop(name, None)) and not are_equal(table := resolved.setdefault(words, own), own):
                 raise CheckpointError(f"{source} holds {own.name} and {table.name}, which should be one but differ.")

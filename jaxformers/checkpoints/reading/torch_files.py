@@ -1,7 +1,6 @@
 """PyTorch's own tensors: those of a `pytorch_model.bin`, and those of a live model."""
 
 import functools
-import importlib
 import pickle
 import re
 import warnings
@@ -12,18 +11,8 @@ import ml_dtypes
 import numpy as np
 
 from jaxformers.checkpoints.tensors import Tensor, damaged
-from jaxformers.errors import CheckpointError, InputError
+from jaxformers.errors import CheckpointError, InputError, import_extra
 from jaxformers.hub.sources import ModelFiles
-
-
-def import_extra(module: str, purpose: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise InputError(
-            f"{purpose} needs {module}, which is not installed. "
-            'Add the PyTorch extra: in the jaxformers checkout, run `pip install ".[torch]"`.'
-        ) from None
 
 
 def read_pickle(files: ModelFiles, file: str) -> list[Tensor]:

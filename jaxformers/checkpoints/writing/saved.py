@@ -6,14 +6,15 @@ from typing import Any
 
 from jaxformers.checkpoints.quantized_files import write_weights
 from jaxformers.checkpoints.reading.generation import GENERATION_FILE
-from jaxformers.checkpoints.reading.saved import FORMAT_VERSION, RECIPE_KINDS, STAGE_KINDS, WEIGHTS
+from jaxformers.checkpoints.reading.processors import PROCESSOR_FILE
+from jaxformers.checkpoints.reading.saved import FORMAT_VERSION, RECIPE_KINDS, STAGE_KINDS, VISION, WEIGHTS
 from jaxformers.errors import InputError
 from jaxformers.hub.sources import MANIFEST, Source
 from jaxformers.kernels.matrices.quantized import BLOCK
 from jaxformers.layers.lora import has_lora
-from jaxformers.models.config import generation_file
+from jaxformers.models.config import generation_file, processor_file
 from jaxformers.models.embedding import Recipe, recipe_of
-from jaxformers.models.model import Model
+from jaxformers.models.model import Model, with_vision
 from jaxformers.models.weights import check_model, is_quantized, named_weights
 from jaxformers.records.atomic import atomic_folder
 from jaxformers.text.tokenizer import Tokenizer, codec_of
@@ -34,7 +35,7 @@ def save(model: Model, folder: Source, *, tokenizer: Tokenizer | None = None, ov
 
 
 def write_saved(model: Model, folder: Path, tokenizer: Tokenizer | None) -> None:
-    recipe = recipe_of(model.head)
+    tower, model, recipe = model.vision, with_vision(model, None), recipe_of(model.head)
     manifest = {
         "format_version": FORMAT_VERSION,
         "dtype": model.dtype,
@@ -43,10 +44,15 @@ def write_saved(model: Model, folder: Path, tokenizer: Tokenizer | None) -> None
         "recipe": None if recipe is None else _recipe_to_json(recipe),
         "config": model.config.to_dict(),
     }
+    if tower is not None:
+        (folder / VISION).mkdir()
+        write_saved(tower, folder / VISION, None)
+        write_settings(tower, folder)
+        manifest[VISION] = True
     write_weights(folder / WEIGHTS, {path: weight.get_value() for path, weight in named_weights(model).items()})
     if tokenizer is not None:
         codec_of(tokenizer).save(folder)
-    write_generation(model, folder)
+    write_settings(model, folder)
     # Last, so that even the hidden draft of a killed save does not load.
     write_json(folder / MANIFEST, manifest)
 
@@ -64,9 +70,14 @@ def write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def write_generation(model: Model, folder: Path) -> None:
-    if (content := generation_file(model.config)) is not None:
-        write_json(folder / GENERATION_FILE, content)
+def write_settings(model: Model, folder: Path) -> None:
+    """The files that came with the config."""
+    for file, content in (
+        (GENERATION_FILE, generation_file(model.config)),
+        (PROCESSOR_FILE, processor_file(model.config)),
+    ):
+        if content is not None:
+            write_json(folder / file, content)
 
 
 def _recipe_to_json(recipe: Recipe) -> dict[str, Any]:

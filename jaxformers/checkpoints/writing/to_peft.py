@@ -73,11 +73,14 @@ def write_peft(model: Model, folder: Path) -> None:
 
 def _plan(model: Model) -> dict[str, Stored]:
     """With the full names of the modules in the model's PyTorch class."""
-    plan = {}
+    plan, live_names = {}, ARCHITECTURES[model.config.model_type].live_names
     for path, stored in stored_weights(model).items():
         # Without a head no live module has a prefix, although CLIP's files do.
         prefix = torch_prefix(model, path) if torch_head(model) else ""
-        plan[path] = stored.renamed(prefix + name for name in stored.names)
+        names = list(stored.names)
+        for in_file, in_model in live_names.items():
+            names = [name.replace(in_file, in_model) for name in names]
+        plan[path] = stored.renamed(prefix + name for name in names)
     if output := output_module(model):
         # peft goes by the name of the live module, where transformers stores its weight under an older one.
         live = {stored: alias for alias, stored in ARCHITECTURES[model.config.model_type].aliases.items()}
@@ -118,7 +121,7 @@ def _whole_tensors(
     tensors, modules = {}, set()
     for path, value in whole.items():
         parts = dict(zip(plan[path].names, plan[path].split(np.asarray(value, np.float32)), strict=True))
-        if path == WORDS and model.decoder is not None:  # PyTorch's stacks read modules of their own.
+        if path == WORDS and model.decoder is not None and ARCHITECTURES[model.config.model_type].shares_words:
             parts = {torch_prefix(model, path) + name: np.asarray(value, np.float32) for name in EACH_STACKS_COPY}
         for name, part in parts.items():
             module, _, kind = name.rpartition(".")
@@ -139,7 +142,7 @@ def _is_within(name: str, modules: list[str]) -> bool:
 
 def _base_settings(model: Model, folder: Path) -> dict[str, Any]:
     origin, task = origin_of(model), TASK_TYPES.get(model.head_name or "")
-    name = torch_class(model)
+    name = torch_class(model) if model.vision is None else "AutoModel"
     return {
         "peft_type": "LORA",
         "base_model_name_or_path": origin.name_from(folder),

@@ -1,6 +1,7 @@
 """Writing a folder that transformers, and for a model with a recipe sentence-transformers, loads."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from jaxformers.checkpoints.names import Stored, stored_weights
 from jaxformers.checkpoints.reading.shared_tables import EACH_STACKS_COPY
 from jaxformers.checkpoints.tensors import write_safetensors
 from jaxformers.checkpoints.writing.recipes import METADATA, write_recipe
-from jaxformers.checkpoints.writing.saved import write_generation, write_json
+from jaxformers.checkpoints.writing.saved import write_json, write_settings
 from jaxformers.errors import InputError, warn_caller
 from jaxformers.models.architecture import HeadSpec
 from jaxformers.models.embedding import RecipeHead, recipe_of
@@ -52,9 +53,14 @@ def write_pytorch(model: Model, folder: Path, tokenizer: Tokenizer | None) -> No
         stages = {path: stored for path, stored in stored_weights(model).items() if path.startswith("head.")}
         tensors = dict(_tensors(model, stages)) if isinstance(model.head, RecipeHead) else {}
         write_recipe(model, recipe, tensors, folder, tokenizer)
-    write_generation(model, folder)
+    write_settings(model, folder)
+    config = _config(model)
+    if model.vision is not None:
+        write_settings(model.vision, folder)
+        (whole,) = ARCHITECTURES[model.vision.config.model_type].tower_of.values()
+        config = whole.join(config, _config(model.vision))
     # Last, so that even the hidden draft of a killed export does not load.
-    write_json(folder / "config.json", _config(model))
+    write_json(folder / "config.json", config)
 
 
 def _check_tokenizer(model: Model, tokenizer: Tokenizer | None) -> None:
@@ -86,7 +92,9 @@ def torch_head(model: Model) -> HeadSpec | None:
 def torch_prefix(model: Model, path: str) -> str:
     """What the model's PyTorch class puts before the plain names of the weight at `path`."""
     architecture = ARCHITECTURES[model.config.model_type]
-    prefixed = not path.startswith("head.") and (torch_head(model) is not None or architecture.always_prefixed)
+    prefixed = not path.startswith(("head.", "vision.")) and (
+        torch_head(model) is not None or architecture.always_prefixed
+    )
     return architecture.prefix if prefixed else ""
 
 
@@ -112,14 +120,15 @@ def _write_weights(model: Model, plan: Mapping[str, Stored], folder: Path) -> No
 
 def _tensors(model: Model, plan: Mapping[str, Stored]) -> Iterator[tuple[str, np.ndarray]]:
     """Under PyTorch's names, and all in the model's type, as PyTorch keeps even biases and norms."""
-    weights, head = named_weights(model), torch_head(model)
+    weights, head, absent = named_weights(model), torch_head(model), ARCHITECTURES[model.config.model_type].absent
     for path, stored in plan.items():
         prefix = torch_prefix(model, path)
         parts = stored.split(np.asarray(weights[path].get_value(), model.dtype))
         if head and path == "head.bias" and head.bias_is_buffer:
             parts = [parts[0][None]]
         for name, part in zip(stored.names, parts, strict=True):
-            yield prefix + name, np.ascontiguousarray(part)
+            if not re.fullmatch(absent, name):
+                yield prefix + name, np.asarray(part, order="C")
         if path == "backbone.words.weight" and _has_a_table_for_each_stack(model):
             yield from ((prefix + name, parts[0]) for name in EACH_STACKS_COPY)
         if head and path == "head.bias" and not (model.config.tie_word_embeddings or head.bias_is_buffer):
@@ -128,8 +137,8 @@ def _tensors(model: Model, plan: Mapping[str, Stored]) -> Iterator[tuple[str, np
 
 def _has_a_table_for_each_stack(model: Model) -> bool:
     """Untied, a BART in transformers no longer gives its stacks the shared table."""
-    language = ARCHITECTURES[model.config.model_type].heads.get("seq2seq-lm")
-    return language is not None and not (language.tied_by_tensors or model.config.tie_word_embeddings)
+    family = ARCHITECTURES[model.config.model_type]
+    return family.shares_words and not (family.heads["seq2seq-lm"].tied_by_tensors or model.config.tie_word_embeddings)
 
 
 def _config(model: Model) -> dict[str, Any]:

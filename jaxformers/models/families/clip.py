@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxformers.errors import InputError, check_integer, check_number
 from jaxformers.layers.specs import StackSpec
-from jaxformers.models.architecture import Architecture, Draw, HeadSpec, usual_attention, usual_block, usual_stack
+from jaxformers.models.architecture import Architecture, Draw, HeadSpec, size, usual_attention, usual_block, usual_stack
 from jaxformers.models.config import Config
 from jaxformers.models.heads import ProjectionHead
 
@@ -22,20 +22,18 @@ def describe(config: Config) -> StackSpec:
     return usual_stack(config, blocks, pooled_token="highest" if end == _WRONG_END else end, reports_normed_last=False)
 
 
-def _text_config(whole: Mapping[str, Any]) -> dict[str, Any]:
+def tower_config(whole: Mapping[str, Any], side: str, torch_class: str) -> dict[str, Any]:
     """Where an older config has both keys, transformers takes the first alone."""
-    text = whole.get("text_config_dict")
-    text = whole.get("text_config") if text is None else text
-    if not isinstance(text, dict | None):
-        raise InputError("text_config must be a JSON object.")
-    own = {"model_type": "clip_text_model", "architectures": [_PROJECTED]}
-    return (text or {}) | own | {"projection_dim": whole.get("projection_dim", 512)}
+    tower = whole.get(f"{side}_config_dict")
+    tower = whole.get(f"{side}_config") if tower is None else tower
+    if not isinstance(tower, dict | None):
+        raise InputError(f"{side}_config must be a JSON object.")
+    own = {"model_type": f"clip_{side}_model", "architectures": [torch_class]}
+    return (tower or {}) | own | {"projection_dim": whole.get("projection_dim", 512)}
 
 
-def _projection(config: Config) -> ProjectionHead:
-    return ProjectionHead(
-        config, check_integer("projection_dim", config.to_dict().get("projection_dim", 512), 1, 2**16)
-    )
+def projection(config: Config, first_scale: float | None = None) -> ProjectionHead:
+    return ProjectionHead(config, size(config, "projection_dim", 512, most=2**16), first_scale)
 
 
 def _draw(config: Config, path: str) -> Draw:
@@ -43,7 +41,7 @@ def _draw(config: Config, path: str) -> Draw:
     deep = plain / math.sqrt(2 * config.num_hidden_layers)
     spreads = {"qkv": deep, "out": plain, "up": plain / math.sqrt(2), "down": deep, "projection": plain}
     factor = check_number("initializer_factor", config.to_dict().get("initializer_factor", 1.0), above=0)
-    return Draw(factor * spreads.get(path.split(".")[-2], 0.02))
+    return Draw(factor * (config.initializer_range if ".media." in path else spreads.get(path.split(".")[-2], 0.02)))
 
 
 CLIP_TEXT = Architecture(
@@ -64,7 +62,7 @@ CLIP_TEXT = Architecture(
     other_keys=("projection_dim", "initializer_factor"),
     fixed={"pruned_heads": {}},
     defaults={"bos_token_id": 49406, "eos_token_id": 49407},
-    part_of={"clip": _text_config},
+    part_of={"clip": lambda whole: tower_config(whole, "text", _PROJECTED)},
     describe=describe,
     names={
         "words": "embeddings.token_embedding",
@@ -78,6 +76,6 @@ CLIP_TEXT = Architecture(
         "norm": "final_layer_norm",
     },
     draw=_draw,
-    heads={"embedding": HeadSpec(_PROJECTED, _projection, {"projection": "text_projection"})},
+    heads={"embedding": HeadSpec(_PROJECTED, projection, {"projection": "text_projection"})},
     leftovers=r"embeddings\.position_ids|logit_scale|(vision_model|visual_projection)\..*",
 )

@@ -43,7 +43,7 @@ def with_peft(model: Model, adapter: PeftAdapter) -> Model:
                 raise InputError(f"There is no place for {tensor.name} here.")
 
         products, held = layers_of(model, Linear), {k: v.get_value() for k, v in named_weights(model).items()}
-        held.setdefault(OUTPUT_TABLE, held[WORDS])
+        held.setdefault(OUTPUT_TABLE, held.get(WORDS))
         adapters, whole = {}, {}
         for path, stored in plan.items():
             if any(name in tensors for name in stored.names):
@@ -64,7 +64,7 @@ def with_peft(model: Model, adapter: PeftAdapter) -> Model:
         is_unread = WORDS in whole and adapter.changes_unread_table(architecture)
         if is_unread and not np.array_equal(whole[WORDS].astype(held[WORDS].dtype), _as_array(WORDS, held[WORDS])):
             raise InputError("It changes the word table of an encoder-decoder but not its stacks' own copies.")
-        _settle_tables(model, whole, held[WORDS])
+        _settle_tables(model, whole, held.get(WORDS))
         return with_adapters(model, adapters, whole)
 
 

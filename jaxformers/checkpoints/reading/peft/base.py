@@ -45,7 +45,7 @@ def base_for(adapter: PeftAdapter, open_base: Opener) -> Checkpoint:
         kept = dict(base.tensors)
     if WORDS in taken and OUTPUT_TABLE not in plan:
         kept.pop(f"{output_module(empty)}.weight", None)  # A tied copy of the old size.
-    if WORDS in taken and architecture.decoder is not None:
+    if WORDS in taken and architecture.shares_words:
         kept = {name: tensor for name, tensor in kept.items() if name not in EACH_STACKS_COPY}
         if "head.bias" in plan and (
             bias := kept.get(name := "head.bias" if base.saved_dtype else plan["head.bias"].names[0])

@@ -56,9 +56,7 @@ class PeftAdapter:
             for tensor in self.tensors
             if not tensor.name.endswith(tuple(_HALVES))
         }
-        if architecture.decoder is not None and (
-            copies := [named.pop(one) for one in EACH_STACKS_COPY if one in named]
-        ):
+        if architecture.shares_words and (copies := [named.pop(one) for one in EACH_STACKS_COPY if one in named]):
             if len(copies) < 2 or not are_equal(*copies):
                 raise InputError("It gives the encoder and the decoder different word tables, which is not supported.")
             named[f"{architecture.names['words']}.weight"] = copies[0]
@@ -66,9 +64,11 @@ class PeftAdapter:
 
     def changes_unread_table(self, architecture: Architecture) -> bool:
         """PyTorch's stacks each have a module for the shared word table, which an adapter or a copy of it may miss."""
+        if not architecture.shares_words:
+            return False
         words = str(architecture.names["words"])
-        if architecture.decoder is None or f"{words}.weight" in self.pairs(architecture):
-            return architecture.decoder is not None
+        if f"{words}.weight" in self.pairs(architecture):
+            return True
         return self.settings.saves_copy(words) and not any("embed_tokens" in tensor.name for tensor in self.tensors)
 
     def pairs(self, architecture: Architecture) -> dict[str, Pair]:

@@ -1,0 +1,1 @@
+"""Sound and images: reading users' files, and turning them into a model's arguments."""

@@ -1,0 +1,75 @@
+"""Whisper (Radford et al., 2022): a BART that normalises what each branch reads, and whose encoder reads sound."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxformers.kernels.positions import sinusoids
+from jaxformers.layers.specs import FramesSpec, StackSpec
+from jaxformers.models.architecture import Decoder, Draw, HeadSpec, Names, encoder_head, size, usual_draw
+from jaxformers.models.config import Config
+from jaxformers.models.families.bart import BART, bart_names, bart_stack
+from jaxformers.models.heads import LanguageHead
+
+_SIZES = {"layers": 4, "attention_heads": 6, "ffn_dim": 1536}
+
+
+def _stack(config: Config, side: str, **changes: Any) -> StackSpec:
+    """transformers reads scale_embedding, and does nothing with it."""
+    return dataclasses.replace(bart_stack(config, side, "pre", **changes), word_scale=1.0)
+
+
+def _encoder(config: Config) -> StackSpec:
+    tokens = size(config, "max_source_positions", 1500)
+    frames = FramesSpec(bands=size(config, "num_mel_bins", 80, most=2**10), frames=2 * tokens)
+    return _stack(config, "encoder", media=frames, learned_positions=tokens)
+
+
+def _draw(config: Config, path: str) -> Draw:
+    if path != "backbone.positions.weight":
+        return usual_draw(config, path)
+    places, width = np.arange(_encoder(config).learned_positions, dtype=np.int32), config.hidden_size
+    return Draw(0.0, mean=np.asarray(sinusoids(places, width, width // 2 - 1)))
+
+
+def _names(side: str) -> Names:
+    return {**bart_names(side), "norm": f"{side}.layer_norm"}
+
+
+WHISPER = dataclasses.replace(
+    BART,
+    torch_class="WhisperModel",
+    reads="input_features",
+    keys={
+        **BART.keys,
+        "vocab_size": ("vocab_size", 51865),
+        "hidden_size": ("d_model", 384),
+        "max_position_embeddings": ("max_target_positions", 448),
+        "embedding_dropout": ("dropout", 0.0),
+        "hidden_dropout": ("dropout", 0.0),
+        "pad_token_id": ("pad_token_id", 50256),
+    },
+    defaults={"bos_token_id": 50256, "eos_token_id": 50256, "decoder_start_token_id": 50257}
+    | {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in _SIZES.items()},
+    other_keys=(*BART.other_keys, "max_source_positions", "num_mel_bins", "median_filter_width"),
+    tidy=lambda given: given,
+    derive=lambda given: {},
+    describe=_encoder,
+    draw=_draw,
+    names={
+        **_names("encoder"),
+        "words": "decoder.embed_tokens",
+        "media.first": "encoder.conv1",
+        "media.second": "encoder.conv2",
+    },
+    # A key's bias adds the same to all of a query's scores.
+    absent=r".*\.k_proj\.bias",
+    decoder=Decoder(lambda config: _stack(config, "decoder"), _names("decoder"), "decoder_layers"),
+    heads={
+        "seq2seq-lm": HeadSpec(
+            "WhisperForConditionalGeneration", lambda config: LanguageHead(config, bias=False), {"decoder": "proj_out"}
+        ),
+        "encoder": encoder_head(),
+    },
+)

@@ -1,0 +1,1 @@
+"""Whisper's way from sound of any length to text with times."""
