@@ -60,7 +60,7 @@ class Transcriber(Runner):
             language: A code such as "fr", or a name. By default it is the checkpoint's, or else is detected.
             task: "transcribe", or "translate" for English.
             word_timestamps: Whether each segment gets its `words`.
-            prompt: Text that might have come before, such as names in their right spelling.
+            prompt: Text that each window is told came before it, such as names in their right spelling.
             num_beams: 5 is slower than the default of 1, and on hard recordings more accurate.
 
         >>> jf.Transcriber("openai/whisper-tiny").transcribe(np.zeros(16_000), language="French").language

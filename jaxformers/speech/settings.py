@@ -57,7 +57,8 @@ class Settings:
             check_number(f"{name}_threshold", stated(f"{name}_threshold", default))
             for name, default in (("compression_ratio", 2.4), ("logprob", -1.0), ("no_speech", 0.6))
         )
-        self.reads_previous = bool(stated("condition_on_prev_tokens", True))
+        # Off, as in transformers: with it, Whisper skips sentences that resemble earlier ones, and errors spread.
+        self.reads_previous = bool(stated("condition_on_prev_tokens", False))
         self.alignment_heads = tuple((int(layer), int(head)) for layer, head in stated("alignment_heads", ()))
         self.median_width = check_integer(
             "median_filter_width", self._config.to_dict().get("median_filter_width", 7), 1

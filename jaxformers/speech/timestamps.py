@@ -15,7 +15,9 @@ TICK = 320
 class TimestampRules:
     """A logits processor, after which scores are log-probabilities. Each phrase lies between two times, which rise."""
 
-    def __init__(self, settings: Settings, prompt_length: int, has_beams: bool) -> None:
+    def __init__(self, settings: Settings, prompt_length: int, has_beams: bool, whole_until: int = 0) -> None:
+        """A phrase that begins before the sample `whole_until` is known not to be cut, and so must be written."""
+        self._whole_until = settings.first_time + whole_until // TICK
         self._settings, self._begin, self._has_beams = settings, prompt_length, has_beams
         self._suppressed = np.array(settings.suppressed, np.int64)
         self._allowed_shares: dict[tuple[int, ...], float] = {}
@@ -32,6 +34,8 @@ class TimestampRules:
             scores[first : times[-1] + 1 if times else first] = -np.inf
         elif len(text) == 1 or text[-2] >= first:  # A phrase has begun.
             scores[first:] = -np.inf
+            if len(text) > 1 and text[-1] < self._whole_until:
+                scores[end] = -np.inf
         else:  # One has ended, and the next may begin at once.
             scores[:end] = scores[first : times[-1]] = -np.inf
         total = log_sum_exp(scores[first:])

@@ -1,22 +1,26 @@
-"""One recording, window by window. Each begins where the last whole phrase ended."""
+"""One recording, window by window.
+
+A window ends in a pause if it can. Otherwise the next begins where its last whole phrase ended, by Whisper's own times,
+which are often off by a word.
+"""
 
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from jaxformers.batching.sharing import Cancelled
 from jaxformers.decoding.engine import Task
 from jaxformers.decoding.requests import Features
-from jaxformers.media.audio import RATE, Audio
+from jaxformers.media.audio import RATE, Audio, Samples
 from jaxformers.media.log_mel import log_mel
 from jaxformers.media.processor import AudioProcessor
 from jaxformers.speech.timestamps import TICK, Phrase, phrases_of
 from jaxformers.speech.transcript import Segment, Transcript, Word
 from jaxformers.speech.window_decoder import Decoded, WindowDecoder
-from jaxformers.speech.windows import Tape, first_sound
+from jaxformers.speech.windows import Tape, last_pause, sounding
 from jaxformers.speech.word_times import WordTimer
 
 _MARGIN = RATE // 2
@@ -36,6 +40,15 @@ class Heard(NamedTuple):
     window: Decoded
 
 
+@dataclasses.dataclass
+class _Progress:
+    language: str | None
+    previous: list[int]
+    """What the next window is told came before it."""
+    spelt: list[str] = dataclasses.field(default_factory=list)
+    segments: list[Segment] = dataclasses.field(default_factory=list)
+
+
 @dataclasses.dataclass(frozen=True)
 class Transcription:
     processor: AudioProcessor
@@ -47,43 +60,46 @@ class Transcription:
     on_segment: Callable[[Heard], object]
 
     def of(self, audio: Audio) -> Task[Transcript]:
-        language, previous, spelt, segments = self.language, self.prompt, [], []
-        blocks: Any = audio.blocks()
-        tape, length = Tape(blocks, self.processor.samples), self.processor.samples
+        progress, blocks = _Progress(self.language, self.prompt), cast(Any, audio.blocks())
+        tape = Tape(blocks, self.processor.samples)
         with contextlib.closing(blocks):
             while len((window := tape.window())[0]):
                 if self.decoder.is_cancelled():
                     raise Cancelled
-                samples, goes_on = window
-                values = np.asarray(
-                    log_mel(np.pad(samples, (0, length - len(samples)))[None], bands=self.processor.bands)
-                )
-                sound, step = first_sound(values[0], len(samples)), len(samples)
-                if sound is None:
-                    step -= min(_MARGIN, step // 2) * goes_on
-                elif sound > _LONG_SILENCE:
-                    step = sound - _MARGIN
-                else:
-                    features = Features(values[0], length // TICK)
-                    try:
-                        decoded = yield from self.decoder.decode(features, language, previous)
-                    finally:
-                        features.is_wanted = False
-                    if decoded is not None:
-                        language = decoded.language
-                        phrases, step = _settled(
-                            phrases_of(decoded.tokens, self.decoder.settings), len(samples), goes_on
-                        )
-                        for heard in self._heard(features, decoded, phrases, tape.start, step):
-                            spelt.append(heard.spelt)
-                            segments.append(heard.segment)
-                            previous = [*previous[-self.decoder.config.max_length :], *heard.tokens]
-                            self.on_segment(heard)
-                        if decoded.temperature > _HOTTEST_TRUSTED or not self.decoder.settings.reads_previous:
-                            previous = []  # Or one window's repeating would spread to the next.
+                step = yield from self._window(*window, tape.start, progress)
                 tape.advance(step)
                 self.on_seconds(step / RATE)
-        return Transcript("".join(spelt).strip(), language, segments)
+        return Transcript("".join(progress.spelt).strip(), progress.language, progress.segments)
+
+    def _window(self, samples: Samples, goes_on: bool, start: int, progress: _Progress) -> Task[int]:
+        """Returns how many of the samples are done with."""
+        if goes_on and (pause := last_pause(samples)):
+            samples, goes_on = samples[:pause], False
+        padded = np.pad(samples, (0, self.processor.samples - len(samples)))
+        values = np.asarray(log_mel(padded[None], bands=self.processor.bands))[0]
+        if (sound := sounding(values, len(samples))) is None:
+            return len(samples) - min(_MARGIN, len(samples) // 2) * goes_on
+        if sound[0] > _LONG_SILENCE:
+            return sound[0] - _MARGIN
+        whole_until = 0 if goes_on else sound[1] - _MARGIN
+
+        features, settings = Features(values, len(padded) // TICK), self.decoder.settings
+        try:
+            decoded = yield from self.decoder.decode(features, progress.language, progress.previous, whole_until)
+        finally:
+            features.is_wanted = False
+        if decoded is None:
+            return len(samples)
+        phrases, step = _settled(phrases_of(decoded.tokens, settings), len(samples), goes_on)
+        progress.language = decoded.language
+        for heard in self._heard(features, decoded, phrases, start, step):
+            progress.spelt.append(heard.spelt)
+            progress.segments.append(heard.segment)
+            progress.previous = [*progress.previous[-self.decoder.config.max_length :], *heard.tokens]
+            self.on_segment(heard)
+        if decoded.temperature > _HOTTEST_TRUSTED or not settings.reads_previous:
+            progress.previous = self.prompt
+        return step
 
     def _heard(
         self, features: Features, decoded: Decoded, phrases: list[Phrase], start: int, length: int
@@ -114,7 +130,8 @@ class Transcription:
 
 def _settled(phrases: list[Phrase], length: int, goes_on: bool) -> tuple[list[Phrase], int]:
     """The phrases that stand, and how many samples they cover. The next window hears the rest again."""
-    phrases = [phrase for phrase in phrases if phrase.start < length]
+    # Whisper may open one more phrase where the sound ends.
+    phrases = [one for one in phrases if one.start < length and (goes_on or len(one.tokens) > 1)]
     whole = [phrase for phrase in phrases if phrase.end is not None]
     if not whole or (len(whole) == len(phrases) and not goes_on):
         return phrases, length

@@ -39,7 +39,9 @@ class WindowDecoder:
     """The first that is tried."""
     is_cancelled: Callable[[], bool]
 
-    def decode(self, features: Features, language: str | None, previous: list[int]) -> Task[Decoded | None]:
+    def decode(
+        self, features: Features, language: str | None, previous: list[int], whole_until: int
+    ) -> Task[Decoded | None]:
         """None if it holds no speech."""
         settings, tries = self.settings, list[Decoded]()
         first = yield from self._first_logprobs(features)
@@ -49,7 +51,7 @@ class WindowDecoder:
         before = [settings.previous, *previous[1 - half :]] if previous else []
         for temperature in (self.temperature, *(one for one in _TEMPERATURES if one > self.temperature)):
             options = settings.options(temperature, self.num_beams, half)
-            rules = TimestampRules(settings, len(before) + 1 + len(opening), options.num_beams > 1)
+            rules = TimestampRules(settings, len(before) + 1 + len(opening), options.num_beams > 1, whole_until)
             yield (job := self._job(options, rules, features, opening, before))
             logprob, tokens = max(
                 (rules.mean_logprob(one.token_ids, one.score, options.length_penalty), one.token_ids)
