@@ -23,7 +23,14 @@ def checkpoint(model: str) -> Path:
     # By name, since a mirror of the Hub may give no listing.
     wanted = ["config_sentence_transformers.json", "sentence_bert_config.json", "modules.json", "1_Pooling/config.json"]
     wanted += ["model.safetensors", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
-    wanted += ["special_tokens_map.json", "vocab.txt", "vocab.json", "merges.txt", "spiece.model"]
+    wanted += [
+        "special_tokens_map.json",
+        "vocab.txt",
+        "vocab.json",
+        "merges.txt",
+        "spiece.model",
+        "preprocessor_config.json",
+    ]
     for name in wanted:
         with contextlib.suppress(EntryNotFoundError):
             hf_hub_download(model, name)

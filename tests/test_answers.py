@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxformers.models.registry import ARCHITECTURES
 from tests import answers, resources, stand_ins, tiny
 from tests.resources import needs_pytorch
 
@@ -53,7 +52,7 @@ def test_an_answer_is_given_only_for_its_inputs_and_a_stale_one_fails(new_run):
 
 
 @needs_pytorch
-@pytest.mark.parametrize("model_type", [name for name in ARCHITECTURES if tiny.main_head(name).endswith("-lm")])
+@pytest.mark.parametrize("model_type", [name for name in tiny.FAMILIES if tiny.main_head(name).endswith("-lm")])
 def test_a_checkpoint_made_without_pytorch_is_the_one_that_transformers_wrote(new_run, tmp_path_factory, model_type):
     new_run(pytorch=True, recording=True)
     live = stand_ins.make(tmp_path_factory.mktemp("live"), model_type)

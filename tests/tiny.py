@@ -20,6 +20,8 @@ from tests.answers import recorded
 from tests.resources import reference
 from tests.tiny_tokenizers import NEW_TOKENIZERS, write_gemma, write_llama, write_marian, write_nllb, write_t5
 
+FAMILIES = {name: family for name, family in ARCHITECTURES.items() if family.reads == "input_ids"}
+"""Those that read text. tests/media has the others."""
 VOCAB, WINDOW, WIDTH = 300, 48, 32
 END = 256
 # The characters that stand for bytes in GPT-2's vocabulary.
@@ -124,10 +126,10 @@ def _usual_sizes(architecture):
     return {architecture.keys[field][0]: size for field, size in sizes.items() if field in architecture.keys}
 
 
-CONFIGS = {name: CONFIGS.get(name) or _usual_sizes(architecture) for name, architecture in ARCHITECTURES.items()}
-ENCODER_DECODERS = tuple(name for name, architecture in ARCHITECTURES.items() if architecture.decoder)
+CONFIGS = {name: CONFIGS.get(name) or _usual_sizes(architecture) for name, architecture in FAMILIES.items()}
+ENCODER_DECODERS = tuple(name for name, architecture in FAMILIES.items() if architecture.decoder)
 DECODERS = ("gpt2", "ctrl")
-LANGUAGE_MODELS = tuple(name for name, architecture in ARCHITECTURES.items() if "causal-lm" in architecture.heads)
+LANGUAGE_MODELS = tuple(name for name, architecture in FAMILIES.items() if "causal-lm" in architecture.heads)
 _AUTO_CLASSES = {
     None: "AutoModel",
     "masked-lm": "AutoModelForMaskedLM",
@@ -298,7 +300,7 @@ def _write_bpe(folder, tokens, merges, name):
 
 
 TOKENIZERS = {
-    **dict.fromkeys(ARCHITECTURES, write_generic_tokenizer),
+    **dict.fromkeys(FAMILIES, write_generic_tokenizer),
     "bert": write_wordpiece_tokenizer,
     "roberta": write_roberta_tokenizer,
     "xlm-roberta": write_unigram_tokenizer,

@@ -6,6 +6,7 @@ Its `instructions()` says which instruction set it runs on.
 Methods return finished lists and NumPy arrays, so that no work is left for after the clock stops.
 """
 
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 
 DTYPES = ("float32", "bfloat16", "float16", "int8", "int4")
 OURS, REFERENCE = "jaxformers", "pytorch"
 LLAMA = Path(__file__).parents[2] / ".venv-llama"  # where `make bench` builds it
+PICTURES = "made-up-pictures.npy"  # in the cache, for the peers to calibrate on
 CAP_VARIABLE = "BENCHMARK_AVX2"
 
 
@@ -28,6 +30,10 @@ def cpu_features() -> list[str]:
 
     notable = ("AVX2",) if is_capped() else ("AVX2", "AVX512F", "AVX512VNNI", "AVX512BF16", "ASIMDDP")
     return [name for name in notable if __cpu_features__.get(name)]
+
+
+def model_type(folder: Path) -> str:
+    return json.loads((folder / "config.json").read_text())["model_type"]
 
 
 def saturates() -> bool:

@@ -7,7 +7,7 @@ import ctranslate2
 import numpy as np
 
 from benchmarks.cache import converted
-from benchmarks.engines import THREADS, cpu_features
+from benchmarks.engines import THREADS, cpu_features, model_type
 from benchmarks.engines.base import BatchedEncoder, MeanEmbedder, Rows
 
 _SENTENCES_AT_ONCE = 64
@@ -24,7 +24,8 @@ def instructions() -> str:
 def _convert(folder: Path, dtype: str, path: Path) -> None:
     from ctranslate2.converters import TransformersConverter
 
-    TransformersConverter(str(folder)).convert(str(path), quantization=dtype)
+    files = ["tokenizer.json", "preprocessor_config.json"] if model_type(folder) == "whisper" else []
+    TransformersConverter(str(folder), copy_files=files).convert(str(path), quantization=dtype)
 
 
 class Encoder(BatchedEncoder):
@@ -80,3 +81,17 @@ class Translator:
             return_end_token=True,
         )
         return [[self.ids[piece] for piece in result.hypotheses[0]] for result in results]
+
+
+class Transcriber:
+    """faster-whisper."""
+
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        from faster_whisper import WhisperModel
+
+        self.model = WhisperModel(str(source), device="cpu", compute_type=dtype, cpu_threads=THREADS)
+
+    def transcribe(self, samples: np.ndarray, beams: int) -> str:
+        # On the previous text it is slower, and on recordings that repeat themselves far less accurate.
+        segments, _ = self.model.transcribe(samples, "en", beam_size=beams, condition_on_previous_text=False)
+        return "".join(segment.text for segment in segments)

@@ -1,10 +1,10 @@
-"""BERT as the ONNX graph that ONNX Runtime runs best."""
+"""BERT and ViT as the ONNX graphs that ONNX Runtime runs best."""
 
 from pathlib import Path
 
 import torch
 from onnxruntime.transformers.optimizer import optimize_model
-from transformers import BertModel
+from transformers import BertModel, ViTForImageClassification
 
 
 class FusableBert(torch.nn.Module):
@@ -51,3 +51,13 @@ def export(folder: Path, path: Path) -> None:
     if fused["Attention"] != config.num_hidden_layers:
         raise RuntimeError(f"attention was not fused, which would be unfair to ONNX Runtime: {fused}")
     model.save_model_to_file(str(path))
+
+
+def export_vit(folder: Path, path: Path) -> None:
+    vit = ViTForImageClassification.from_pretrained(folder, attn_implementation="eager").eval()
+    config, axes = vit.config, {"pixel_values": {0: "batch"}}
+    example = torch.zeros(2, 3, config.image_size, config.image_size)
+    torch.onnx.export(
+        vit, (example,), str(path), input_names=list(axes), dynamic_axes=axes, opset_version=17, dynamo=False
+    )
+    optimize_model(str(path), "vit", config.num_attention_heads, config.hidden_size).save_model_to_file(str(path))

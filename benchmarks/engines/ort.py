@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 
 from benchmarks.cache import converted
-from benchmarks.engines import THREADS, cpu_features, saturates
+from benchmarks.engines import THREADS, cpu_features, model_type, saturates
 from benchmarks.engines.base import BatchedEncoder, MeanEmbedder, Rows, padded
 
 
@@ -21,9 +21,9 @@ def instructions() -> str:
 
 
 def _export(folder: Path, path: Path) -> None:
-    from benchmarks.engines.onnx_export import export
+    from benchmarks.engines.onnx_export import export, export_vit
 
-    export(folder, path)
+    (export_vit if model_type(folder) == "vit" else export)(folder, path)
 
 
 def _quantize(fused: Path, path: Path) -> None:
@@ -56,3 +56,8 @@ class Encoder(BatchedEncoder):
 
 class Embedder(MeanEmbedder):
     encoder_class = Encoder
+
+
+class ImageClassifier(Encoder):
+    def logits(self, pixels: np.ndarray) -> np.ndarray:
+        return self.session.run(None, {"pixel_values": pixels})[0]

@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxformers as jf
 from benchmarks.cache import converted
-from benchmarks.engines import is_capped
+from benchmarks.engines import is_capped, model_type
 from jaxformers.kernels.cpu import library
 
 Rows = list[list[int]]
@@ -39,7 +39,9 @@ def prepare(folder: Path, dtype: str) -> Path:
 
 
 def _quantize(folder: Path, dtype: str, path: Path) -> None:
-    jf.save(jf.load(folder, dtype=dtype), path, tokenizer=jf.load_tokenizer(folder))
+    jf.save(
+        jf.load(folder, dtype=dtype), path, tokenizer=None if model_type(folder) == "vit" else jf.load_tokenizer(folder)
+    )
 
 
 class Encoder:
@@ -119,3 +121,20 @@ class Reranker:
 
     def rerank(self, query: str, documents: list[str]) -> dict[int, float]:
         return {int(result.index): float(result.score) for result in self.runner.rerank(query, documents)}
+
+
+class Transcriber:
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        self.runner = jf.Transcriber(str(source), dtype=dtype)
+
+    def transcribe(self, samples: np.ndarray, beams: int) -> str:
+        return self.runner.transcribe(samples, language="en", num_beams=beams).text
+
+
+class ImageClassifier:
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        self.runner = jf.Classifier(str(source), dtype=dtype)
+
+    def logits(self, pixels: np.ndarray) -> np.ndarray:
+        """The runner's own way, from where the peers begin."""
+        return np.stack(list(self.runner._images.of_pixels(pixels)))

@@ -3,6 +3,7 @@
 In int8, an encoder has NNCF's post-training quantization for transformers, and a decoder its weight compression.
 """
 
+import functools
 import json
 import re
 from importlib.util import find_spec
@@ -10,8 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import cache
 from benchmarks.cache import converted
-from benchmarks.engines import THREADS, saturates
+from benchmarks.engines import PICTURES, THREADS, model_type, saturates
 from benchmarks.engines.base import BatchedEncoder, MeanEmbedder, Rows, padded
 
 # OpenVINO and NNCF start reporting as they are imported, and fall back to stubs without this package.
@@ -33,7 +35,7 @@ def instructions() -> str:
 
 def prepare(folder: Path, dtype: str) -> Path:
     stem = f"openvino-{openvino.__version__.partition('-')[0]}/{folder.name}"
-    decodes = json.loads((folder / "config.json").read_text())["model_type"] in ("gpt2", "llama")
+    decodes = model_type(folder) in ("gpt2", "llama")
     graph = converted(f"{stem}-float32", _export, folder, decodes)
     if dtype == "float32":
         return graph
@@ -45,7 +47,10 @@ def prepare(folder: Path, dtype: str) -> Path:
 def _export(folder: Path, decodes: bool, path: Path) -> None:
     from benchmarks.engines import ov_export
 
-    _save(ov_export.decoder(folder) if decodes else ov_export.encoder(folder), path)
+    _save(
+        (ov_export.vit if model_type(folder) == "vit" else ov_export.decoder if decodes else ov_export.encoder)(folder),
+        path,
+    )
 
 
 def _compress(graph: Path, path: Path) -> None:
@@ -54,16 +59,22 @@ def _compress(graph: Path, path: Path) -> None:
     _save(nncf.compress_weights(openvino.Core().read_model(graph / GRAPH)), path)
 
 
-def _quantize(graph: Path, folder: Path, path: Path) -> None:
-    import nncf
+def _samples(folder: Path) -> list:
+    """What jaxformers calibrates on, so that neither side has seen the inputs."""
     from tokenizers import Tokenizer
 
+    if model_type(folder) == "vit":
+        return list(np.load(cache.FOLDER / PICTURES)[:, None])
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.no_padding()
-    # The text that jaxformers calibrates on, so that neither side has seen the corpus.
     lines = [line for line in CALIBRATION.read_text(encoding="utf-8").splitlines() if line.strip()]
-    samples = [_inputs([tokenizer.encode(line).ids], None) for line in lines]
-    model = openvino.Core().read_model(graph / GRAPH)
+    return [_inputs([tokenizer.encode(line).ids], None) for line in lines]
+
+
+def _quantize(graph: Path, folder: Path, path: Path) -> None:
+    import nncf
+
+    model, samples = openvino.Core().read_model(graph / GRAPH), _samples(folder)
     options = {"model_type": nncf.ModelType.TRANSFORMER, "subset_size": len(samples)}
     if saturates():
         options["advanced_parameters"] = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)
@@ -79,12 +90,15 @@ def _inputs(rows: Rows, pad_to: int | None) -> dict[str, np.ndarray]:
     return dict(zip(("input_ids", "attention_mask"), padded(rows, pad_to), strict=True))
 
 
-def _request(source: Path, dtype: str) -> openvino.InferRequest:
+def _request(source: Path, dtype: str, shape: tuple[int, ...] | None = None) -> openvino.InferRequest:
     config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": THREADS, "ENABLE_HYPER_THREADING": True}
     if dtype == "float32":
         # Otherwise it computes in bfloat16 wherever the processor can, and keeps a cache of bytes.
         config |= {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
-    compiled = openvino.Core().compile_model(source / GRAPH, "CPU", config)
+    graph = openvino.Core().read_model(source / GRAPH)
+    if shape is not None:
+        graph.reshape(shape)
+    compiled = openvino.Core().compile_model(graph, "CPU", config)
     for node in compiled.get_runtime_model().get_ops():
         _INSTRUCTIONS.update(re.findall(r"avx\d+(?:_amx)?|acl", node.get_rt_info()["primitiveType"].astype(str)))
     return compiled.create_infer_request()
@@ -119,3 +133,11 @@ class Generator:
             steps.append(logits.argmax(-1))
             ids = steps[-1][:, None]
         return np.transpose(steps).tolist()
+
+
+class ImageClassifier:
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        self.request_for = functools.cache(functools.partial(_request, source, dtype))  # Fixed shapes run faster.
+
+    def logits(self, pixels: np.ndarray) -> np.ndarray:
+        return self.request_for(pixels.shape).infer([pixels], share_inputs=True)[0]

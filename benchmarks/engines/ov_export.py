@@ -7,7 +7,7 @@ import openvino
 import torch
 from openvino import opset13 as ops
 from openvino._offline_transformations import apply_make_stateful_transformation
-from transformers import AutoModel, AutoModelForCausalLM, DynamicCache
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageClassification, DynamicCache
 
 
 class TraceableEncoder(torch.nn.Module):
@@ -25,6 +25,12 @@ def encoder(folder: Path) -> openvino.Model:
     example = torch.full((2, 8), 5)
     shapes = [("input_ids", [-1, -1]), ("attention_mask", [-1, -1])]
     return openvino.convert_model(TraceableEncoder(folder).eval(), example_input=(example, example // 5), input=shapes)
+
+
+def vit(folder: Path) -> openvino.Model:
+    model = AutoModelForImageClassification.from_pretrained(folder).eval()
+    example = torch.zeros(2, 3, model.config.image_size, model.config.image_size)
+    return openvino.convert_model(model, example_input=example, input=[-1, *example.shape[1:]])
 
 
 class TraceableDecoder(torch.nn.Module):

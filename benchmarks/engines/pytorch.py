@@ -9,6 +9,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import (
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForImageClassification,
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
     pipeline,
@@ -125,3 +126,12 @@ class Reranker:
     def rerank(self, query: str, documents: list[str]) -> dict[int, float]:
         ranking = self.model.rank(query, documents, batch_size=32, show_progress_bar=False)
         return {int(entry["corpus_id"]): float(entry["score"]) for entry in ranking}
+
+
+class ImageClassifier:
+    def __init__(self, source: Path, folder: Path, dtype: str) -> None:
+        self.model = AutoModelForImageClassification.from_pretrained(source, **options(dtype))
+
+    @torch.inference_mode()
+    def logits(self, pixels: np.ndarray) -> np.ndarray:
+        return self.model(torch.from_numpy(pixels)).logits.float().numpy()

@@ -1,5 +1,6 @@
 """How closely two runs of a model agree, and the inputs on which that is tried."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,9 @@ import numpy as np
 
 from jaxformers.errors import InputError
 from jaxformers.models.inputs import takes_decoder_inputs
+from jaxformers.models.made_up_inputs import made_up_media
 from jaxformers.models.model import Model
+from jaxformers.models.parts import argument_of
 from jaxformers.text.checks import checked_texts
 from jaxformers.text.tokenizer import Tokenizer
 
@@ -95,6 +98,10 @@ def trial_rows(model: Model, tokenizer: Tokenizer | None, texts: Iterable[str] |
     """The given texts; or the built-in ones; or, with no tokenizer, seeded random ids."""
     config = model.config
     rows: Sequence[Any]
+    if (argument := argument_of(model)) == "pixel_values":
+        if texts is not None:
+            raise InputError("This model reads images, and is compared on made-up ones. Leave the texts out.")
+        return [{argument: image} for image in made_up_media(model, 2)]
     if tokenizer is not None:
         given = checked_texts(_TEXTS if texts is None else texts, "texts")
         batch = tokenizer(given, max_length=config.max_length) if given else {"input_ids": (), "attention_mask": ()}
@@ -117,24 +124,36 @@ def trial_rows(model: Model, tokenizer: Tokenizer | None, texts: Iterable[str] |
     if takes_decoder_inputs(model):
         for row in trial:
             row["decoder_input_ids"] = np.insert(row["input_ids"][:-1], 0, config.decoder_start_token_id or 0)
+    if argument == "input_features":
+        for row, sound in zip(trial, itertools.cycle(made_up_media(model, 2))):
+            del row["input_ids"]
+            row[argument] = sound
     return trial
 
 
+def length_of(row: Row) -> int:
+    """Of its ids, if it has any."""
+    return len(row.get("input_ids", row.get("decoder_input_ids", ())))
+
+
 def padded(rows: Sequence[Row], length: int | None = None) -> dict[str, np.ndarray]:
-    lengths = np.array([len(row["input_ids"]) for row in rows])
+    lengths = np.array(list(map(length_of, rows)))
     real = np.arange(length or lengths.max()) < lengths[:, None]
-    batch = {name: np.zeros(real.shape, np.int32) for name in rows[0]}
+    batch = {name: np.zeros(real.shape, np.int32) for name in rows[0] if name.endswith("_ids")}
     for name, array in batch.items():
         array[real] = np.concatenate([row[name] for row in rows])
     masks = [name.replace("input_ids", "attention_mask") for name in batch if name.endswith("input_ids")]
-    return batch | dict.fromkeys(masks, real.astype(np.int32))
+    media = {name: np.stack([row[name] for row in rows]) for name in rows[0] if name not in batch}
+    return batch | media | dict.fromkeys(masks, real.astype(np.int32))
 
 
 def unpadded(outputs: Mapping[str, Any], rows: Sequence[Row]) -> list[Row]:
     """Each row's share of a batch's outputs."""
     arrays = {name: np.asarray(value) for name, value in outputs.items() if value is not None}
     by_token = {name for name, array in arrays.items() if array.ndim == 3 or name.endswith("_logits")}
+    if "input_ids" not in rows[0]:  # An image or a sound has no padding.
+        by_token = {name for name in by_token if length_of(rows[0]) and not name.startswith("encoder ")}
     return [
-        {name: array[i, : len(row["input_ids"])] if name in by_token else array[i] for name, array in arrays.items()}
+        {name: array[i, : length_of(row)] if name in by_token else array[i] for name, array in arrays.items()}
         for i, row in enumerate(rows)
     ]

@@ -20,10 +20,11 @@ from jaxformers.cli.parity import parity
 from jaxformers.cli.serve import serve
 from jaxformers.cli.tasks import answer, classify, fill, rerank, tag
 from jaxformers.cli.tokenize import detokenize, tokenize
+from jaxformers.cli.transcribe import transcribe
 from jaxformers.cli.tune import tune
 from jaxformers.errors import TextsCut
 
-_TASKS = [embed, generate, chat, score, classify, rerank, tag, answer, fill]
+_TASKS = [embed, generate, chat, score, classify, rerank, tag, answer, fill, transcribe]
 
 
 @click.group(

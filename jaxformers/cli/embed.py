@@ -8,11 +8,12 @@ import click
 
 import jaxformers as jf
 from jaxformers.cli.file_options import file_options, records
-from jaxformers.cli.model_options import ModelChoice, check_files, each_result, model_options
+from jaxformers.cli.image_files import for_images, image_files
+from jaxformers.cli.model_options import ModelChoice, each_result, model_options
 
 
 @click.command()
-@click.argument("file")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @model_options("sentence-transformers/all-MiniLM-L6-v2", ".npy, .jsonl or .csv")
 @click.option("--prompt", help='A text to put before each one, such as "query: ".')
 @click.option("--prompt-name", help="One of the checkpoint's own prompts.")
@@ -25,7 +26,7 @@ from jaxformers.cli.model_options import ModelChoice, check_files, each_result, 
 )
 @file_options
 def embed(
-    file: str,
+    files: tuple[str, ...],
     model: ModelChoice,
     output: str | None,
     prompt: str | None,
@@ -35,16 +36,19 @@ def embed(
     normalize: bool | None,
     **reading: Any,
 ) -> None:
-    """Turn each line or record of FILE into a vector. "-" is standard input."""
+    """Turn each line or record of FILE into a vector. "-" is standard input.
+
+    Or give images, or folders of them, for which the default model is facebook/dinov2-small.
+    """
     from jaxformers.models.embedding import kind_of
     from jaxformers.records.outputs import open_writer
 
-    check_files(file, output)
-    embedder = model.open(jf.Embedder, pooling=pooling)
+    images = image_files(files, output, reading)
+    embedder = (for_images(model, "facebook/dinov2-small") if images else model).open(jf.Embedder, pooling=pooling)
     embed_some = functools.partial(
         embedder.embed, prompt=prompt, prompt_name=prompt_name, dimensions=dimensions, normalize=normalize
     )
-    texts = (text for (text,) in records(file, **reading))
+    inputs: Any = images or (text for (text,) in records(files[0], **reading))
     nothing, is_dense = embed_some([]), kind_of(embedder.model.head) is None
     if hasattr(nothing, "indptr"):
         embed_some = functools.partial(_as_entries, embed_some)
@@ -52,8 +56,8 @@ def embed(
     with open_writer(
         output, array="embedding" if is_dense else None, width=nothing.shape[1] if is_dense else 0
     ) as writer:
-        for text, vector in each_result(embed_some, texts, file):
-            writer.write({"text": text, "embedding": vector})
+        for item, vector in each_result(embed_some, inputs, files[0], unit="image" if images else "text"):
+            writer.write({"image" if images else "text": str(item), "embedding": vector})
 
 
 def _as_entries(embed_some: Any, texts: list[str]) -> list[dict[str, Any]]:

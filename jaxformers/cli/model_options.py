@@ -85,21 +85,25 @@ def check_files(source: str, output: str | None) -> None:
 
 
 def each_result(
-    method: Callable[[list[T]], Iterable[Any]], inputs: Iterable[T], source: str, most: int = _CHUNK_ROWS
+    method: Callable[[list[T]], Iterable[Any]],
+    inputs: Iterable[T],
+    source: str,
+    most: int = _CHUNK_ROWS,
+    unit: str = "text",
 ) -> Iterator[tuple[T, Any]]:
     """Each input with its result. `method` gets a chunk at a time, so that memory stays flat on a file of any size."""
     from jaxformers.batching.running import chunks
     from jaxformers.programs.heap import trim_heap
 
     def characters(item: Any) -> int:
-        return len(item) if isinstance(item, str) else sum(map(len, item))
+        return len(str(item)) if isinstance(item, str | Path) else sum(map(len, item))
 
     def pairs() -> Iterator[tuple[T, Any]]:
         for part in chunks(inputs, characters, _CHUNK_CHARACTERS, most):
             yield from zip(part, method(part), strict=True)
             trim_heap()
 
-    return with_progress(pairs(), source)
+    return with_progress(pairs(), source, unit)
 
 
 def with_progress(results: Iterable[T], source: str, unit: str = "text") -> Iterator[T]:

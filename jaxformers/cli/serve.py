@@ -38,7 +38,9 @@ def _limit(flag: str, default: int | None, meaning: str) -> Callable[[Any], Any]
 @click.option("--accept-token-ids", is_flag=True, help="Take ids in /v1/embeddings as the model's own.")
 @speculation_options
 @_limit("--cache-mb", None, "Each language model's budget for its cache of keys and values.")
-@_limit("--max-body-mb", Settings.max_body_mb, "The largest body.")
+@_limit("--max-audio-mb", Settings.max_audio_mb, "The largest upload of a recording.")
+@_limit("--max-audio-seconds", Settings.max_audio_seconds, "The longest recording.")
+@_limit("--max-body-mb", Settings.max_body_mb, "The largest JSON body.")
 @_limit("--max-inputs", Settings.max_inputs, "The most texts, documents, messages or choices in a request.")
 @_limit("--max-new-tokens", Settings.max_new_tokens, "The most tokens that a request may ask for, over all choices.")
 @_limit("--max-requests", Settings.max_requests, "The most requests that run or wait at once.")
@@ -47,7 +49,9 @@ def serve(models: tuple[str, ...], host: str, port: int, dtype: str | None, cach
 
     It listens once the models are compiled. SIGTERM lets running requests finish.
     """
-    if not all(map(importlib.util.find_spec, ("fastapi", "sse_starlette", "uvicorn", "prometheus_client"))):
+    if not all(
+        map(importlib.util.find_spec, ("fastapi", "sse_starlette", "python_multipart", "uvicorn", "prometheus_client"))
+    ):
         raise click.ClickException('serve needs its extra. In the jaxformers checkout, run `pip install ".[serve]"`.')
     aliases, origins = _aliases(flags.pop("alias"), models), list(map(_origin, flags.pop("allow_origin")))
     hosts = [host.lower(), *map(_host_name, flags.pop("allow_host"))]

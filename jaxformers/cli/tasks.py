@@ -9,12 +9,13 @@ import click
 
 import jaxformers as jf
 from jaxformers.cli.file_options import file_options, records
+from jaxformers.cli.image_files import for_images, image_files
 from jaxformers.cli.model_options import ModelChoice, check_files, each_result, model_options
 from jaxformers.errors import InputError
 
 
 @click.command()
-@click.argument("file")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @model_options("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
 @click.option("--pairs", is_flag=True, help="Read pairs, such as text and text_pair. Two --column flags imply it.")
 @click.option(
@@ -22,17 +23,25 @@ from jaxformers.errors import InputError
     "candidate_labels",
     metavar="TEXT",
     multiple=True,
-    help="A label of your own, for an entailment model such as facebook/bart-large-mnli. Repeatable.",
+    help="A label of your own, for an entailment model such as facebook/bart-large-mnli, or CLIP. Repeatable.",
 )
 @click.option("--hypothesis-template", metavar="TEXT", help='Its {} takes each label (default: "This example is {}.").')
 @click.option("--multi-label", is_flag=True, help="Score each of those labels by itself.")
 @file_options
-def classify(file: str, model: ModelChoice, output: str | None, pairs: bool, **reading: Any) -> None:
-    """Give each line or record of FILE a label. "-" is standard input."""
-    check_files(file, output)
+def classify(files: tuple[str, ...], model: ModelChoice, output: str | None, pairs: bool, **reading: Any) -> None:
+    """Give each line or record of FILE a label. "-" is standard input.
+
+    Or give images, or folders of them. The default model is then google/vit-base-patch16-224, or with labels of your
+    own openai/clip-vit-base-patch32.
+    """
     flags = {name: reading.pop(name) for name in ("candidate_labels", "hypothesis_template", "multi_label")}
     zero_shot = {name: value for name, value in flags.items() if value not in (None, (), False)}
-    pairs = pairs or len(reading["column"]) > 1
+    if images := image_files(files, output, reading | {"pairs": pairs}):
+        usual = "openai/clip-vit-base-patch32" if zero_shot else "google/vit-base-patch16-224"
+        label_some: Any = functools.partial(for_images(model, usual).open(jf.Classifier).classify, **zero_shot)
+        found = each_result(label_some, images, "", unit="image")
+        return _write(output, ({"image": str(image)} | dataclasses.asdict(one) for image, one in found))
+    (file,), pairs = files, pairs or len(reading["column"]) > 1
     rows = _pairs(file, reading) if pairs else records(file, **reading)
     classifier = model.open(jf.Classifier)
 

@@ -20,6 +20,7 @@ from jaxformers.decoding.pool import Pool
 from jaxformers.decoding.requests import Job, Request, Sequence
 from jaxformers.decoding.sampler import Choice, Draw
 from jaxformers.decoding.scheduler import Chunk, Plan, Scheduler
+from jaxformers.decoding.time_rules import TimeTokens
 from jaxformers.errors import InputError
 from jaxformers.kernels.pages import PAGE_TOKENS
 from jaxformers.models.model import Model
@@ -39,12 +40,17 @@ class Engine:
     """Any thread may run a job. Only the one whose turn it is touches the rest."""
 
     def __init__(
-        self, model: Model, flat: FlatModel, budget: int | None = None, drafters: Iterable[Drafter] = ()
+        self,
+        model: Model,
+        flat: FlatModel,
+        budget: int | None = None,
+        drafters: Iterable[Drafter] = (),
+        time_tokens: TimeTokens | None = None,
     ) -> None:
         """`budget` is the cache's, in bytes."""
         self.speculation = Speculation(list(drafters))
         self._model, self._pool = model, Pool(model, budget)
-        self._runner = ModelRunner(model, flat, self._pool)
+        self._runner = ModelRunner(model, flat, self._pool, time_tokens)
         self._turns = Turns()
         self._arrivals: collections.deque[Job] = collections.deque()
         self._jobs: dict[Job, int] = {}

@@ -17,6 +17,8 @@ def looks_ahead(chunks: list[Chunk], has_loop: bool) -> bool:
     jobs = {chunk.request.job for chunk in chunks}
     if any(job.options.num_beams > 1 or job.scores_prompts or job.editor or job.runs_alone for job in jobs):
         return False
+    if any(job.whole_until is not None for job in jobs):  # The next step's rules follow from this one's token.
+        return False
     needs_host = any(follows_each_token(job.options) or job.processors for job in jobs)
     suits_loop = len(chunks) <= multi_step.MOST_ROWS and not needs_host and not any(one.request.guide for one in chunks)
     return not (has_loop and suits_loop)

@@ -18,6 +18,7 @@ from jaxformers.decoding.pool import Pool, copy_pages
 from jaxformers.decoding.requests import Request
 from jaxformers.decoding.scheduler import Chunk, LogitRow, Plan
 from jaxformers.decoding.step import StepInputs, edited_lines, encode_sources, padded, rows_spec, step
+from jaxformers.decoding.time_rules import TimeTokens, time_rules
 from jaxformers.kernels.cpu.host_calls import answering
 from jaxformers.kernels.delta_rule_xla import CONTINUES, PADDING, Moves
 from jaxformers.kernels.device import on_accelerator
@@ -64,8 +65,8 @@ def _sees_scores(editor: Editor | None) -> bool:
 
 
 class ModelRunner:
-    def __init__(self, model: Model, flat: FlatModel, pool: Pool) -> None:
-        self._model, self._flat, self._pool = model, flat, pool
+    def __init__(self, model: Model, flat: FlatModel, pool: Pool, time_tokens: TimeTokens | None = None) -> None:
+        self._model, self._flat, self._pool, self._time_tokens = model, flat, pool, time_tokens
         self._memory: Memory | None = None
         # On a CPU, planning would take its cores from the step that it ran beside.
         self.drawn_room = pool.shards * pool.limits.sequences if on_accelerator() else None
@@ -175,7 +176,8 @@ class ModelRunner:
         source = PageMap._make((tables[1].ravel(), source_starts, source_lasts)) if self._model.decoder else None
         live = (len(line.tokens), len(line.owners)) if len(lines) == 1 and not by_line else (ids.size, selected.size)
         moves = Moves._make((reads, writes)) if self._pool.slots else None
-        rest = (None, moves, horizons if self._pool.horizon(1, 1) else None)
+        times = self._time_tokens and time_rules(self._time_tokens, owners)
+        rest = (None, moves, horizons if self._pool.horizon(1, 1) else None, times)
         return StepInputs._make((ids, own, source, selected, tuple(map(np.int32, live)), *rest)), owners
 
     def _copies(self, copies: list[list[tuple[int, int]]]) -> np.ndarray:

@@ -18,6 +18,7 @@ from jaxformers.decoding.rules import steps_unchanged
 from jaxformers.decoding.sampler import allowed_for, as_arrays, candidates_for, rules_for, uniform_for
 from jaxformers.decoding.scheduler import Chunk
 from jaxformers.decoding.step import StepInputs, edited_lines, padded, step
+from jaxformers.decoding.time_rules import after
 from jaxformers.kernels.cpu.host_calls import ask_host, can_ask_host
 from jaxformers.kernels.delta_rule_xla import PADDING
 from jaxformers.kernels.pages import PAGE_TOKENS, Pages
@@ -154,11 +155,15 @@ def decode(
             goes_on = is_clear & (record.steps < loop.steps)
             pages, table = _forked(memory.pages, inputs, parents, is_real & goes_on)
             memory = memory._replace(pages=pages)
+            if inputs.times is not None:
+                inputs = inputs._replace(times=inputs.times._replace(states=inputs.times.states[parents]))
         if loop.allowed is not None:
             allowed, may_go_on = ask_host(loop.host, tokens, loop.allowed)
             loop, goes_on = loop._replace(allowed=allowed), goes_on & may_go_on
         own = inputs.own._replace(table=table, indices=inputs.own.indices + 1)
-        inputs = inputs._replace(ids=tokens.reshape(inputs.ids.shape), own=own)
+        inputs = inputs._replace(
+            ids=tokens.reshape(inputs.ids.shape), own=own, times=inputs.times and after(inputs.times, tokens)
+        )
         if inputs.moves is not None:
             inputs = inputs._replace(
                 moves=inputs.moves._replace(reads=jnp.where(own.starts < 0, PADDING, inputs.moves.writes))

@@ -69,7 +69,7 @@ class PageAllocator:
     def discard(self, contents: Iterable[bytes]) -> None:
         """Free the kept pages that have those contents."""
         for page in map(self.find, contents):
-            if page in self._kept:
+            if page is not None and page in self._kept:
                 self.share([page])
                 self.release([page], keep=False)
 

@@ -110,8 +110,8 @@ class Request:
     number: int
     sample: int
     prompt: list[int]
-    source: list[int] | Features
-    """For an encoder-decoder, whose prompt is its start token and whatever it is to continue."""
+    source: Any
+    """An encoder-decoder's ids or `Features`. Its prompt is then its start token and whatever it is to continue."""
     limit: int
     """The length, with the prompt, at which it ends."""
     is_open_ended: bool
@@ -152,6 +152,8 @@ class Job:
     """The `Editor` of a call with `replace=`."""
     processors: abc.Sequence[abc.Callable[..., Any]] = ()
     """A user's functions of the ids so far and the next token's scores."""
+    whole_until: int | None = None
+    """Set for a text under Whisper's rules for times: the token of the time up to which no phrase is cut."""
     cache_salt: str = ""
     scores_prompts: bool = False
     """Whether its results are its prompts' own tokens after the first, with their logprobs."""

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxformers.batching.packing import Packed
 from jaxformers.decoding.edits import Edits
+from jaxformers.decoding.time_rules import TimeRules, ruled
 from jaxformers.kernels.backends import Implementation
 from jaxformers.kernels.delta_rule_xla import Moves
 from jaxformers.kernels.pages import PageMap
@@ -49,6 +50,7 @@ class StepInputs(NamedTuple):
     moves: Moves | None = None
     """For recurrent layers."""
     horizons: Int[Array, "lines length"] | None = None
+    times: TimeRules | None = None
 
 
 @donating("memory")
@@ -67,6 +69,7 @@ def step(
     layers = cache.layers(last_stack(model)[1].spec, own, inputs.source, inputs.moves)
     logits = run_step(model, tokens, layers, inputs.selected, inputs.live, edits)
     mesh, logits = model.mesh, jax.lax.collapse(logits, 0, 2)
+    logits = logits if inputs.times is None else ruled(logits, inputs.times)
     return _placed_memory(mesh, cache.memory), _placed(mesh, logits, rows_spec(mesh))
 
 

@@ -77,9 +77,10 @@ class ImageProcessor:
             check_choice(key, settings.get(key, False), (False,))
         is_square = settings.get("default_to_square", True)
         self._size = _size("size", settings["size"], is_square) if does("resize") else None
-        self._crop = _size("crop_size", settings.get("crop_size"), True) if does("center_crop") else None
-        if isinstance(self._crop, int):
+        crop = _size("crop_size", settings.get("crop_size"), True) if does("center_crop") else None
+        if isinstance(crop, int):
             raise InputError("crop_size must have a height and a width.")
+        self._crop = crop
         self._resample = check_integer("resample", settings["resample"], 0, 5)
         factor = check_number("rescale_factor", settings.get("rescale_factor", 1 / 255), above=0)
         levels = np.tile(np.arange(256) * (factor if does("rescale") else 1.0), (3, 1)).astype(np.float32)
@@ -103,8 +104,8 @@ class ImageProcessor:
     def pixels(self, given: Any) -> Float[np.ndarray, "3 y x"]:
         image, size = open_image(given), self._size
         if isinstance(size, int):
-            size = tuple(int(size * side / min(image.size)) for side in image.size[::-1])  # type: ignore[assignment]
-        if isinstance(size, tuple):
+            size = int(size * image.height / min(image.size)), int(size * image.width / min(image.size))
+        if size is not None:
             check_pixels(f"Resized for the model, {given if hasattr(given, '__fspath__') else 'an image'}", *size[::-1])
             image = image.resize(size[::-1], self._resample)
         if self._crop is not None:  # Past an edge, that gives black.

@@ -28,7 +28,7 @@ def babble(length: int, seed: int) -> Samples:
     voice = rng.uniform(90, 220)
     while filled < length:
         count = int(rng.uniform(0.06, 0.22) * RATE)
-        pitch = voice * np.linspace(*rng.uniform(0.85, 1.2, 2), count)
+        pitch = voice * np.linspace(rng.uniform(0.85, 1.2), rng.uniform(0.85, 1.2), count)
         is_voiced = rng.random() < 0.7
         source = np.cumsum(pitch / RATE) % 1 - 0.5 if is_voiced else rng.normal(size=count)
         centres = rng.uniform([300, 900, 2300], [800, 2200, 3300]) * (1 if is_voiced else 2)

@@ -35,7 +35,8 @@ def image_fields(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def patches(config: Config, **changes: Any) -> PatchesSpec:
     given = config.to_dict()
-    usual = {"channels": size(config, "num_channels", 3, most=2**10), "class_spread": config.initializer_range}
+    channels = size(config, "num_channels", 3, most=2**10)
+    usual: dict[str, Any] = {"channels": channels, "class_spread": config.initializer_range}
     return PatchesSpec(size=_sides(given, "image_size"), patch=_sides(given, "patch_size")[0], **usual | changes)
 
 

@@ -1,13 +1,24 @@
 """`jf.check_parity`."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from jaxformers.checkpoints.agreement import OUTPUTS, TOLERANCES, Tally, padded, trial_rows, unpadded
+from jaxformers.checkpoints.agreement import (
+    OUTPUTS,
+    TOLERANCES,
+    Difference,
+    Row,
+    Tally,
+    length_of,
+    padded,
+    trial_rows,
+    unpadded,
+)
 from jaxformers.checkpoints.reading.loading import load, with_dtype
 from jaxformers.errors import InputError, check_number
-from jaxformers.hub.sources import Source, open_source
-from jaxformers.models.model import Model, encoder_of
+from jaxformers.hub.sources import ModelFiles, Source, open_source
+from jaxformers.models.model import Model, encoder_of, image_tower, with_vision
 from jaxformers.models.weights import QUANTIZED
 from jaxformers.parity.reference import Reference, by_layer, check_reference
 from jaxformers.parity.report import ParityReport
@@ -30,7 +41,7 @@ def check_parity(
 
     Args:
         source: A Hugging Face name, a folder, or a loaded model.
-        texts: The default is a few built-in ones, or random ids if there is no tokenizer.
+        texts: By default a few built-in ones, or random ids without a tokenizer. Images and sounds are made up.
         reference: The name or folder that PyTorch reads, in float32. The default is `source`.
         tolerance: On the largest error for float32 (1e-3), and on the relative error for other types.
 
@@ -47,19 +58,29 @@ def check_parity(
     model = source if isinstance(source, Model) else load(source, dtype=None if dtype in QUANTIZED else dtype)
     model = with_dtype(model, dtype, lambda: tokenizer)
 
-    rows = trial_rows(model, tokenizer, texts)
-    rows.sort(key=lambda row: len(row["input_ids"]))
-    theirs, tally = Reference(folders[-1], model), Tally()
+    differences = _differences(with_vision(model, None), folders[-1], trial_rows(model, tokenizer, texts))
+    if model.vision is not None:
+        tower = image_tower(model)
+        found = _differences(tower, folders[-1], trial_rows(tower, None))
+        differences += tuple(dataclasses.replace(one, name=f"vision {one.name}") for one in found)
+    return ParityReport(model.dtype, tolerance or TOLERANCES[model.dtype], differences)
+
+
+def _differences(model: Model, reference: ModelFiles, rows: list[Row]) -> tuple[Difference, ...]:
+    rows.sort(key=length_of)
+    theirs, tally = Reference(reference, model), Tally()
     for start in range(0, len(rows), _BATCH):
         group = rows[start : start + _BATCH]
         # Few lengths, so few programs to compile.
-        length = min(1 << (len(group[-1]["input_ids"]) - 1).bit_length(), model.config.max_length)
+        length = min(1 << (length_of(group[-1]) - 1).bit_length(), model.config.max_length)
         batch: dict[str, Any] = padded(group, length)
         output = model(**batch, output_hidden_states=True)
         ours = by_layer(output.hidden_states or ()) | {name: getattr(output, name) for name in OUTPUTS}
         if model.decoder is not None:
-            encoded = encoder_of(model)(batch["input_ids"], batch["attention_mask"], output_hidden_states=True)
-            ours = by_layer(encoded.hidden_states or (), "encoder ") | ours
+            source = {name: value for name, value in batch.items() if not name.startswith("decoder_")}
+            ours = (
+                by_layer(encoder_of(model)(**source, output_hidden_states=True).hidden_states or (), "encoder ") | ours
+            )
         for row, actual in zip(group, unpadded(ours, group), strict=True):
             tally.add(actual, theirs(row))
-    return ParityReport(model.dtype, tolerance or TOLERANCES[model.dtype], tally.differences())
+    return tally.differences()

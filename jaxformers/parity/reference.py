@@ -46,6 +46,8 @@ class Reference:
 
     def __init__(self, files: ModelFiles, model: Model) -> None:
         checkpoint = open_checkpoint(files)  # Which also downloads what transformers will read.
+        is_tower = checkpoint.vision is not None and model.config.model_type == checkpoint.vision.config.model_type
+        checkpoint = (is_tower and checkpoint.vision) or checkpoint
         ours, theirs = ((c.model_type, c.num_hidden_layers, c.vocab_size) for c in (model.config, checkpoint.config))
         if ours != theirs:
             raise InputError(
@@ -55,14 +57,14 @@ class Reference:
         architecture = ARCHITECTURES[model.config.model_type]
         has_pooler = model.backbone.pooler is not None and any(n.startswith("pooler.") for n in checkpoint.tensors)
         # The part of a larger model has some of its settings from the whole.
-        config = checkpoint.config.to_dict() if _is_part(files, architecture) else None
+        config = checkpoint.config.to_dict() if is_tower or _is_part(files, architecture) else None
         self._model = _load(files, torch_class(model) or architecture.torch_class, config)
         if not torch_class(model):
             self._model = self._model.get_encoder()
         self._pooling = None
         if has_pooler and getattr(self._model.base_model, "pooler", None) is None:
             self._pooling = _load(files, architecture.torch_class, config)
-        elif has_pooler or model.backbone.spec.pooled_token is not None:
+        elif has_pooler or model.backbone.spec.pooled_token is not None or model.backbone.spec.pools_first:
             self._pooling = self._model.base_model
         self._recipe = None
         self._embeds = model.head_name == "embedding"
@@ -82,15 +84,18 @@ class Reference:
     def __call__(self, row: Row) -> Row:
         import torch
 
-        inputs = {name: torch.tensor(ids[None], dtype=torch.long) for name, ids in row.items()}
-        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        inputs = {
+            name: torch.tensor(x[None], dtype=torch.long if name.endswith("_ids") else None) for name, x in row.items()
+        }
+        if "input_ids" in inputs:
+            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         with torch.no_grad():
             output = self._model(**inputs, output_hidden_states=True, return_dict=True)
             found = by_layer(output.get("encoder_hidden_states", ()), "encoder ")
             found |= by_layer(output.get("decoder_hidden_states") or output.hidden_states)
             found |= {name: output.get(name) for name in OUTPUTS}
             found["pooler_output"] = None if self._pooling is None else self._pooling(**inputs).pooler_output
-            found["embedding"] = output.get("text_embeds")
+            found["embedding"] = output.get("text_embeds", output.get("image_embeds"))
             if self._recipe is not None and self._embeds:
                 found["embedding"] = self._recipe(inputs)[
                     "token_embeddings" if self._by_token else "sentence_embedding"

@@ -47,10 +47,10 @@ class ImageReader:
         with progress(len(images), "image") as advance:
             for part in prefetch(lambda part: list(map(processor.pixels, part)), parts):
                 for _, alike in itertools.groupby(part, np.shape):
-                    yield from self._run(check_media(self._spec, np.stack(list(alike))))
+                    yield from self.of_pixels(check_media(self._spec, np.stack(list(alike))))
                 advance(len(part))
 
-    def _run(self, pixels: Float[np.ndarray, "batch channels y x"]) -> Iterator[np.ndarray]:
+    def of_pixels(self, pixels: Float[np.ndarray, "batch channels y x"]) -> Iterator[np.ndarray]:
         while len(pixels):
             count = max(size for size in self._batch_sizes() if size <= len(pixels))
             with own_mesh(self._model):

@@ -21,6 +21,7 @@ from jaxformers.checkpoints.reading.loading import dtype_name, open_checkpoint, 
 from jaxformers.errors import CheckpointError, InputError, TextsCut, TextTooLong, check_integer, warn_caller
 from jaxformers.hub.sources import Source, open_source
 from jaxformers.layers.sharding import axis_size
+from jaxformers.media.images import is_image
 from jaxformers.models.embedding import recipe_of
 from jaxformers.models.forward import run
 from jaxformers.models.model import Model, image_tower
@@ -217,6 +218,8 @@ class Runner:
 
     def _inputs(self, given: Any) -> tuple[list[Any], bool]:
         """Texts and rows of real ids, and whether only one was given."""
+        if is_image(given[0] if isinstance(given, list) and given else given):
+            raise InputError("This model reads texts, and not images or other files. For images, use one such as CLIP.")
         inputs, single = texts_or_rows(given)
         if not (isinstance(given, Mapping) and given.get("attention_mask") is not None):
             refuse_padding(inputs, self._model.config, self._tokenizer, _WITH_A_MASK)

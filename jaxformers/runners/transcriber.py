@@ -41,7 +41,8 @@ class Transcriber(Runner):
                 "A Transcriber needs the model's tokenizer. Pass tokenizer=, or a name or folder that has one."
             )
         self._settings = Settings(self._model.config, codec_of(self.tokenizer))
-        self._processor, self._engine = audio_processor(self._model), Engine(self._model, self._flat)
+        self._processor = audio_processor(self._model)
+        self._engine = Engine(self._model, self._flat, time_tokens=self._settings.time_tokens)
 
     def transcribe(
         self,

@@ -38,11 +38,15 @@ def check_key(scope: Scope, key: str | None) -> None:
         raise Refusal(401, "Give this server's key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
 
-def check_media_type(scope: Scope) -> None:
-    """A page can send text or a form without the browser asking the server first, but not JSON."""
-    kind = header(scope, b"content-type").partition(b";")[0].strip().lower()
-    if kind and kind != b"application/json":
-        raise Refusal(415, "Send the body as `Content-Type: application/json`.", code="unsupported_media_type")
+def check_media_type(scope: Scope, is_upload: bool) -> None:
+    """A page can send text or a form without the browser asking the server first, but not JSON.
+
+    So an upload has only `check_sender` to guard it. A browser gives every form that it posts an `Origin`.
+    """
+    kind = header(scope, b"content-type").partition(b";")[0].strip().lower().decode("latin-1")
+    wanted = "multipart/form-data" if is_upload else "application/json"
+    if (kind or "application/json") != wanted:
+        raise Refusal(415, f"Send the body as `Content-Type: {wanted}`.", code="unsupported_media_type")
 
 
 @functools.lru_cache(maxsize=64)

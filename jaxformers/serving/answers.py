@@ -202,3 +202,31 @@ class Reranking(TypedDict):
     results: list[RankedDocument]
     meta: dict[str, Any]
     usage: dict[Literal["total_tokens"], int]
+
+
+class TimedWord(TypedDict):
+    word: str
+    start: float
+    end: float
+
+
+class TimedSegment(TypedDict):
+    id: int
+    seek: int
+    start: float
+    end: float
+    text: str
+    tokens: list[int]
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
+class Transcription(TypedDict):
+    text: str
+    task: NotRequired[str]
+    language: NotRequired[str]
+    duration: NotRequired[float]
+    segments: NotRequired[list[TimedSegment]]
+    words: NotRequired[list[TimedWord]]

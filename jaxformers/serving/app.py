@@ -11,10 +11,10 @@ from starlette.exceptions import HTTPException
 
 from jaxformers import __version__
 from jaxformers.runners.runner import Runner
-from jaxformers.serving import chat, cohere, completions, openai, responses, tei, tei_tokens
+from jaxformers.serving import audio, chat, cohere, completions, openai, responses, tei, tei_tokens
 from jaxformers.serving.catalog import Catalog
 from jaxformers.serving.endpoint import Endpoint, Places
-from jaxformers.serving.exchange import Service, json_response
+from jaxformers.serving.exchange import Service, response_of
 from jaxformers.serving.gathering import Gatherer
 from jaxformers.serving.metrics import Metrics
 from jaxformers.serving.operations import operations
@@ -24,7 +24,7 @@ from jaxformers.serving.routes import Get, Post
 from jaxformers.serving.settings import Settings
 
 ROUTES: list[Get | Post] = [
-    route for part in (openai, tei, tei_tokens, chat, completions, responses, cohere) for route in part.ROUTES
+    route for part in (openai, tei, tei_tokens, chat, completions, responses, audio, cohere) for route in part.ROUTES
 ]
 
 
@@ -72,6 +72,6 @@ async def _no_route(routes: list[Get | Post], request: Request, error: Any) -> R
     likeliest = openai.error_shape if path.startswith("/v1/") else tei.error_shape
     error_shape = next((route.error_shape for route in routes if route.path == path), likeliest)
     message = f"There is no route {request.method} {path:.100}. /openapi.json lists the routes."
-    response = json_response(*refused(Refusal(error.status_code, message), error_shape))
+    response = response_of(refused(Refusal(error.status_code, message), error_shape))
     response.headers.update(error.headers or {})
     return response

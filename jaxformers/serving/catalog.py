@@ -6,24 +6,31 @@ from typing import TypeVar, cast
 from jaxformers.checkpoints.reading.loading import open_checkpoint
 from jaxformers.errors import CheckpointError
 from jaxformers.hub.sources import open_source
+from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.runners.classifier import Classifier
 from jaxformers.runners.embedder import Embedder
 from jaxformers.runners.generator import Generator
 from jaxformers.runners.reranker import Reranker
 from jaxformers.runners.runner import Runner
+from jaxformers.runners.transcriber import Transcriber
 from jaxformers.serving.refusals import Refusal
 from jaxformers.text.tokenizer import Tokenizer
 
 R = TypeVar("R", bound=Runner)
 
 _KINDS = {Embedder: "embedding model", Generator: "language model", Reranker: "reranker", Classifier: "classifier"}
-_KINDS[Runner] = "model"
+_KINDS |= {Transcriber: "speech model", Runner: "model"}
 
 
 def runner_kind(source: str) -> type[Runner]:
     """The runner that serves a checkpoint, found without reading its weights."""
     checkpoint = open_checkpoint(open_source(source))
     head = checkpoint.recipe_head or checkpoint.head
+    reads = ARCHITECTURES[checkpoint.config.model_type].reads
+    if reads == "input_features":
+        return Transcriber
+    if reads == "pixel_values":
+        raise CheckpointError(f"{source} reads images, and no route takes those.")
     if head == "embedding" or checkpoint.recipe_head == "masked-lm":
         return Embedder
     if checkpoint.recipe_head == "causal-lm":
@@ -35,7 +42,7 @@ def runner_kind(source: str) -> type[Runner]:
     has = f"the {head!r} head" if head else "no head and no sentence-transformers recipe"
     raise CheckpointError(
         f"{source} has {has}, so no route fits it. "
-        "The server takes embedding models, language models, rerankers and classifiers of whole texts."
+        "The server takes embedding models, language models, Whisper, rerankers and classifiers of whole texts."
     )
 
 
@@ -55,8 +62,8 @@ class Catalog:
 
     @property
     def main_name(self) -> str:
-        """Of the first model that is not a language model, if there is one."""
-        return min(self.runners, key=lambda name: isinstance(self.runners[name], Generator))
+        """Of the first model that writes no text, if there is one."""
+        return min(self.runners, key=lambda name: isinstance(self.runners[name], Generator | Transcriber))
 
     def has(self, kind: type[Runner]) -> bool:
         return any(isinstance(runner, kind) for runner in self.runners.values())

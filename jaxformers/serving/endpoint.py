@@ -3,19 +3,20 @@
 import asyncio
 import inspect
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import Annotated, Any, cast, get_type_hints
 
 import fastapi
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from pydantic_core import ValidationError, from_json
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from jaxformers.serving.access import check_key, check_media_type, check_sender, header
 from jaxformers.serving.bodies import described
-from jaxformers.serving.exchange import Exchange, Service, json_response
+from jaxformers.serving.exchange import Exchange, Service, response_of
 from jaxformers.serving.outcomes import CLIENT_LEFT, as_json, refused
 from jaxformers.serving.refusals import Refusal
 from jaxformers.serving.routes import Get, Post
@@ -52,6 +53,8 @@ class Endpoint(APIRoute):
         }
         if isinstance(route, Post) and route.events:
             answers[200]["content"] = {"text/event-stream": {"schema": {"type": "string", "description": route.events}}}
+        if isinstance(route, Post) and route.is_upload:
+            answers[200].setdefault("content", {})["text/plain"] = {"schema": {"type": "string"}}
         is_json = route.answers is not bytes
         super().__init__(
             route.path,
@@ -84,7 +87,8 @@ class Endpoint(APIRoute):
         async def post(body: Any, request: fastapi.Request) -> Exchange:
             return Exchange(self._service, route, body, len(await request.body()))
 
-        post.__annotations__["body"] = Annotated[route.body, fastapi.Body()]
+        source = fastapi.Form(media_type="multipart/form-data") if route.is_upload else fastapi.Body()
+        post.__annotations__["body"] = Annotated[route.body, source]
         return post
 
     def get_route_handler(self) -> Callable[[fastapi.Request], Coroutine[Any, Any, fastapi.Response]]:
@@ -93,11 +97,13 @@ class Endpoint(APIRoute):
         async def parse_within_limits(given: fastapi.Request) -> fastapi.Response:
             request = _Request(given.scope, given.receive)
             if isinstance(self._route, Post):
-                await request.read(self._service.settings)
+                await request.read(self._service.settings, self._route.is_upload)
             try:
                 return await parse(request)
             except RequestValidationError as error:
                 raise described([fault | {"loc": fault["loc"][1:]} for fault in error.errors()]) from None
+            except HTTPException as error:
+                raise Refusal(400, f"The form cannot be read: {error.detail}") from None
 
         return parse_within_limits
 
@@ -109,7 +115,7 @@ class Endpoint(APIRoute):
             if isinstance(self._route, Get):
                 await super().handle(scope, receive, send)
             else:
-                check_media_type(scope)
+                check_media_type(scope, self._route.is_upload)
                 with self._places:
                     is_short = self._route.is_gathered and scope["method"] == "POST"
                     await (self._handle_quickly if is_short else super().handle)(scope, receive, send)
@@ -118,7 +124,7 @@ class Endpoint(APIRoute):
             status = CLIENT_LEFT
         except Refusal as refusal:
             status = refusal.status
-            await json_response(*refused(refusal, self._route.error_shape))(scope, receive, send)
+            await response_of(refused(refusal, self._route.error_shape))(scope, receive, send)
         self._service.metrics.requests.labels(self._route.path, status).inc()
         self._seconds.observe(time.perf_counter() - start)
 
@@ -134,21 +140,27 @@ class Endpoint(APIRoute):
 
 
 class _Request(fastapi.Request):
-    async def read(self, settings: Settings) -> None:
-        parts, size = [], 0
-        _check_size(int(header(self.scope, b"content-length") or 0), settings)
+    async def read(self, settings: Settings, is_upload: bool = False) -> None:
+        parts, size, most = [], 0, settings.max_audio_mb if is_upload else settings.max_body_mb
+        _check_size(int(header(self.scope, b"content-length") or 0), most)
         try:
             async with asyncio.timeout(settings.patience_seconds):
                 async for part in self.stream():
                     parts.append(part)
-                    _check_size(size := size + len(part), settings)
+                    _check_size(size := size + len(part), most)
         except TimeoutError:
             raise Refusal(408, f"The body did not arrive within {settings.patience_seconds:g} seconds.") from None
         self._content = b"".join(parts)
+        if is_upload:
+            self.stream = self._replayed  # type: ignore[method-assign]
+            return
         try:  # Python's own parser lets through what could not be written back: NaN, half a character, any depth.
             self._value = from_json(self._content, allow_inf_nan=False)
         except ValueError as error:
             raise Refusal(400, f"The body is no valid JSON: {error}.") from None
+
+    async def _replayed(self) -> AsyncGenerator[bytes]:
+        yield self._content
 
     async def body(self) -> bytes:
         return self._content
@@ -157,6 +169,6 @@ class _Request(fastapi.Request):
         return self._value
 
 
-def _check_size(size: int, settings: Settings) -> None:
-    if size > settings.max_body_mb * 1_000_000:
-        raise Refusal(413, f"The body is over the limit of {settings.max_body_mb} MB. Send several requests.")
+def _check_size(size: int, most_mb: int) -> None:
+    if size > most_mb * 1_000_000:
+        raise Refusal(413, f"The body is over the limit of {most_mb} MB. Send several requests.")

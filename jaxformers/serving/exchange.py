@@ -32,8 +32,8 @@ class Service(NamedTuple):
     gatherer: Gatherer
 
 
-def json_response(status: int, content: bytes) -> Response:
-    return Response(content, status, _REFUSAL_HEADERS.get(status), "application/json")
+def response_of(outcome: Outcome) -> Response:
+    return Response(outcome.content, outcome.status, _REFUSAL_HEADERS.get(outcome.status), outcome.media_type)
 
 
 class Exchange(Response):
@@ -71,7 +71,7 @@ class Exchange(Response):
         if scope[self.STATUS] == 200:
             self._service.metrics.count_tokens(work)
         if first is None and not has_left:
-            await json_response(*self._outcome)(scope, receive, send)
+            await response_of(self._outcome)(scope, receive, send)
 
     def _begin(self) -> Work:
         route, service, loop = self._route, self._service, asyncio.get_running_loop()

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from jaxformers.batching.sharing import Cancelled
 from jaxformers.errors import CheckpointError, InputError, TextTooLong
 from jaxformers.serving.refusals import Refusal
-from jaxformers.serving.routes import Embedding, ErrorShape, Post
+from jaxformers.serving.routes import Embedding, ErrorShape, PlainText, Post
 
 CLIENT_LEFT = 499
 """The status that the metrics give a request whose client has gone, as nginx's logs do."""
@@ -23,6 +23,7 @@ class Outcome(NamedTuple):
 
     status: int
     content: bytes
+    media_type: str = "application/json"
 
 
 def as_json(value: Any) -> bytes:
@@ -37,6 +38,8 @@ def outcome_of(route: Post, answer: Callable[[], Any]) -> Outcome:
     """All that takes time, up to serialising, happens here, off the event loop."""
     try:
         value = answer()
+        if isinstance(value, PlainText):
+            return Outcome(200, value.encode(), "text/plain")
         return Outcome(200, as_json(value.alone() if isinstance(value, Embedding) else value))
     except Cancelled:
         return Outcome(CLIENT_LEFT, b"")

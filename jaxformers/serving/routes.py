@@ -50,6 +50,10 @@ def require_dense(embedder: Embedder) -> None:
         raise Refusal(424, f"This model gives no single dense vector for a text. Use {route}.", field="model")
 
 
+class PlainText(str):
+    """An answer that is sent as it is, and not as JSON."""
+
+
 class Embedding(NamedTuple):
     """An answer that still lacks its vectors, which may be computed with other requests'."""
 
@@ -78,6 +82,8 @@ class Post:
     """Whether `answer` returns an `Embedding`, and is quick until then."""
     events: str = ""
     """What a stream's events hold, if it may stream."""
+    is_upload: bool = False
+    """Whether the body is a form with a file. The answer may then be `PlainText`."""
 
 
 @dataclass(frozen=True)

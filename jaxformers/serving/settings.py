@@ -15,6 +15,8 @@ class Settings:
     allowed_hosts: Sequence[str] = ()
     allowed_origins: Sequence[str] = ()
     truncate: bool = False
+    max_audio_mb: int = 25
+    max_audio_seconds: int = 3600
     max_body_mb: int = 8
     max_inputs: int = 2048
     max_new_tokens: int = 32_768

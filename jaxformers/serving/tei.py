@@ -14,6 +14,7 @@ from jaxformers.runners.embedder import Embedder
 from jaxformers.runners.generator import Generator
 from jaxformers.runners.reranker import Reranker, rerank_for_protocol
 from jaxformers.runners.runner import Runner, token_limit
+from jaxformers.runners.transcriber import Transcriber
 from jaxformers.serving.answers import Info, Prediction, Rank, SparseValue, TeiError
 from jaxformers.serving.bodies import Body, Count, Several, as_list, described, unsupported
 from jaxformers.serving.catalog import Catalog, tokenizer_of
@@ -251,7 +252,7 @@ def info(catalog: Catalog, settings: Settings) -> Any:
 
 
 def _model_type(runner: Runner) -> dict[str, Any]:
-    if isinstance(runner, Generator):
+    if isinstance(runner, Generator | Transcriber):
         return {"generator": {}}
     if isinstance(runner, Embedder):
         recipe = recipe_of(runner.model.head)

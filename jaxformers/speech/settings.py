@@ -3,9 +3,13 @@
 import re
 from typing import Any
 
+import jax
+import numpy as np
+
 from jaxformers.checkpoints.reading.generation import GENERATION_FILE, settings_in_effect
 from jaxformers.checkpoints.reading.keys import KEYS
 from jaxformers.decoding.options import Options, parse_options
+from jaxformers.decoding.time_rules import TimeTokens
 from jaxformers.errors import CheckpointError, InputError, check_choice, check_integer, check_number
 from jaxformers.models.config import Config, generation_file
 from jaxformers.text.codec import Codec
@@ -13,7 +17,7 @@ from jaxformers.text.spoken_languages import LANGUAGE_NAMES, language_code
 
 TASKS = ("transcribe", "translate")
 _MULTILINGUAL_VOCABULARY = 51865
-# The window decides the lengths, and `TimestampRules` the first tokens and the bans.
+# The window decides the lengths, and the rules for times the first tokens and the bans.
 _OURS = ("max_length", "min_length", "suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id")
 
 
@@ -51,8 +55,12 @@ class Settings:
         def stated(key: str, default: Any) -> Any:
             return default if self._given.get(key) is None else self._given[key]
 
-        self.suppressed = [self._id("suppress_tokens", id) for id in stated("suppress_tokens", ())]
-        self.latest_start = check_integer("max_initial_timestamp_index", stated("max_initial_timestamp_index", 50), 0)
+        suppressed = np.zeros(self._config.vocab_size, bool)
+        suppressed[[self._id("suppress_tokens", id) for id in stated("suppress_tokens", ())]] = True
+        latest = check_integer("max_initial_timestamp_index", stated("max_initial_timestamp_index", 50), 0, 2**20)
+        self.time_tokens = TimeTokens(
+            jax.device_put(suppressed), self.end[0], self.first_time, self.first_time + latest
+        )
         self.most_compression, self.least_logprob, self.most_no_speech = (
             check_number(f"{name}_threshold", stated(f"{name}_threshold", default))
             for name, default in (("compression_ratio", 2.4), ("logprob", -1.0), ("no_speech", 0.6))

@@ -17,7 +17,7 @@ from jaxformers.decoding.requests import Features
 from jaxformers.media.audio import RATE, Audio, Samples
 from jaxformers.media.log_mel import log_mel
 from jaxformers.media.processor import AudioProcessor
-from jaxformers.speech.timestamps import TICK, Phrase, phrases_of
+from jaxformers.speech.phrases import TICK, Phrase, phrases_of
 from jaxformers.speech.transcript import Segment, Transcript, Word
 from jaxformers.speech.window_decoder import Decoded, WindowDecoder
 from jaxformers.speech.windows import Tape, last_pause, sounding
@@ -123,8 +123,10 @@ class Transcription:
         for phrase, own in zip(phrases, timed, strict=True):
             text = settings.spelt(phrase.tokens).decode(errors="replace")
             words = own and [Word(seconds(first * TICK), seconds(last * TICK), word) for first, last, word in own]
-            span = (words[0].start, words[-1].end) if words else (seconds(phrase.start), seconds(phrase.end or length))
-            found.append(Heard(Segment(*span, text.strip(), words), text, phrase.tokens, start / RATE, decoded))
+            begins, ends = (
+                (words[0].start, words[-1].end) if words else (seconds(phrase.start), seconds(phrase.end or length))
+            )
+            found.append(Heard(Segment(begins, ends, text.strip(), words), text, phrase.tokens, start / RATE, decoded))
         return found
 
 

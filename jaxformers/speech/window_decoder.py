@@ -12,8 +12,8 @@ from jaxformers.decoding.engine import Task
 from jaxformers.decoding.options import Options
 from jaxformers.decoding.requests import Features, Job
 from jaxformers.models.config import Config
+from jaxformers.speech.phrases import TICK
 from jaxformers.speech.settings import Settings
-from jaxformers.speech.timestamps import TimestampRules, log_sum_exp
 
 _TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 
@@ -42,7 +42,7 @@ class WindowDecoder:
     def decode(
         self, features: Features, language: str | None, previous: list[int], whole_until: int
     ) -> Task[Decoded | None]:
-        """None if it holds no speech."""
+        """None if it holds no speech. A phrase that begins before the sample `whole_until` is known not to be cut."""
         settings, tries = self.settings, list[Decoded]()
         first = yield from self._first_logprobs(features)
         language = language or max(settings.languages, key=lambda code: first[settings.languages[code]])
@@ -51,12 +51,12 @@ class WindowDecoder:
         before = [settings.previous, *previous[1 - half :]] if previous else []
         for temperature in (self.temperature, *(one for one in _TEMPERATURES if one > self.temperature)):
             options = settings.options(temperature, self.num_beams, half)
-            rules = TimestampRules(settings, len(before) + 1 + len(opening), options.num_beams > 1, whole_until)
-            yield (job := self._job(options, rules, features, opening, before))
-            logprob, tokens = max(
-                (rules.mean_logprob(one.token_ids, one.score, options.length_penalty), one.token_ids)
-                for one in job.results()[0]
-            )
+            job = Job(options, whole_until=settings.first_time + whole_until // TICK, is_cancelled=self.is_cancelled)
+            job.add(self.config, features, begun=opening, before_start=before)
+            yield job
+            # A beam's score has been divided by a power of its length already.
+            power = 1 - options.length_penalty * (options.num_beams > 1)
+            logprob, tokens = max((one.score / len(one.token_ids) ** power, one.token_ids) for one in job.results()[0])
             if logprob < settings.least_logprob and no_speech > settings.most_no_speech:
                 return None
             text = settings.spelt(tokens).strip()
@@ -73,15 +73,10 @@ class WindowDecoder:
         seen = []
 
         def keep(tokens: np.ndarray, logits: np.ndarray) -> np.ndarray:
-            seen.append(logits - log_sum_exp(logits))
+            seen.append(logits)
             return logits
 
-        yield self._job(Options(max_new_tokens=1), keep, features, [], [])
-        return seen[-1]
-
-    def _job(
-        self, options: Options, processor: Callable, features: Features, opening: list[int], before: list[int]
-    ) -> Job:
-        job = Job(options, processors=[processor], is_cancelled=self.is_cancelled)
-        job.add(self.config, features, begun=opening, before_start=before)
-        return job
+        job = Job(Options(max_new_tokens=1), processors=[keep], is_cancelled=self.is_cancelled)
+        job.add(self.config, features)
+        yield job
+        return seen[-1] - np.logaddexp.reduce(seen[-1])

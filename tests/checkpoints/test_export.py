@@ -10,7 +10,6 @@ import pytest
 
 import jaxformers as jf
 from jaxformers.checkpoints.writing import stablehlo, to_pytorch
-from jaxformers.models.registry import ARCHITECTURES
 from tests import tiny
 from tests.checkpoints.formats import state_of, turbo_arrays
 from tests.models.test_heads import EVERY_HEAD
@@ -18,7 +17,7 @@ from tests.resources import reference
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 IDS = np.array(tiny.random_rows([7, 7]))
-HEADS = [(name, None) for name in ARCHITECTURES] + EVERY_HEAD
+HEADS = [(name, None) for name in tiny.FAMILIES] + EVERY_HEAD
 
 
 def read_back(folder, kind):
@@ -55,7 +54,7 @@ def test_pytorch_to_here_and_back_is_bit_for_bit(tmp_path, model_type, head, dty
 
 @pytest.mark.sweep(but="^(bert|llama)$")
 @pytest.mark.parametrize(
-    "model_type", [name for name in ARCHITECTURES if tiny.main_head(name) in ("masked-lm", "causal-lm")]
+    "model_type", [name for name in tiny.FAMILIES if tiny.main_head(name) in ("masked-lm", "causal-lm")]
 )
 def test_an_untied_model_in_shards(tmp_path, model_type, monkeypatch):
     monkeypatch.setattr(to_pytorch, "SHARD_BYTES", 20_000)

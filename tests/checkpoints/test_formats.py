@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import jaxformers as jf
-from jaxformers.models.registry import ARCHITECTURES
 from tests import tiny
 from tests.answers import recorded
 from tests.checkpoints.formats import ANY_ARCHITECTURE, FORMATS, state_of, write
@@ -202,7 +201,7 @@ def test_a_bare_npz_needs_only_its_number_of_heads(checkpoint, tmp_path):
 
 
 @pytest.mark.sweep(but="^(bert|llama|t5)$")
-@pytest.mark.parametrize("model_type", ARCHITECTURES)
+@pytest.mark.parametrize("model_type", tiny.FAMILIES)
 def test_from_torch_copies_the_weights(checkpoint, model_type):
     original = checkpoint(model_type).torch
     trained = copy.deepcopy(original)

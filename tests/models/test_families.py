@@ -22,7 +22,7 @@ from tests.rounding import plainly_rounded, relative_errors
 
 # Between them, these have every kind of layer.
 UNLIKE_EACH_OTHER = ("deberta-v2", "qwen3_moe", "qwen3_5_text", "t5")
-FAMILIES = [pytest.param(name, marks=[] if name in UNLIKE_EACH_OTHER else pytest.mark.sweep) for name in ARCHITECTURES]
+FAMILIES = [pytest.param(name, marks=[] if name in UNLIKE_EACH_OTHER else pytest.mark.sweep) for name in tiny.FAMILIES]
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("family", FAMILIES)]
 
 ROWS = tiny.random_rows([14, 2, 9, 5])

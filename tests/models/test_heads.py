@@ -5,12 +5,11 @@ import numpy as np
 import pytest
 
 import jaxformers as jf
-from jaxformers.models.registry import ARCHITECTURES
 from tests import tiny
 
 EVERY_HEAD = [
     (name, head)
-    for name, architecture in ARCHITECTURES.items()
+    for name, architecture in tiny.FAMILIES.items()
     for head, spec in architecture.heads.items()
     if spec.torch_class
 ]

@@ -54,7 +54,7 @@ def check_products(text, dtype):
 @pytest.mark.sweep(but="^gpt2|^(bert|t5)-float32")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    "model_type", [pytest.param(name, marks=[] if name == "gpt2" else pytest.mark.slow) for name in ARCHITECTURES]
+    "model_type", [pytest.param(name, marks=[] if name == "gpt2" else pytest.mark.slow) for name in tiny.FAMILIES]
 )
 def test_no_custom_call_and_full_precision(model_type, dtype):
     if dtype == "float16" and ARCHITECTURES[model_type].overflows_float16:

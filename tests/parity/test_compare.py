@@ -8,7 +8,6 @@ from safetensors.numpy import load_file, save_file
 
 import jaxformers as jf
 from jaxformers.checkpoints.agreement import Tally, is_within
-from jaxformers.models.registry import ARCHITECTURES
 from tests import tiny
 from tests.resources import BERT, GPT2, MINILM, needs_pytorch, on_hub, reference
 
@@ -20,7 +19,7 @@ def names(report):
 
 
 @pytest.mark.sweep(but="^(bert|llama|t5)$")
-@pytest.mark.parametrize("model_type", ARCHITECTURES)
+@pytest.mark.parametrize("model_type", tiny.FAMILIES)
 @needs_pytorch
 def test_every_architecture_passes(checkpoint, model_type):
     report = jf.check_parity(checkpoint(model_type).folder)

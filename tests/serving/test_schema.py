@@ -14,7 +14,7 @@ from jaxformers.serving.app import ROUTES
 from jaxformers.serving.routes import Post
 from tests.serving.servers import serving
 
-PATHS = [route.path for route in ROUTES if isinstance(route, Post)]
+PATHS = [route.path for route in ROUTES if isinstance(route, Post) and not route.is_upload]
 ENDS_OF_A_RESPONSE = ("event: response.completed", "event: response.incomplete")
 ANY_JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(),

@@ -73,7 +73,10 @@ def convert(
     coarser = max(dtype, model.dtype, key=TOLERANCES.__getitem__)
     check_dtype(config, dtype)
     rows, names = trial_rows(model, tokenizer), input_names(model)
-    expected = _results(vars(model(**padded(rows))), rows)  # type: ignore[arg-type]
+    trials = [rows]
+    if model.vision is not None and not format.startswith("stablehlo"):
+        trials.append(trial_rows(model.vision, None))
+    expected = _results(_outputs_of(model), trials)
 
     progress(f"[2/4] Converting to {dtype}")
     if dtype not in QUANTIZED:
@@ -81,22 +84,18 @@ def convert(
     elif model.dtype == dtype and calibration is not None:
         raise InputError(f"{source} is {dtype} already. To calibrate anew, start from its float weights.")
     elif model.dtype != dtype:
-        if tokenizer is None:
+        if tokenizer is None and config.vocab_size:
             raise InputError(f"{source} has no tokenizer to calibrate {dtype} with. Put its files in that folder.")
         model = quantize(model, calibration, tokenizer=tokenizer, dtype=dtype)
 
     def check(draft: Path) -> tuple[Difference, ...]:
         progress("[4/4] Checking the result against its source")
         gc.collect()
-        batch: dict[str, Any] = padded(rows)
         if format.startswith("stablehlo"):
-            outputs = run_exported(draft, names, batch)
-        else:
-            files = (
-                ModelFiles(output, draft) if draft.is_dir() else ModelFiles(output, draft.parent, weights=draft.name)
-            )
-            outputs = vars(assemble(open_checkpoint(files), "auto", dtype, None, None)(**batch))
-        return _verified(_results(outputs, rows), expected, coarser)
+            return _verified(_results(lambda batch: run_exported(draft, names, batch), trials), expected, coarser)
+        files = ModelFiles(output, draft) if draft.is_dir() else ModelFiles(output, draft.parent, weights=draft.name)
+        written = assemble(open_checkpoint(files), "auto", dtype, None, None)
+        return _verified(_results(_outputs_of(written), trials), expected, coarser)
 
     progress(f"[3/4] Writing {output}")
     if format in FILE_WRITERS:
@@ -116,8 +115,17 @@ def _cast_in_place(model: Model, dtype: str) -> None:
         weight.set_value(jax.block_until_ready(in_storage_dtype(path, weight.get_value(), dtype)))
 
 
-def _results(outputs: Mapping[str, Any], rows: Sequence[Row]) -> list[Row]:
-    return unpadded({name: outputs.get(name) for name in ("last_hidden_state", *OUTPUTS)}, rows)
+def _outputs_of(model: Model) -> Callable[[Any], Mapping[str, Any]]:
+    return lambda batch: vars(model(**batch))
+
+
+def _results(run: Callable[[Any], Mapping[str, Any]], trials: Sequence[Sequence[Row]]) -> list[Row]:
+    """Each trial is one batch: of the model's own inputs, and then of its image tower's."""
+    found = []
+    for prefix, rows in zip(("", "vision "), trials, strict=False):
+        outputs = run(padded(rows))
+        found += unpadded({prefix + name: outputs.get(name) for name in ("last_hidden_state", *OUTPUTS)}, rows)
+    return found
 
 
 def _verified(actual: list[Row], expected: list[Row], dtype: str) -> tuple[Difference, ...]:

@@ -15,11 +15,13 @@ from safetensors.numpy import load_file
 
 from jaxformers.checkpoints.reading.recipes import SETTINGS
 from jaxformers.checkpoints.tensors import write_safetensors
-from jaxformers.checkpoints.writing.saved import write_json
+from jaxformers.checkpoints.writing.saved import write_json, write_settings
 from jaxformers.errors import InputError
 from jaxformers.models.embedding import recipe_of
-from jaxformers.models.inputs import Inputs, takes_decoder_inputs
-from jaxformers.models.model import Model, run_padded
+from jaxformers.models.inputs import Inputs, media_inputs, takes_decoder_inputs
+from jaxformers.models.model import Model, run_padded, with_vision
+from jaxformers.models.parts import argument_of
+from jaxformers.models.processors import usual_shape
 from jaxformers.models.weights import copy_model
 from jaxformers.text.tokenizer import Tokenizer, codec_of
 
@@ -29,15 +31,16 @@ _MOST_BYTES = 2_100_000_000
 
 
 def input_names(model: Model) -> tuple[str, ...]:
-    """The program's arguments, in order: the arrays that the model's tokenizer gives, and then a decoder's."""
-    if takes_decoder_inputs(model):
-        return "input_ids", "attention_mask", "decoder_input_ids", "decoder_attention_mask"
-    return ("input_ids", "attention_mask", "token_type_ids")[: 3 if model.config.type_vocab_size > 1 else 2]
+    """The program's arguments, in order: what the model's tokenizer or processor gives, and then a decoder's."""
+    names: tuple[str, ...] = (argument_of(model),)
+    if names == ("input_ids",):
+        names += ("attention_mask", "token_type_ids")[: 2 if model.config.type_vocab_size > 1 else 1]
+    return names + ("decoder_input_ids", "decoder_attention_mask") * takes_decoder_inputs(model)
 
 
 def write_stablehlo(model: Model, stream: BinaryIO) -> None:
     """One file, with the weights as constants."""
-    if (size := sum(leaf.nbytes for leaf in jax.tree.leaves(model))) > _MOST_BYTES:
+    if (size := sum(leaf.nbytes for leaf in jax.tree.leaves(with_vision(model, None)))) > _MOST_BYTES:
         raise InputError(
             f"The weights take {size / 1e9:.1f} GB, but a StableHLO file holds {_MOST_BYTES / 1e9} GB. "
             "Use a smaller dtype, or the format 'stablehlo-folder'."
@@ -53,6 +56,8 @@ def write_stablehlo_folder(model: Model, folder: Path, tokenizer: Tokenizer | No
     write_safetensors(folder / _WEIGHTS, weights)
     if tokenizer is not None:
         _write_tokenizer(model, tokenizer, folder)
+    if model.backbone.spec.media is not None:
+        write_settings(model, folder)
     if (recipe := recipe_of(model.head)) is not None and recipe.prompts:
         write_json(
             folder / SETTINGS, {"prompts": dict(recipe.prompts), "default_prompt_name": recipe.default_prompt_name}
@@ -93,18 +98,20 @@ def run_exported(path: Path, names: Sequence[str], batch: Mapping[str, Any]) -> 
 
 def _as_function(model: Model) -> tuple[dict[str, Array], Callable[..., dict[str, Array]]]:
     """The model's arrays by name, and `program(arrays, *inputs)`, which needs nothing but XLA."""
-    portable = copy_model(model)
+    portable = copy_model(with_vision(model, None))
     portable.implementation, portable.mesh = "xla", None
     leaves, structure = jax.tree.flatten_with_path(portable)
     weights = {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
-    def program(given: Mapping[str, Any], ids: Array, mask: Array, *more: Array) -> dict[str, Array]:
+    def program(given: Mapping[str, Any], *arguments: Array) -> dict[str, Array]:
         rebuilt = jax.tree.unflatten(structure, [jnp.asarray(given[name]) for name in weights])
-        inputs = Inputs(ids, mask != 0, None, None, None)
+        if (media := model.backbone.spec.media) is None:
+            types = arguments[2] if "token_type_ids" in input_names(model) else None
+            inputs = Inputs(arguments[0], arguments[1] != 0, types, None, None)
+        else:
+            inputs = media_inputs(media, arguments[0])
         if takes_decoder_inputs(model):
-            inputs = inputs._replace(decoder=Inputs(more[0], more[1] != 0, None, None, None))
-        elif more:
-            inputs = inputs._replace(types=more[0])
+            inputs = inputs._replace(decoder=Inputs(arguments[-2], arguments[-1] != 0, None, None, None))
         # The program is the same whatever machine writes it.
         output = run_padded(rebuilt, inputs, compute="float32")
         return {name: value for name, value in vars(output).items() if value is not None}
@@ -117,5 +124,7 @@ def _serialize(program: Callable[..., Any], model: Model, *first_arguments: Any)
     scope = jax.export.SymbolicScope([f"{length} <= {model.config.max_length}" for length in dict.fromkeys(lengths)])
     shapes = [jax.export.symbolic_shape(f"batch, {length}", scope=scope) for length in lengths]
     inputs = [jax.ShapeDtypeStruct(shape, np.int32) for shape in shapes]
+    if model.backbone.spec.media is not None:
+        inputs[0] = jax.ShapeDtypeStruct((shapes[0][0], *usual_shape(model)), np.float32)
     export = jax.export.export(jax.jit(program), platforms=("cpu", "cuda", "tpu"))
     return bytes(export(*first_arguments, *inputs).serialize())

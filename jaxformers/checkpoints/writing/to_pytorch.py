@@ -65,6 +65,8 @@ def write_pytorch(model: Model, folder: Path, tokenizer: Tokenizer | None) -> No
 
 def _check_tokenizer(model: Model, tokenizer: Tokenizer | None) -> None:
     has_recipe = recipe_of(model.head) is not None
+    if has_recipe and not model.config.vocab_size:
+        raise InputError("A pooling of images cannot be exported. Export the model from jf.load, or use jf.save.")
     if has_recipe and tokenizer is None:
         raise InputError("sentence-transformers cannot read text without a tokenizer in the folder. Pass tokenizer=.")
     if not has_recipe and tokenizer is not None and codec_of(tokenizer).conventions.lowercases:

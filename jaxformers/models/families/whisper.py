@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxformers.kernels.positions import sinusoids
@@ -29,7 +30,7 @@ def _encoder(config: Config) -> StackSpec:
 def _draw(config: Config, path: str) -> Draw:
     if path != "backbone.positions.weight":
         return usual_draw(config, path)
-    places, width = np.arange(_encoder(config).learned_positions, dtype=np.int32), config.hidden_size
+    places, width = jnp.arange(_encoder(config).learned_positions, dtype=np.int32), config.hidden_size
     return Draw(0.0, mean=np.asarray(sinusoids(places, width, width // 2 - 1)))
 
 
