@@ -59,12 +59,14 @@ def accuracy() -> str:
 
 
 def families() -> str:
-    kinds: dict[str, list[str]] = {"Encoders": [], "Language models": [], "Encoder-decoders": []}
+    kinds: dict[str, list[str]] = {
+        kind: [] for kind in ("Encoders", "Language models", "Encoder-decoders", "Speech", "Images")
+    }
     for name, family in ARCHITECTURES.items():
         kind = (
             "Encoder-decoders" if family.decoder else "Language models" if "causal-lm" in family.heads else "Encoders"
         )
-        kinds[kind].append(f"`{name}`")
+        kinds[{"input_features": "Speech", "pixel_values": "Images"}.get(family.reads, kind)].append(f"`{name}`")
     return _table(["Kind", "`model_type`"], [[kind, ", ".join(names)] for kind, names in kinds.items()])
 
 

@@ -21,8 +21,11 @@ from benchmarks.comparison import ceilings, driver, worker, workloads
 from benchmarks.corpus import Corpus
 from benchmarks.serving import cases, chatting, embedding, servers
 from benchmarks.serving import soak as serving_soak
+from benchmarks.word_errors import word_error_rate
+from tests import tiny_media
 from tests.resources import BERT, needs_pytorch, on_hub
 from tests.serving.servers import serving
+from tests.tiny_media import write_audio
 
 ROOT = Path(__file__).parents[1]
 EMBEDDER = str(ROOT / "tests/fixtures/saved-v1/float32")
@@ -160,6 +163,25 @@ def test_families(load, printed, llama, monkeypatch):
     small = {"hidden_size": 32, "num_hidden_layers": 1, "vocab_size": 320, "moe_intermediate_size": 8}
     monkeypatch.setattr(module, "CONFIGS", {name: config | small for name, config in module.CONFIGS.items()})
     assert "| 4-of-32-experts | dense |" in printed(module, "--rounds", 1)
+
+
+@needs_pytorch
+def test_media(load, printed, tmp_path):
+    (speech := tmp_path / "speech").mkdir()
+    write_audio(speech / "a.wav", tiny_media.speech(2), "pcm_s16le")
+    (speech / "transcripts.tsv").write_text("a.wav\tsome words\n")
+    (images := tmp_path / "images").mkdir()
+    tiny_media.photo().save(images / "a.png")
+    models = {name.upper(): str(tiny_media.checkpoint(name).folder) for name in ("whisper", "vit")}
+    engines = {"SPEECH_ENGINES": [("jaxformers", "int8")], "IMAGE_ENGINES": [("jaxformers", "float32")]}
+    module = load("measures.media", **models, **engines, LONG=4, LONGEST=5, BEAMS=(1,))
+    report = printed(module, "--speech", speech, "--images", images, "--rounds", 1)
+    assert "| 2 s | 1 |" in report and "| 8 | jaxformers | float32 |" in report
+    assert printed(module, "--speech", speech, "--memory").count(" MB") == 2
+
+
+def test_word_errors():
+    assert word_error_rate("Mr. Kay sat, sat on a hat!", "mister kay sat on the mat today") == 4 / 7
 
 
 def test_kernels(load, printed):

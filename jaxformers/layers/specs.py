@@ -1,7 +1,7 @@
 """Descriptions of layers. A family fills these in, and the one forward pass follows them."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from jaxformers.kernels.rotary import Rotary
 
@@ -167,7 +167,7 @@ class PatchesSpec:
     def shape(self) -> tuple[int, ...]:
         return self.channels, *self.size
 
-    def tokens(self, shape: tuple[int, ...]) -> int:
+    def tokens(self, shape: tuple[Any, ...]) -> int:
         return 1 + (shape[-2] // self.patch) * (shape[-1] // self.patch)
 
 
@@ -184,7 +184,7 @@ class FramesSpec:
     def shape(self) -> tuple[int, ...]:
         return self.bands, self.frames
 
-    def tokens(self, shape: tuple[int, ...]) -> int:
+    def tokens(self, shape: tuple[Any, ...]) -> int:
         return shape[-1] // 2
 
 

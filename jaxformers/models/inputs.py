@@ -201,7 +201,7 @@ def to_tokens(config: Config, inputs: Inputs, cache: Cache | None) -> Tokens:
     positions = indices + config.first_position if positions is None else positions
 
     if inputs.media is not None:
-        tokens = Tokens(ids, positions, rows, indices, real.shape[0], one_row=True, media=inputs.media)
+        tokens = Tokens(ids, positions, rows, indices, real.shape[0], one_row=True, media=xp.asarray(inputs.media))
         return jax.device_put(tokens) if xp is np else tokens
 
     outside = xp.zeros_like(real) if cache is None else indices >= cache.capacity

@@ -160,7 +160,10 @@ def image_tower(model: Model) -> Model:
     """The part that reads images: CLIP's second tower, or else the model as it is."""
     if (tower := model.vision) is None:
         return model
-    return Model(tower.config, tower.backbone, tower.head_name, tower.head, model.implementation, model.mesh)
+    if (tower.implementation, tower.mesh) != (model.implementation, model.mesh):
+        tower = jax.tree.map(lambda leaf: leaf, tower)
+        tower.implementation, tower.mesh = model.implementation, model.mesh
+    return tower
 
 
 def with_vision(model: Model, tower: Model | None) -> Model:

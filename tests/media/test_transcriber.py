@@ -90,13 +90,13 @@ def test_also_on_a_mesh():
     assert_as_transformers(jf.Transcriber(checkpoint("whisper").folder, mesh=mesh), 1)
 
 
-def test_recordings_and_callers_share_steps_and_get_their_lone_results(transcriber, steps):
+def test_recordings_and_callers_share_steps_and_get_their_lone_results(transcriber, steps, jobs):
     clips = [speech(7, 0), 1e-3 * speech(2, 1), speech(4, 2), np.zeros(RATE)]
     alone = [transcriber.transcribe(clip) for clip in clips]
     assert all(one.text for one in alone[:3])
     steps.clear()
     assert transcriber.transcribe(clips) == alone
-    assert max(len({chunk.request.job for chunk in chunks}) for chunks in steps) == 3
+    assert max(len({chunk.request.job for chunk in chunks} & {*jobs}) for chunks in steps) == 3
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(transcriber.transcribe, clips)) == alone
 

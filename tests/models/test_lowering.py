@@ -21,6 +21,7 @@ from jaxformers.models.forward import empty_cache, run
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import DTYPES, QUANTIZED
 from jaxformers.programs.signatures import FlatModel
+from tests import tiny
 from tests.tiny import CONFIGS, LANGUAGE_MODELS, VOCAB, inputs, main_head
 
 IDS = jax.ShapeDtypeStruct((2, 20), np.int32)

@@ -120,11 +120,13 @@ def _as_function(model: Model) -> tuple[dict[str, Array], Callable[..., dict[str
 
 
 def _serialize(program: Callable[..., Any], model: Model, *first_arguments: Any) -> bytes:
-    lengths = ["target" if name.startswith("decoder_") else "length" for name in input_names(model)]
+    names = input_names(model)[model.backbone.spec.media is not None :]
+    lengths = ["target" if name.startswith("decoder_") else "length" for name in names]
     scope = jax.export.SymbolicScope([f"{length} <= {model.config.max_length}" for length in dict.fromkeys(lengths)])
     shapes = [jax.export.symbolic_shape(f"batch, {length}", scope=scope) for length in lengths]
     inputs = [jax.ShapeDtypeStruct(shape, np.int32) for shape in shapes]
     if model.backbone.spec.media is not None:
-        inputs[0] = jax.ShapeDtypeStruct((shapes[0][0], *usual_shape(model)), np.float32)
+        batch = jax.export.symbolic_shape("batch", scope=scope)
+        inputs.insert(0, jax.ShapeDtypeStruct((*batch, *usual_shape(model)), np.float32))
     export = jax.export.export(jax.jit(program), platforms=("cpu", "cuda", "tpu"))
     return bytes(export(*first_arguments, *inputs).serialize())

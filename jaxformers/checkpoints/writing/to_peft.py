@@ -24,6 +24,7 @@ from jaxformers.kernels.matrices import as_matrix
 from jaxformers.layers.lora import LoraLinear
 from jaxformers.models.embedding import ScoreHead
 from jaxformers.models.model import Model
+from jaxformers.models.parts import argument_of
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import named_weights
 
@@ -141,7 +142,11 @@ def _is_within(name: str, modules: list[str]) -> bool:
 
 
 def _base_settings(model: Model, folder: Path) -> dict[str, Any]:
-    origin, task = origin_of(model), TASK_TYPES.get(model.head_name or "")
+    # PEFT's classes for tasks all pass input_ids on.
+    origin, task = (
+        origin_of(model),
+        TASK_TYPES.get(model.head_name or "") if argument_of(model) == "input_ids" else None,
+    )
     name = torch_class(model) if model.vision is None else "AutoModel"
     return {
         "peft_type": "LORA",

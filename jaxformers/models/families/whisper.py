@@ -31,7 +31,7 @@ def _draw(config: Config, path: str) -> Draw:
     if path != "backbone.positions.weight":
         return usual_draw(config, path)
     places, width = jnp.arange(_encoder(config).learned_positions, dtype=np.int32), config.hidden_size
-    return Draw(0.0, mean=np.asarray(sinusoids(places, width, width // 2 - 1)))
+    return Draw(0.0, mean=np.asarray(sinusoids(places[None], width, width // 2 - 1)[0]))
 
 
 def _names(side: str) -> Names:
