@@ -17,6 +17,7 @@ _IMPLIED_OWNERS = ("sentence-transformers", "cross-encoder")
 # Seconds before each new try of a broken connection. They are few, since the machine may have no network.
 _WAITS = (0.25, 1.0)
 _BUSY = (429, 500, 502, 503, 504)
+_KEEPS_LISTINGS = tuple(map(int, hub.__version__.split(".")[:2])) >= (1, 23)
 
 
 def cached_folder(name: str, revision: str | None) -> Path | None:
@@ -29,8 +30,8 @@ def cached_folder(name: str, revision: str | None) -> Path | None:
 
 
 def cached_listing(name: str, commit: str) -> frozenset[str] | None:
-    """The names of all the commit's files, which newer versions of huggingface-hub note in some downloads."""
-    if not hasattr(hub, "get_cached_repo_tree"):
+    """The names of all the commit's files, which huggingface-hub notes in some downloads from 1.23 on."""
+    if not _KEEPS_LISTINGS:
         return None
     try:
         return frozenset(file.path for file in hub.get_cached_repo_tree(name, revision=commit))

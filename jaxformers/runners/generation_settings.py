@@ -18,12 +18,22 @@ def call_options(given: Mapping[str, Any], config: Config, tokenizer: Tokenizer 
     saved = settings_in_effect(config, given) if follows else {}
     if refused := {key: saved[key] for key in KEYS[GENERATION_FILE].refused if key in saved}:
         raise CheckpointError(f"{GENERATION_FILE} sets {_listed(refused)}, which is not supported. {_WITHOUT_THEM}")
+    ends = _chat_ends(tokenizer, config.vocab_size)
     try:
-        return parse_options(given, config, saved, _chat_ends(tokenizer, config.vocab_size))
+        return parse_options(given, config, saved, ends)
     except InputError as error:
-        if not any(key in str(error) for key in saved):
+        if _fails_alike_without_settings(error, given, config, ends):
             raise
         raise InputError(f"{error} {GENERATION_FILE} sets {_listed(saved)}. {_WITHOUT_THEM}") from None
+
+
+def _fails_alike_without_settings(error: InputError, given: Mapping[str, Any], config: Config, ends: list[int]) -> bool:
+    """Then the fault is the caller's own, and the checkpoint's settings are not worth a mention."""
+    try:
+        parse_options(given, config, {}, ends)
+    except InputError as own:
+        return own.args == error.args
+    return False
 
 
 def _chat_ends(tokenizer: Tokenizer | None, vocab_size: int) -> list[int]:

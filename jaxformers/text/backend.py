@@ -9,7 +9,8 @@ import tokenizers
 
 Spec = dict[str, Any]  # The content of a tokenizer.json.
 
-COMPILES = hasattr(tokenizers.Tokenizer, "compile")
+COMPILES = int(tokenizers.__version__.partition(".")[0]) >= 1
+"""From 1.0 on, a tokenizer is compiled before it is used."""
 
 
 class Backend:

@@ -91,11 +91,9 @@ def tokenizer_from(files: ModelFiles, lowercase: bool | None = None) -> Tokenize
     try:
         with _without_collections():
             return _build(files, stage, names, lowercase)
-    except (OSError, MemoryError):
+    except (OSError, MemoryError, CheckpointError):  # A CheckpointError names its file already.
         raise
-    except Exception as error:  # tokenizers 0.x raises plain Exception.
-        if isinstance(error, CheckpointError) and (files.name in str(error) or str(files.folder) in str(error)):
-            raise
+    except Exception as error:  # Our own steps raise a ValueError with a reason, and tokenizers 0.x a plain Exception.
         reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise CheckpointError(
             f"The tokenizer of {files.name} ({' and '.join(names)}) cannot be used with "

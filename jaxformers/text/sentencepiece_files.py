@@ -3,7 +3,6 @@
 import base64
 from typing import Any
 
-from jaxformers.errors import CheckpointError
 from jaxformers.text.backend import Spec, new_spec
 from jaxformers.text.classes import Stages
 
@@ -17,7 +16,7 @@ def import_sentencepiece() -> Any:
         import sentencepiece
         import sentencepiece.sentencepiece_model_pb2
     except ImportError:
-        raise CheckpointError(
+        raise ValueError(
             "reading a SentencePiece file needs the sentencepiece extra. "
             'In the jaxformers checkout, run `pip install ".[sentencepiece]"`'
         ) from None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from jaxformers.errors import CheckpointError, check_integer
+from jaxformers.errors import check_integer
 from jaxformers.hub.sources import MANIFEST, ModelFiles, is_saved
 from jaxformers.text.backend import Spec
 from jaxformers.text.classes import BY_MODEL_TYPE, BY_NAME, DISTRUSTED_MODEL_TYPES, TokenizerClass
@@ -48,7 +48,7 @@ class Settings:
         if names is None:
             return default
         if not isinstance(names, list):
-            raise CheckpointError(f"model_input_names is {names!r}, but should be a list")
+            raise ValueError(f"model_input_names is {names!r}, but should be a list")
         return "token_type_ids" in names
 
     def on_left(self, action: str, spec: Spec, usually: bool = False) -> bool:
@@ -56,7 +56,7 @@ class Settings:
         usual = "left" if usually else "right"
         side = self.config.get(f"{action}_side") or (spec.get(action) or {}).get("direction", usual).lower()
         if side not in ("left", "right"):
-            raise CheckpointError(f"{action}_side is {side!r}, but should be 'left' or 'right'")
+            raise ValueError(f"{action}_side is {side!r}, but should be 'left' or 'right'")
         return side == "left"
 
     @property
@@ -65,7 +65,7 @@ class Settings:
         if limit is None:
             return None
         if isinstance(limit, bool) or not isinstance(limit, int | float) or not limit >= 1:
-            raise CheckpointError(f"the length limit is {limit!r}, but should be a positive whole number")
+            raise ValueError(f"the length limit is {limit!r}, but should be a positive whole number")
         return int(limit) if limit < _NO_LIMIT else None
 
     @property

@@ -117,6 +117,14 @@ def test_a_setting_that_cannot_be_followed_is_named(llama, settings, message, tm
     assert jf.Generator(folder, generation_config=False).generate([]) == []
 
 
+def test_the_settings_are_named_only_where_they_bear_on_an_error(llama, tmp_path):
+    generator = jf.Generator(with_settings(llama, tmp_path / "model", num_beams=2))
+    with pytest.raises(jf.InputError, match="is above num_beams=2.*generation_config=False"):
+        generator.generate([], num_return_sequences=3)
+    with pytest.raises(jf.InputError, match=r"Did you mean 'num_beams'\?$"):
+        generator.generate([], num_beam=3)
+
+
 def reused(steps):
     """How many tokens each prompt took from the cache's pages."""
     starts = {}

@@ -251,6 +251,14 @@ def test_unusable_files(files, message, tmp_path):
         load_tokenizer(write_files(tmp_path, **files))
 
 
+def test_an_unusable_setting_names_its_tokenizer_however_short_the_name(tmp_path, monkeypatch):
+    (tmp_path / "t").mkdir()
+    write_files(tmp_path / "t", vocab_txt="[UNK]\n", tokenizer_config_json={"model_max_length": "long"})
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(CheckpointError, match="The tokenizer of t .*limit is 'long'"):
+        load_tokenizer("t")
+
+
 def test_a_side_file_that_only_saving_needs_is_fetched(tmp_path):
     class Remote:
         """Has the files of a folder, none of which is in its own."""
