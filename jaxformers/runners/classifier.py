@@ -12,9 +12,9 @@ from jaxformers.errors import InputError
 from jaxformers.models.model import Model, matching_logits
 from jaxformers.runners.images import ImageReader, require_images
 from jaxformers.runners.inputs import Pair, one_or_many, require_texts
-from jaxformers.runners.prompts import SequenceRunner
 from jaxformers.runners.results import Result, sigmoid, softmax
 from jaxformers.runners.runner import head_outputs
+from jaxformers.runners.sequence import SequenceRunner
 from jaxformers.runners.zero_shot import Candidates, labels_and_hypotheses
 
 _HYPOTHESIS, _CAPTION = "This example is {}.", "This is a photo of {}."

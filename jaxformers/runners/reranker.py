@@ -11,8 +11,8 @@ from jaxformers.models.embedding import LogitScore, kind_of
 from jaxformers.models.model import Model
 from jaxformers.runners.inputs import Pair, one_or_many, require_texts
 from jaxformers.runners.logit_scores import Questions, logit_scores
-from jaxformers.runners.prompts import SequenceRunner
 from jaxformers.runners.results import Result, sigmoid
+from jaxformers.runners.sequence import SequenceRunner
 from jaxformers.text.tokenizer import codec_of
 
 Activation = Callable[[np.ndarray], np.ndarray]
