@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import inspect
 import secrets
 from pathlib import Path
 from typing import Any
@@ -19,10 +18,8 @@ Rows = list[list[int]]
 # The package loads its names lazily. Touching them here keeps imports out of the load time, as for peers.
 _RUNNERS = jf.Encoder, jf.Embedder, jf.Generator, jf.Classifier, jf.Reranker
 _INSTRUCTION_SET = library.select("avx2" if is_capped() else "")
-# measures/regression.py also runs this file on the last release.
-_HAS_SALT = "cache_salt" in inspect.signature(jf.Generator.generate).parameters
 # Greedy texts repeat themselves, so drafts would hide the speed of a step. measures/speculation.py times them.
-_NO_DRAFTS = {"prompt_lookup": False} if "prompt_lookup" in inspect.signature(jf.Generator).parameters else {}
+_NO_DRAFTS: dict[str, Any] = {"prompt_lookup": False}
 _PACKAGE = Path(jf.__file__).parent
 
 
@@ -80,10 +77,7 @@ class Generator:
 
     def _afresh(self) -> dict[str, str]:
         """Each turn repeats its prompts, which a `Generator` would then not read again, as its peers do."""
-        if _HAS_SALT:
-            return {"cache_salt": secrets.token_hex()}
-        self.runner._prefixes._kept = []
-        return {}
+        return {"cache_salt": secrets.token_hex()}
 
     def sample(self, prompts: Rows, new: int, top_p: float, top_k: int) -> Rows:
         return self.generate(prompts, new, do_sample=True, top_p=top_p, top_k=top_k, seed=0)
