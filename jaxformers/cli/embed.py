@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import jaxformers as jf
-from jaxformers.cli.file_options import file_options, records
+from jaxformers.cli.file_options import file_options, read_texts
 from jaxformers.cli.image_files import for_images, image_files
 from jaxformers.cli.model_options import ModelChoice, each_result, model_options
 
@@ -48,7 +48,7 @@ def embed(
     embed_some = functools.partial(
         embedder.embed, prompt=prompt, prompt_name=prompt_name, dimensions=dimensions, normalize=normalize
     )
-    inputs: Any = images or (text for (text,) in records(files[0], **reading))
+    inputs: Any = images or read_texts(files[0], reading)
     nothing, is_dense = embed_some([]), kind_of(embedder.model.head) is None
     if hasattr(nothing, "indptr"):
         embed_some = functools.partial(_as_entries, embed_some)

@@ -1,6 +1,6 @@
 """The flags of every command that reads a user's file."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -41,6 +41,11 @@ def records(
     if len(column) > most_columns:
         raise InputError(f"--column is given {len(column)} times, but this command reads at most {most_columns}.")
     return read_records(path, columns=tuple(column) or (None,), note=note, **options)
+
+
+def read_texts(path: Source, reading: Mapping[str, Any]) -> Iterator[str]:
+    """`records`, for a command that reads one column. `reading` holds the arguments from `file_options`."""
+    return (text for (text,) in records(path, **reading))
 
 
 def note(message: str) -> None:

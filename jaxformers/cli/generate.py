@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import jaxformers as jf
-from jaxformers.cli.file_options import file_options, records
+from jaxformers.cli.file_options import file_options, read_texts
 from jaxformers.cli.generation_options import generation_options, given_options
 from jaxformers.cli.model_options import ModelChoice, check_files, each_result, model_options
-from jaxformers.cli.printing import Streamed, note_cut
+from jaxformers.cli.printing import Streamed, note_cut, write_records
 from jaxformers.cli.speculation_options import speculation_options, take_speculation
 from jaxformers.errors import InputError
 
@@ -35,8 +35,6 @@ def generate(prompt: str | None, file: str | None, model: ModelChoice, output: s
 
     With --file, --output or --logprobs, each result is a record instead.
     """
-    from jaxformers.records.outputs import open_writer
-
     if (prompt is None) == (file is None):
         raise click.UsageError("Give either a prompt or --file.")
     reading = {name: flags.pop(name) for name in ("column", "encoding", "skip_empty", "format")}
@@ -46,10 +44,8 @@ def generate(prompt: str | None, file: str | None, model: ModelChoice, output: s
     if prompt is not None and output is None and "logprobs" not in options:
         _print_continuations(generator, prompt, options)
         return
-    prompts = [prompt or ""] if file is None else (text for (text,) in records(file, **reading))
-    with open_writer(output) as writer:
-        for record in _generation_records(generator, prompts, options, file or "-"):
-            writer.write(record)
+    prompts = [prompt or ""] if file is None else read_texts(file, reading)
+    write_records(output, _generation_records(generator, prompts, options, file or "-"))
 
 
 def _print_continuations(generator: "Generator", prompt: str, options: dict[str, Any]) -> None:
@@ -114,7 +110,7 @@ def score(file: str, model: ModelChoice, output: str | None, whole: bool, **read
 
     check_files(file, output)
     generator = model.open(jf.Generator)
-    texts: Iterable[str] = (text for (text,) in records(file, **reading))
+    texts: Iterable[str] = read_texts(file, reading)
     if whole:
         texts = ["\n".join(texts)]
     with open_writer(output) as writer:

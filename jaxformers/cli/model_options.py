@@ -103,10 +103,10 @@ def each_result(
             yield from zip(part, method(part), strict=True)
             trim_heap()
 
-    return with_progress(pairs(), source, unit)
+    return _with_progress(pairs(), source, unit)
 
 
-def with_progress(results: Iterable[T], source: str, unit: str = "text") -> Iterator[T]:
+def _with_progress(results: Iterable[T], source: str, unit: str) -> Iterator[T]:
     """Show a bar on a terminal. It has a total for plain text, whose lines are quick to count."""
     from tqdm import tqdm
 

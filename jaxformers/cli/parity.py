@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from jaxformers.cli.file_options import file_options, records
+from jaxformers.cli.file_options import file_options, read_texts
 from jaxformers.cli.model_options import DTYPE, check_files, threads_option
 
 
@@ -35,7 +35,7 @@ def parity(
     texts = list(text) or None
     if file is not None:
         check_files(file, None)
-        texts = [*text, *(line for (line,) in records(file, **reading))]
+        texts = [*text, *read_texts(file, reading)]
 
     from jaxformers.parity.compare import check_parity
     from jaxformers.parity.report import report_as_json

@@ -1,7 +1,7 @@
-"""Showing generated text in a terminal."""
+"""Showing generated text in a terminal, and writing records."""
 
-from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Generator, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from jaxformers.cli.file_options import note
 
@@ -24,3 +24,11 @@ def note_cut(count: int) -> None:
     if count:
         texts = "The text was" if count == 1 else f"{count} texts were"
         note(f"Note: {texts} cut at the length limit, which is --max-new-tokens within the model's window.")
+
+
+def write_records(output: str | None, results: Iterable[dict[str, Any]]) -> None:
+    from jaxformers.records.outputs import open_writer
+
+    with open_writer(output) as writer:
+        for result in results:
+            writer.write(result)

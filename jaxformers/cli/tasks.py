@@ -8,9 +8,10 @@ from typing import Any
 import click
 
 import jaxformers as jf
-from jaxformers.cli.file_options import file_options, records
+from jaxformers.cli.file_options import file_options, read_texts, records
 from jaxformers.cli.image_files import for_images, image_files
 from jaxformers.cli.model_options import ModelChoice, check_files, each_result, model_options
+from jaxformers.cli.printing import write_records
 from jaxformers.errors import InputError
 
 
@@ -40,7 +41,7 @@ def classify(files: tuple[str, ...], model: ModelChoice, output: str | None, pai
         usual = "openai/clip-vit-base-patch32" if zero_shot else "google/vit-base-patch16-224"
         label_some: Any = functools.partial(for_images(model, usual).open(jf.Classifier).classify, **zero_shot)
         found = each_result(label_some, images, "", unit="image")
-        return _write(output, ({"image": str(image)} | dataclasses.asdict(one) for image, one in found))
+        return write_records(output, ({"image": str(image)} | dataclasses.asdict(one) for image, one in found))
     (file,), pairs = files, pairs or len(reading["column"]) > 1
     rows = _pairs(file, reading) if pairs else records(file, **reading)
     classifier = model.open(jf.Classifier)
@@ -50,7 +51,7 @@ def classify(files: tuple[str, ...], model: ModelChoice, output: str | None, pai
 
     classify_some([])  # Bad options are refused before any row is read.
     results = each_result(classify_some, rows, file)
-    _write(
+    write_records(
         output, (dict(zip(("text", "text_pair"), row, strict=False)) | dataclasses.asdict(one) for row, one in results)
     )
 
@@ -64,7 +65,7 @@ def classify(files: tuple[str, ...], model: ModelChoice, output: str | None, pai
 def rerank(query: str, file: str, model: ModelChoice, output: str | None, top_k: int | None, **reading: Any) -> None:
     """Sort the lines or records of FILE by their relevance to QUERY, best first."""
     check_files(file, output)
-    documents = list(_texts(file, reading))
+    documents = list(read_texts(file, reading))
     reranker = model.open(jf.Reranker)
 
     def score_some(part: list[str]) -> list[float]:
@@ -75,7 +76,7 @@ def rerank(query: str, file: str, model: ModelChoice, output: str | None, top_k:
         for index in sorted(range(len(scores)), key=lambda index: -scores[index])[:top_k]:
             yield {"index": index, "score": scores[index], "text": documents[index]}
 
-    _write(output, ranked())
+    write_records(output, ranked())
 
 
 @click.command()
@@ -85,8 +86,8 @@ def rerank(query: str, file: str, model: ModelChoice, output: str | None, top_k:
 def tag(file: str, model: ModelChoice, output: str | None, **reading: Any) -> None:
     """Find the entities in each line or record of FILE, however long. "-" is standard input."""
     check_files(file, output)
-    results = each_result(model.open(jf.Tagger).tag, _texts(file, reading), file)
-    _write(output, ({"text": text, "entities": _dicts(entities)} for text, entities in results))
+    results = each_result(model.open(jf.Tagger).tag, read_texts(file, reading), file)
+    write_records(output, ({"text": text, "entities": _dicts(entities)} for text, entities in results))
 
 
 @click.command()
@@ -103,7 +104,7 @@ def answer(
 
     check_files(file, output)
     if question is not None:
-        contexts = ["\n".join(_texts(file, reading))] if whole else _texts(file, reading)
+        contexts = ["\n".join(read_texts(file, reading))] if whole else read_texts(file, reading)
         pairs: Iterable[tuple[str, ...]] = ((question, context) for context in contexts)
     elif whole or format_of(file, reading["format"]) == "text":
         raise InputError("Give --question, or a CSV, TSV or JSON Lines file with a question and a context a record.")
@@ -118,7 +119,7 @@ def answer(
         {"question": pair[0], "answer": one.text, "start": one.start, "end": one.end, "score": one.score}
         for pair, one in each_result(answer_some, pairs, "-" if whole else file)
     )
-    _write(output, answers)
+    write_records(output, answers)
 
 
 @click.command()
@@ -134,14 +135,10 @@ def fill(
     if (text is None) == (file is None):
         raise InputError("Give either a TEXT with a mask in it, or --file.")
     check_files(file or "-", output)
-    texts = [text or ""] if file is None else _texts(file, reading)
+    texts = [text or ""] if file is None else read_texts(file, reading)
     fill_some = functools.partial(model.open(jf.MaskFiller).fill, top_k=top_k)
     results = each_result(fill_some, texts, file or "-")
-    _write(output, ({"text": text, "masks": list(map(_dicts, masks))} for text, masks in results))
-
-
-def _texts(file: str, reading: dict[str, Any]) -> Iterator[str]:
-    return (text for (text,) in records(file, **reading))
+    write_records(output, ({"text": text, "masks": list(map(_dicts, masks))} for text, masks in results))
 
 
 def _pairs(file: str, reading: dict[str, Any]) -> Iterator[tuple[str, ...]]:
@@ -153,11 +150,3 @@ def _pairs(file: str, reading: dict[str, Any]) -> Iterator[tuple[str, ...]]:
 
 def _dicts(results: Iterable[Any]) -> list[dict[str, Any]]:
     return list(map(dataclasses.asdict, results))
-
-
-def _write(output: str | None, results: Iterable[dict[str, Any]]) -> None:
-    from jaxformers.records.outputs import open_writer
-
-    with open_writer(output) as writer:
-        for result in results:
-            writer.write(result)
