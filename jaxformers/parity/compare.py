@@ -78,9 +78,8 @@ def _differences(model: Model, reference: ModelFiles, rows: list[Row]) -> tuple[
         ours = by_layer(output.hidden_states or ()) | {name: getattr(output, name) for name in OUTPUTS}
         if model.decoder is not None:
             source = {name: value for name, value in batch.items() if not name.startswith("decoder_")}
-            ours = (
-                by_layer(encoder_of(model)(**source, output_hidden_states=True).hidden_states or (), "encoder ") | ours
-            )
+            encoded = encoder_of(model)(**source, output_hidden_states=True)
+            ours = by_layer(encoded.hidden_states or (), "encoder ") | ours
         for row, actual in zip(group, unpadded(ours, group), strict=True):
             tally.add(actual, theirs(row))
     return tally.differences()

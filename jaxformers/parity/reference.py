@@ -97,9 +97,8 @@ class Reference:
             found["pooler_output"] = None if self._pooling is None else self._pooling(**inputs).pooler_output
             found["embedding"] = output.get("text_embeds", output.get("image_embeds"))
             if self._recipe is not None and self._embeds:
-                found["embedding"] = self._recipe(inputs)[
-                    "token_embeddings" if self._by_token else "sentence_embedding"
-                ][..., : self._recipe.truncate_dim]
+                vectors = self._recipe(inputs)["token_embeddings" if self._by_token else "sentence_embedding"]
+                found["embedding"] = vectors[..., : self._recipe.truncate_dim]
             elif self._recipe is not None:
                 found["logits"] = self._recipe(inputs)["scores"]
         return {name: value[0].numpy() for name, value in found.items() if value is not None}

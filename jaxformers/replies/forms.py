@@ -9,7 +9,7 @@ import regex
 from jaxformers.errors import InputError
 from jaxformers.replies.parser import Expected
 from jaxformers.replies.response_template import Field, ResponseTemplate, read_template
-from jaxformers.text.chat_ids import ChatEncoder
+from jaxformers.text.chat_ids import ChatEncoder, common_length
 from jaxformers.text.tools import Schema
 
 Thought = Literal["ahead", "begun", "over"]
@@ -139,8 +139,7 @@ class ReplyForm:
         asked = [{"role": "user", "content": "Hi"}]
         prompt = template.try_render(asked, add_generation_prompt=True)
         whole = template.try_render([*asked, {"role": "assistant", "content": "", "tool_calls": [call]}])
-        common = next((at for at, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b), len(prompt))
-        reply = whole[common:]
+        reply = whole[common_length(prompt, whole) :]
         reply = reply.rpartition(self.thinking[1])[2].lstrip() if self.thinking else reply
         ends = (token for token, id in self._chats.control_ids.items() if id == self._chats.end_of_reply)
         found = regex.fullmatch(

@@ -174,21 +174,18 @@ class Embedder(Runner):
         dimensions: int | None,
         normalize: bool | None,
     ) -> Float[np.ndarray, "items width"]:
-        width = (
-            self.dimensions
-            if dimensions is None
-            else check_integer("dimensions", dimensions, 1, self._model.head.width)
-        )
-        vectors, are_images = np.empty((len(items), width), np.float32), np.array(list(map(is_image, items)), bool)
+        if dimensions is not None:
+            dimensions = check_integer("dimensions", dimensions, 1, self._model.head.width)
+        vectors = np.empty((len(items), dimensions or self.dimensions), np.float32)
+        are_images = np.array(list(map(is_image, items)), bool)
         if texts := [item for item in items if not is_image(item)]:
             vectors[~are_images] = self.embed(
                 texts, prompt=prompt, prompt_name=name, dimensions=dimensions, normalize=normalize
             )
         elif prompt or name:
             raise InputError("A prompt goes before texts, and these are images. Leave it out.")
-        for place, vector in zip(
-            np.flatnonzero(are_images), reader.results(list(filter(is_image, items))), strict=True
-        ):
+        found = reader.results(list(filter(is_image, items)))
+        for place, vector in zip(np.flatnonzero(are_images), found, strict=True):
             vectors[place] = self._finished(vector, dimensions, normalize)
         return vectors
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self
 
 from jaxformers.batching.rows import make_rows
 from jaxformers.errors import InputError, check_choice
@@ -14,14 +14,13 @@ from jaxformers.text.messages import Messages, ends_in_reply, is_conversation
 from jaxformers.text.tokenizer import codec_of, with_languages
 
 Prompt = Input | Messages
-_Self = TypeVar("_Self", bound="PromptedRunner")
 
 
 class PromptedRunner(Runner):
     _head = "causal-lm"
     _cuts_nothing = True
 
-    def _in_languages(self: _Self, source: str | None, target: str | None) -> _Self:
+    def _in_languages(self, source: str | None, target: str | None) -> Self:
         """A copy, which keeps this model even if another is assigned."""
         view = copy.copy(self)
         if source is not None or target is not None:

@@ -56,8 +56,8 @@ _WITH_A_MASK = (
     'Pass the tokenizer\'s whole result, not only its "input_ids". If every id is real, say so with an '
     '"attention_mask" of ones in such a dict.'
 )
-# Far above the average of any vocabulary.
-_CHARACTERS_A_TOKEN = 64
+CHARACTERS_A_TOKEN = 64
+"""Far above the average of any vocabulary."""
 WARM_TOKENS = 2048
 """`warm_up` compiles for rows and texts of up to this length."""
 
@@ -158,10 +158,8 @@ class Runner:
     def warm_up(self) -> None:
         """Compile now what calls with the default options would stop to compile, for up to 2,048 tokens a row."""
         limit, shards = self._model.config.max_length, axis_size(self._model.mesh, "data")
-        longest, preparations = (
-            min(token_limit(self), WARM_TOKENS),
-            [*self._images.preparations()] if self._images else [],
-        )
+        longest = min(token_limit(self), WARM_TOKENS)
+        preparations = list(self._images.preparations()) if self._images else []
         for call, is_paired in self._usual_programs() if self._model.config.vocab_size else ():
             has_types = is_paired and self._model.config.type_vocab_size > 1
             for packed in usual_batches(limit, longest, shards=shards, has_types=has_types):
@@ -228,7 +226,7 @@ class Runner:
     def _refuse_far_too_long(self, inputs: Sequence[Any]) -> None:
         """For methods that cut nothing: spare the time of tokenizing megabytes that cannot fit."""
         limit = self._model.config.max_length
-        sample = _CHARACTERS_A_TOKEN * limit
+        sample = CHARACTERS_A_TOKEN * limit
         for index, text in enumerate(inputs):
             # Cutting a text changes only the tokens near the cut, so twice the limit leaves no doubt.
             if (

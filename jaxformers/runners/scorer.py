@@ -110,14 +110,11 @@ class Scorer(PromptedRunner):
         self, inputs: Iterable[Input], alternatives: int = 0
     ) -> Iterator[Float[np.ndarray, "length-1 entries"]]:
         self._refuse_encoder_decoder()
-        config, program = (
-            self._model.config,
-            functools.partial(next_token_scores, self._flat, alternatives=alternatives),
-        )
+        program = functools.partial(next_token_scores, self._flat, alternatives=alternatives)
         inputs = list(inputs)
         with self._progress(len(inputs)) as advance:
             for chunk in in_chunks(inputs):
-                rows = make_rows(config, self._to_ids(chunk)[0])
+                rows = make_rows(self._model.config, self._to_ids(chunk)[0])
                 yield from (row[:-1] for row in self._run_rows(program, rows, per_token=True, advance=advance))
 
     def _target_scores(self, inputs: list[Prompt], targets: list[Input], alternatives: int) -> list[np.ndarray]:

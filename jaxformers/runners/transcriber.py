@@ -12,7 +12,7 @@ from jaxformers.media.audio import Audio, one_or_many_clips, open_audio
 from jaxformers.models.model import Model
 from jaxformers.models.processors import audio_processor
 from jaxformers.progress import progress
-from jaxformers.runners.runner import Runner
+from jaxformers.runners.runner import CHARACTERS_A_TOKEN, Runner
 from jaxformers.speech.settings import Settings
 from jaxformers.speech.transcript import Transcript
 from jaxformers.speech.transcription import Heard, Transcription
@@ -22,7 +22,6 @@ from jaxformers.text.checks import checked_text
 from jaxformers.text.tokenizer import codec_of
 
 _RECORDINGS_AT_ONCE = 8
-_CHARACTERS_A_TOKEN = 64
 
 
 class Transcriber(Runner):
@@ -97,7 +96,7 @@ def transcripts(
     language = settings.language(language, task)
     # Only its end is read, so the rest need not be tokenized.
     ids = settings.prompt_ids(
-        "" if prompt is None else checked_text(prompt, "prompt")[-_CHARACTERS_A_TOKEN * model.config.max_length :]
+        "" if prompt is None else checked_text(prompt, "prompt")[-CHARACTERS_A_TOKEN * model.config.max_length :]
     )
     decoder = WindowDecoder(model.config, settings, task, num_beams, temperature, client.is_gone)
     timer = WordTimer(model, transcriber._flat, settings) if word_timestamps else None

@@ -1,1 +1,1 @@
-"""HTTP over the runners' public methods."""
+"""HTTP over the runners. Start at `app.py`."""

@@ -1,7 +1,7 @@
 """The models that were loaded at the start. A request's model name is only ever looked up here."""
 
 from collections.abc import Mapping
-from typing import TypeVar, cast
+from typing import cast
 
 from jaxformers.checkpoints.reading.loading import open_checkpoint
 from jaxformers.errors import CheckpointError
@@ -11,12 +11,10 @@ from jaxformers.runners.classifier import Classifier
 from jaxformers.runners.embedder import Embedder
 from jaxformers.runners.generator import Generator
 from jaxformers.runners.reranker import Reranker
-from jaxformers.runners.runner import Runner
+from jaxformers.runners.runner import R, Runner
 from jaxformers.runners.transcriber import Transcriber
 from jaxformers.serving.refusals import Refusal
 from jaxformers.text.tokenizer import Tokenizer
-
-R = TypeVar("R", bound=Runner)
 
 _KINDS = {Embedder: "embedding model", Generator: "language model", Reranker: "reranker", Classifier: "classifier"}
 _KINDS |= {Transcriber: "speech model", Runner: "model"}

@@ -30,11 +30,8 @@ class Output:
             self._call(call)
 
     def finish(self, is_cut: bool, reasoning_tokens: int) -> dict[str, Any]:
-        status, read, written = (
-            "incomplete" if is_cut else "completed",
-            self._work.tokens_read,
-            self._work.tokens_written,
-        )
+        status = "incomplete" if is_cut else "completed"
+        read, written = self._work.tokens_read, self._work.tokens_written
         if not self._items:
             self._write("message", "")
         self._close(status)
@@ -55,14 +52,12 @@ class Output:
 
     def _write(self, kind: str, text: str) -> None:
         if not self._items or self._items[-1]["type"] != kind:
-            is_message = kind == "message"
-            item = (
-                self._open(kind, content=[], role="assistant")
-                if is_message
-                else self._open(kind, content=[], summary=[])
-            )
-            part = {"type": "output_text", "annotations": []} if is_message else {"type": "reasoning_text"}
-            item["content"].append(part | {"text": ""})
+            if kind == "message":
+                item = self._open(kind, content=[], role="assistant")
+                item["content"].append({"type": "output_text", "annotations": [], "text": ""})
+            else:
+                item = self._open(kind, content=[], summary=[])
+                item["content"].append({"type": "reasoning_text", "text": ""})
             self._tell_of_item("content_part.added", content_index=0, part=item["content"][0])
         (part,) = self._items[-1]["content"]
         part["text"] += text

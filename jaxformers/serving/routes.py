@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -10,12 +10,10 @@ from jaxtyping import Float
 from jaxformers.batching.sharing import Cancelled
 from jaxformers.models.embedding import Splade, kind_of
 from jaxformers.runners.embedder import Embedder
-from jaxformers.runners.runner import Client, Runner, for_client
+from jaxformers.runners.runner import Client, R, for_client
 from jaxformers.serving.catalog import Catalog
 from jaxformers.serving.refusals import Refusal
 from jaxformers.serving.settings import Settings
-
-R = TypeVar("R", bound=Runner)
 
 ErrorShape = Callable[[Refusal], Any]
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from jaxformers.serving.bodies import Body
+from jaxformers.serving.bodies import Body, Listed
 from jaxformers.serving.refusals import Refusal
 from jaxformers.serving.structure import PlainFormat, SchemaFormat
 
@@ -28,7 +28,7 @@ class SamplingBody(Body):
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Share | None = None
     seed: int | None = None
-    stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None
+    stop: str | Listed[str] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: Annotated[Biases, Field(max_length=1024)] | None = None

@@ -13,14 +13,14 @@ from jaxformers.runners.classifier import Classification, Classifier, raw_scores
 from jaxformers.runners.embedder import Embedder
 from jaxformers.runners.generator import Generator
 from jaxformers.runners.reranker import Reranker, rerank_for_protocol
-from jaxformers.runners.runner import Runner, token_limit
+from jaxformers.runners.runner import R, Runner, token_limit
 from jaxformers.runners.transcriber import Transcriber
 from jaxformers.serving.answers import Info, Prediction, Rank, SparseValue, TeiError
 from jaxformers.serving.bodies import Body, Count, Several, as_list, described, unsupported
 from jaxformers.serving.catalog import Catalog, tokenizer_of
 from jaxformers.serving.openai import Inputs
 from jaxformers.serving.refusals import Refusal
-from jaxformers.serving.routes import Embedding, Get, Post, R, Work, require_dense
+from jaxformers.serving.routes import Embedding, Get, Post, Work, require_dense
 from jaxformers.serving.settings import Settings
 from jaxformers.text.tokenizer import codec_of
 
@@ -137,9 +137,8 @@ def similarity(body: SimilarityBody, work: Work) -> Any:
     texts = [body.inputs.source_sentence, *body.inputs.sentences]
     work.settings.check_inputs(len(texts), "inputs")
     if isinstance(kind_of(embedder.model.head), Colbert) and parameters.prompt_name is None:
-        return embedder.similarity(embedder.embed(texts[:1], prompt_name="query"), embedder.embed(texts[1:]))[
-            0
-        ].tolist()
+        query, documents = embedder.embed(texts[:1], prompt_name="query"), embedder.embed(texts[1:])
+        return embedder.similarity(query, documents)[0].tolist()
     vectors = embedder.embed(texts, prompt_name=parameters.prompt_name)
     return embedder.similarity(vectors[:1], vectors[1:])[0].tolist()
 

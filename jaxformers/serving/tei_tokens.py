@@ -49,11 +49,9 @@ def tokenize(body: TokenizeBody, work: Work) -> list[list[Token]]:
 
 
 def _tokens(text: str, codec: Codec, adds_special_tokens: bool) -> list[Token]:
-    template, places = (
-        codec.template(False, adds_special_tokens),
-        [0, *itertools.accumulate(len(c.encode()) for c in text)],
-    )
-    spans = template.spread([[(start, stop) for start, stop in codec.aligner.spans(text)]], (-1, -1))
+    template = codec.template(False, adds_special_tokens)
+    places = [0, *itertools.accumulate(len(character.encode()) for character in text)]
+    spans = template.spread([codec.aligner.spans(text)], (-1, -1))
     return [
         Token(id=id, text=codec.pipeline.tokens[id], special=True, start=None, stop=None)
         if start < 0

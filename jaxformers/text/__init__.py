@@ -1,1 +1,1 @@
-"""Tokenizers. Nothing here imports JAX."""
+"""Tokenizers and chat templates. No JAX."""

@@ -3,7 +3,7 @@
 import collections
 import functools
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,8 +70,8 @@ class ChatEncoder:
             is_reply = np.zeros(len(ids), bool)
             for span in spans:
                 before, through = (self._encode(text[:edge], disguise).ids for edge in span)
-                stop = min(_common_length(through, ids) + 1, len(through))
-                is_reply[_common_length(before, ids) : stop] = True
+                stop = min(common_length(through, ids) + 1, len(through))
+                is_reply[common_length(before, ids) : stop] = True
             yield EncodedReplies(ids, is_reply)
 
     @functools.cached_property
@@ -136,6 +136,7 @@ def _unescaped(row: Replies, disguise: Disguise) -> Replies:
     return Replies(disguise.unescaped(row.text), [(start, end) for start, end in spans])
 
 
-def _common_length(first: list[int], second: list[int]) -> int:
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Of the start that they share."""
     differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

@@ -68,7 +68,6 @@ class Codec:
         *,
         max_length: int | None = None,
         truncation: str | None = "longest_first",
-        add_special_tokens: bool = True,
     ) -> EncodedRows:
         """Ragged rows. Here `max_length=None` means no limit."""
         check_choice("truncation", truncation, TRUNCATIONS)
@@ -77,7 +76,7 @@ class Codec:
             raise InputError(
                 f"There are {len(columns[0])} texts but {len(columns[1])} pairs. Give one pair for each text."
             )
-        template = self.template(pairs is not None, add_special_tokens)
+        template = self.template(pairs is not None)
         rows: list[Any] = list(zip(*map(self.bare_ids, columns), strict=True))
         truncated = 0
         if max_length is not None:
@@ -101,7 +100,7 @@ class Codec:
         left = self.conventions.cuts_left
         return [ids[len(ids) - count :] if left else ids[:count] for ids, count in zip(row, kept, strict=True)]
 
-    def template(self, paired: bool, add_special_tokens: bool) -> Template:
+    def template(self, paired: bool, add_special_tokens: bool = True) -> Template:
         template = self.conventions.pair if paired else self.conventions.single
         return template if add_special_tokens else template.bare()
 
@@ -159,5 +158,5 @@ class Codec:
 
     def cover(self, text: str, pair: str | None, max_length: int, stride: int) -> Cover:
         texts = checked_pair(text, pair)
-        template, spans = self.template(pair is not None, True), self.aligner.spans(texts[-1])
+        template, spans = self.template(pair is not None), self.aligner.spans(texts[-1])
         return cover(template, self.bare_ids(texts), spans, max_length, stride, self.conventions.has_segments)

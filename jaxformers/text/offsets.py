@@ -185,7 +185,7 @@ class Aligner:
         """tokenizers 1.x cannot run a normalizer alone, but a tokenizer of single bytes shows its output."""
         spec = byte_level_spec({char: byte for byte, char in enumerate(BYTE_ALPHABET)}, [])
         # It is shown one character at a time, so stripping would lose every space.
-        steps = [step for step in components(self._pipeline.normalizer) if step["type"] not in ("Sequence", "Strip")]
+        steps = [step for step in components(self._pipeline.normalizer) if step["type"] != "Strip"]
         return Backend(spec | {"normalizer": {"type": "Sequence", "normalizers": steps}})
 
     def _word_starts(self, text: str, ids: list[int]) -> Iterator[bool]:

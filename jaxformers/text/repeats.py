@@ -1,6 +1,6 @@
 """Encoding each distinct word of a long text once.
 
-tokenizers 0.23 spends far longer on a word than Python takes to look it up, and most words repeat.
+tokenizers 0.x spends far longer on a word than Python takes to look it up, and most words repeat.
 """
 
 import collections

@@ -68,7 +68,7 @@ def class_stages(
         return _deberta_stages(config, spec, roles["unk"]["content"]) | {"post_processor": template}
     if kind == "nllb":
         return _nllb_stages(spec, roles["unk"]["content"])
-    if kind is None or kind in ("ctrl", "m2m"):
+    if kind is None or kind == "m2m":
         return {}
     if kind == "gemma":
         stages = _gemma_stages(model, roles["unk"]["content"])
