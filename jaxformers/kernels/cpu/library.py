@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,6 @@ _TARGETS: tuple[str, ...] = (
 )
 # A plain shared library needs no CPython ABI, so one build serves every Python.
 _PATH = Path(__file__).with_name("libjaxformers.so")
-_HEADER = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
 
 
 @functools.cache
@@ -51,7 +49,7 @@ def _load() -> ctypes.CDLL | str:
         jax.devices("cpu")
     except RuntimeError:
         return "JAX runs without its CPU back end"
-    if not (_could_accept(built_for) and _register(handlers)):
+    if not _register(handlers):
         reason = (
             f"they were built for version {built_for[0]}.{built_for[1]} of XLA's custom-call interface, which the "
             "installed jaxlib does not take; install a newer jaxformers, or the jaxlib that it was built with"
@@ -61,18 +59,8 @@ def _load() -> ctypes.CDLL | str:
     return library
 
 
-def _could_accept(built_for: tuple[int, int]) -> bool:
-    """Whether it is safe to offer XLA the kernels. Under another major version, even its query could crash."""
-    try:
-        header = _HEADER.read_text(encoding="utf-8")
-    except OSError:  # Some distributions leave the headers out.
-        return True
-    version = dict(re.findall(r"#define XLA_FFI_API_(MAJOR|MINOR) (\d+)", header))
-    return len(version) == 2 and built_for[0] == int(version["MAJOR"]) and built_for[1] <= int(version["MINOR"])
-
-
 def _register(handlers: dict[str, Any]) -> bool:
-    """XLA also has an oldest version that it takes, which only its refusal tells."""
+    """XLA asks each handler for its version of the interface, and refuses one that is too old or too new."""
     try:
         for name, handler in handlers.items():
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
