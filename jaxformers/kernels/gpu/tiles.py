@@ -14,8 +14,8 @@ from jaxtyping import Array, Float, Int, Shaped
 
 ROWS = 64
 _LAYOUT = plgpu.Layout.WGMMA
-# Later versions of JAX take inline code to write what it is given, which an input forbids. The oldest cannot be told.
-_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+# From 0.12.1 on, JAX takes inline code to write what it is given unless it is told otherwise. An input forbids that.
+_READ_ONLY: dict[str, Any] = {"write": False} if jax.__version_info__ >= (0, 12, 1) else {}
 
 
 def places(rows: int, columns: int) -> tuple[Int[Array, "rows columns"], Int[Array, "rows columns"]]:
