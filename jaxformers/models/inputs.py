@@ -1,6 +1,5 @@
 """A user's padded batch, checked and turned into `Tokens`."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -52,7 +51,7 @@ def too_long(what: str, length: int, limit: int) -> TextTooLong:
 def check_call(
     model: Parts, texts: tuple[Any, ...], media: Mapping[str, Any], decoder: tuple[Any, Any], cache: Cache | None = None
 ) -> tuple[Inputs, bool]:
-    """A call's inputs, and whether they are one row without a batch axis. `texts` are for `check_inputs`."""
+    """A call's inputs, and whether they are one row without a batch axis. `texts` are the `_TEXT_ARGUMENTS`."""
     spec, name = model.backbone.spec.media, argument_of(model)
     given = {**dict(zip(_TEXT_ARGUMENTS, texts, strict=True)), **media}
     # Whisper's processor in transformers may give a mask, which its model does not read either.
@@ -61,13 +60,13 @@ def check_call(
         raise InputError(f"This {model.config.model_type} model takes {name}, not {other}.")
     if spec is None:
         ids, mask, types, positions, embeds = texts
-        inputs = check_inputs(model.config, ids, mask, types, positions, embeds, cache)
+        inputs = _check_texts(model.config, ids, mask, types, positions, embeds, cache)
         one_row = ids is not None and as_integers("input_ids", ids).ndim == 1
     else:
         values = check_media(spec, media[name])
         one_row = values.ndim == len(spec.shape)
         inputs = media_inputs(spec, values[None] if one_row else values)
-    return with_decoder_inputs(model, inputs, *decoder), one_row
+    return _with_decoder_inputs(model, inputs, *decoder), one_row
 
 
 def check_media(spec: PatchesSpec | FramesSpec, given: Any) -> Any:
@@ -96,10 +95,21 @@ def media_inputs(spec: PatchesSpec | FramesSpec, values: Any) -> Inputs:
     return Inputs(xp.zeros(shape, np.int32), xp.ones(shape, bool), None, None, None, media=values)
 
 
-def check_inputs(
-    config: Config, input_ids: Any, mask: Any, types: Any, positions: Any, embeds: Any, cache: Cache | None
+def _check_texts(
+    config: Config,
+    input_ids: Any,
+    mask: Any,
+    types: Any = None,
+    positions: Any = None,
+    embeds: Any = None,
+    cache: Cache | None = None,
+    *,
+    prefix: str = "",
 ) -> Inputs:
-    """Raise for whatever can be seen to be wrong: shapes always, and values unless they are traced."""
+    """Raise for whatever can be seen to be wrong: shapes always, and values unless they are traced.
+
+    `prefix` is what the call puts before the arguments' names, for the messages.
+    """
     if (input_ids is None) == (embeds is None):
         raise InputError("Pass either input_ids or inputs_embeds.")
     if embeds is not None:
@@ -109,16 +119,16 @@ def check_inputs(
             raise InputError(f"inputs_embeds is {embeds.shape}. Give [batch, length, {width}].")
         input_ids = np.zeros(embeds.shape[:2], np.int32)
     given = {"input_ids": input_ids, "token_type_ids": types, "position_ids": positions}
-    ids = {name: as_integers(name, values) for name, values in given.items() if values is not None}
+    ids = {name: as_integers(prefix + name, values) for name, values in given.items() if values is not None}
     shape = ids["input_ids"].shape
     if len(shape) not in (1, 2) or shape[-1] == 0:
-        raise InputError(f"input_ids has shape {shape}. Give [batch, length], with a length of at least 1.")
-    real = _check_mask(mask, shape)
+        raise InputError(f"{prefix}input_ids has shape {shape}. Give [batch, length], with a length of at least 1.")
+    real = _check_mask(f"{prefix}attention_mask", mask, shape)
 
     for name, values in ids.items():
         if values.shape not in (shape, shape[-1:], (1, shape[-1])):
             raise InputError(f"{name} has shape {values.shape}, but input_ids has {shape}. Make them equal.")
-        check_range(name, values, *id_limits(config)[name], where=real)
+        check_range(prefix + name, values, *id_limits(config)[name], where=real)
     _check_room(config, real, cache, counts_positions=positions is None)
 
     def full(values: Any) -> Any:
@@ -128,7 +138,7 @@ def check_inputs(
     return Inputs(full(ids["input_ids"]), real, full(ids.get("token_type_ids")), full(ids.get("position_ids")), embeds)
 
 
-def with_decoder_inputs(model: Parts, inputs: Inputs, ids: Any, mask: Any) -> Inputs:
+def _with_decoder_inputs(model: Parts, inputs: Inputs, ids: Any, mask: Any) -> Inputs:
     config = model.config
     if ids is None and mask is not None:
         raise InputError("decoder_attention_mask needs decoder_input_ids.")
@@ -142,10 +152,7 @@ def with_decoder_inputs(model: Parts, inputs: Inputs, ids: Any, mask: Any) -> In
         return inputs
     if not takes_decoder_inputs(model):
         raise InputError(f"A {config.model_type} model with head={model.head_name!r} takes no decoder_input_ids.")
-    try:
-        decoder = check_inputs(config, ids, mask, None, None, None, None)
-    except InputError as error:
-        raise InputError(re.sub(r"\b(input_ids|attention_mask)", r"decoder_\1", str(error))) from None
+    decoder = _check_texts(config, ids, mask, prefix="decoder_")
     if decoder.ids.shape[0] != inputs.ids.shape[0]:
         raise InputError(
             f"decoder_input_ids has {decoder.ids.shape[0]} rows, but the input has {inputs.ids.shape[0]}. "
@@ -158,17 +165,17 @@ def takes_decoder_inputs(model: Parts) -> bool:
     return model.decoder is not None and model.head_name in (None, "seq2seq-lm")
 
 
-def _check_mask(mask: Any, shape: tuple[int, ...]) -> Any:
+def _check_mask(name: str, mask: Any, shape: tuple[int, ...]) -> Any:
     if mask is None:
         mask = np.ones(shape, bool)
     mask = jnp.asarray(mask) if is_traced(mask) else np.asarray(mask)
     if mask.shape != shape:
         raise InputError(
-            f"attention_mask has shape {mask.shape}, but the input has {shape}. Make them equal; "
+            f"{name} has shape {mask.shape}, but the input has {shape}. Make them equal; "
             "with a cache, the mask covers the new tokens only."
         )
     if not is_traced(mask) and (other := mask[(mask != 0) & (mask != 1)]).size:
-        raise InputError(f"attention_mask holds {other[0]}. Use 1 for real tokens and 0 for padding.")
+        raise InputError(f"{name} holds {other[0]}. Use 1 for real tokens and 0 for padding.")
     return mask.astype(bool).reshape(-1, shape[-1])
 
 

@@ -197,7 +197,7 @@ def run_padded(
     hooks: Mapping[str, Hook] | None = None,
     compute: str | None = None,
 ) -> Output:
-    """The whole pass over a padded batch that `check_inputs` has seen. `hooks` go without wanted activations."""
+    """The whole pass over a padded batch that `check_call` has seen. `hooks` go without wanted activations."""
     stack_name, stack = last_stack(model)
     watches: dict[str, Hook] = {}
 
