@@ -11,6 +11,7 @@ from jaxtyping import Float
 from jaxformers.errors import InputError, check_choice, check_integer, check_number
 from jaxformers.layers.specs import AttentionSpec, BlockSpec, DeltaNetSpec, FeedForwardSpec, NormSpec, Order, StackSpec
 from jaxformers.models.config import ACTIVATION_NAMES, SHARED_KEYS, Config, parse_config
+from jaxformers.models.heads import LanguageHead, SequenceHead
 
 GLOBAL, LOCAL, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 
@@ -153,6 +154,16 @@ def encoder_head(torch_class: str = "") -> HeadSpec:
     return HeadSpec(torch_class, lambda config: None, {})
 
 
+def plain_language_head(torch_class: str, table: str = "lm_head") -> HeadSpec:
+    """A product with the output table, and no bias."""
+    return HeadSpec(torch_class, lambda config: LanguageHead(config, bias=False), {"decoder": table})
+
+
+def last_token_head(torch_class: str, classifier: str = "score") -> HeadSpec:
+    """A decoder's classifier of whole texts."""
+    return HeadSpec(torch_class, lambda config: SequenceHead(config, "last"), {"classifier": classifier})
+
+
 class Decoder(NamedTuple):
     """An encoder-decoder's second stack."""
 
@@ -189,7 +200,7 @@ class Architecture:
     """Mends keys that an override of another has left behind."""
     part_of: Mapping[str, Callable[[Mapping[str, Any]], dict[str, Any]]] = field(default_factory=dict)
     """The `model_type` of each larger model that holds this one, and how to take this one's config from it."""
-    tower_of: Mapping[str, "Whole"] = field(default_factory=dict)
+    tower_of: Mapping[str, Whole] = field(default_factory=dict)
     """The `model_type` of each model that has this one as its image tower, beside a text model."""
     reads: Literal["input_ids", "input_features", "pixel_values"] = "input_ids"
     describe: Callable[[Config], StackSpec]

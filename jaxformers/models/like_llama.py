@@ -8,13 +8,15 @@ from jaxformers.layers.specs import AttentionSpec, BlockSpec, DeltaNetSpec, Norm
 from jaxformers.models.architecture import (
     Architecture,
     HeadSpec,
+    last_token_head,
+    plain_language_head,
     usual_attention,
     usual_block,
     usual_feed_forward,
     usual_stack,
 )
 from jaxformers.models.config import Config
-from jaxformers.models.heads import LanguageHead, SequenceHead, TokenHead
+from jaxformers.models.heads import TokenHead
 from jaxformers.models.rotary_keys import ROTARY_KEYS, usual_rotary, usual_window
 
 
@@ -89,14 +91,8 @@ def like_llama(
             "norm": "norm",
         },
         heads={
-            "causal-lm": HeadSpec(
-                f"{torch_name}ForCausalLM", lambda config: LanguageHead(config, bias=False), {"decoder": "lm_head"}
-            ),
-            "sequence-classification": HeadSpec(
-                f"{torch_name}ForSequenceClassification",
-                lambda config: SequenceHead(config, "last"),
-                {"classifier": "score"},
-            ),
+            "causal-lm": plain_language_head(f"{torch_name}ForCausalLM"),
+            "sequence-classification": last_token_head(f"{torch_name}ForSequenceClassification"),
             "token-classification": HeadSpec(f"{torch_name}ForTokenClassification", TokenHead, {"classifier": "score"}),
         },
         leftovers=r".*rotary_emb\.inv_freq",

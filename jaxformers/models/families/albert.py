@@ -2,31 +2,28 @@
 
 import dataclasses
 
-from jaxformers.errors import check_integer
 from jaxformers.layers.specs import StackSpec
 from jaxformers.models.architecture import (
     Architecture,
     HeadSpec,
+    size,
     usual_attention,
     usual_block,
     usual_stack,
 )
 from jaxformers.models.config import Config
-from jaxformers.models.families.bert import BERT
+from jaxformers.models.families.bert import BERT, masked_language_head
 
 _LAYER = "encoder.albert_layer_groups.{}.albert_layers.{}"
 
 
 def _count(config: Config, key: str) -> int:
-    return check_integer(key, config.to_dict().get(key, 1), 1, 512)
+    return size(config, key, 1, most=512)
 
 
 def describe(config: Config) -> StackSpec:
-    layers, groups, inner = (
-        config.num_hidden_layers,
-        _count(config, "num_hidden_groups"),
-        _count(config, "inner_group_num"),
-    )
+    layers = config.num_hidden_layers
+    groups, inner = _count(config, "num_hidden_groups"), _count(config, "inner_group_num")
     schedule = [int(layer / (layers / groups)) * inner + index for layer in range(layers) for index in range(inner)]
     block = usual_block(config, usual_attention(config, causal=False), "post", fed_dropout=0.0)
     blocks = [block] * (groups * inner)
@@ -67,7 +64,7 @@ ALBERT = Architecture(
     heads={
         "masked-lm": HeadSpec(
             "AlbertForMaskedLM",
-            BERT.heads["masked-lm"].build,
+            masked_language_head,
             {
                 "dense": "predictions.dense",
                 "norm": "predictions.LayerNorm",

@@ -45,12 +45,12 @@ def bart_stack(config: Config, side: str, order: Order = "post", **changes: Any)
     return usual_stack(config, [block] * config.num_hidden_layers, word_scale=scale, scales_embeds=False, **changes)
 
 
-def bart_names(side: str) -> Names:
+def bart_names(side: str, norm: str = "layernorm_embedding") -> Names:
     layer = f"{side}.layers.{{}}"
     return {
         "words": "shared",
         "positions": f"{side}.embed_positions",
-        "norm": f"{side}.layernorm_embedding",
+        "norm": f"{side}.{norm}",
         "blocks.{}.attention.qkv": tuple(f"{layer}.self_attn.{part}_proj" for part in "qkv"),
         "blocks.{}.attention.out": f"{layer}.self_attn.out_proj",
         "blocks.{}.attention_norm": f"{layer}.self_attn_layer_norm",

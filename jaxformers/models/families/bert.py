@@ -17,6 +17,15 @@ def describe(config: Config) -> StackSpec:
     return usual_stack(config, [block] * config.num_hidden_layers, pooler=True)
 
 
+def masked_language_head(config: Config) -> LanguageHead:
+    return LanguageHead(config, bias=True, transform=Transform(ACTIVATION_NAMES[config.hidden_act], norm=True))
+
+
+def gelu_language_head(config: Config) -> LanguageHead:
+    """For the relatives whose head does not follow hidden_act."""
+    return LanguageHead(config, bias=True, transform=Transform("gelu", norm=True))
+
+
 BERT: Architecture = Architecture(
     torch_class="BertModel",
     prefix="bert.",
@@ -64,9 +73,7 @@ BERT: Architecture = Architecture(
     heads={
         "masked-lm": HeadSpec(
             "BertForMaskedLM",
-            lambda config: LanguageHead(
-                config, bias=True, transform=Transform(ACTIVATION_NAMES[config.hidden_act], norm=True)
-            ),
+            masked_language_head,
             {
                 "dense": "cls.predictions.transform.dense",
                 "norm": "cls.predictions.transform.LayerNorm",

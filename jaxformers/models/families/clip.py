@@ -4,9 +4,18 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from jaxformers.errors import InputError, check_integer, check_number
+from jaxformers.errors import InputError, check_integer
 from jaxformers.layers.specs import StackSpec
-from jaxformers.models.architecture import Architecture, Draw, HeadSpec, size, usual_attention, usual_block, usual_stack
+from jaxformers.models.architecture import (
+    Architecture,
+    Draw,
+    HeadSpec,
+    positive,
+    size,
+    usual_attention,
+    usual_block,
+    usual_stack,
+)
 from jaxformers.models.config import Config
 from jaxformers.models.heads import ProjectionHead
 
@@ -40,7 +49,7 @@ def _draw(config: Config, path: str) -> Draw:
     plain = config.hidden_size**-0.5
     deep = plain / math.sqrt(2 * config.num_hidden_layers)
     spreads = {"qkv": deep, "out": plain, "up": plain / math.sqrt(2), "down": deep, "projection": plain}
-    factor = check_number("initializer_factor", config.to_dict().get("initializer_factor", 1.0), above=0)
+    factor = positive(config, "initializer_factor", 1.0)
     return Draw(factor * (config.initializer_range if ".media." in path else spreads.get(path.split(".")[-2], 0.02)))
 
 

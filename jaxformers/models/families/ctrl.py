@@ -6,12 +6,13 @@ from jaxformers.layers.specs import NormSpec, StackSpec
 from jaxformers.models.architecture import (
     Architecture,
     HeadSpec,
+    last_token_head,
     usual_attention,
     usual_block,
     usual_stack,
 )
 from jaxformers.models.config import Config
-from jaxformers.models.heads import LanguageHead, SequenceHead
+from jaxformers.models.heads import LanguageHead
 
 _CONTROL_CODES = """
 Alone Ask Ass Atheism Books Christianity Computing Confession Confessions Conspiracy Diet Event Explain
@@ -69,11 +70,7 @@ CTRL = Architecture(
             lambda config: LanguageHead(config, bias=True),
             {"decoder": "lm_head", "bias": "lm_head.bias"},
         ),
-        "sequence-classification": HeadSpec(
-            "CTRLForSequenceClassification",
-            lambda config: SequenceHead(config, "last"),
-            {"classifier": "classifier"},
-        ),
+        "sequence-classification": last_token_head("CTRLForSequenceClassification", "classifier"),
     },
     leftovers=r"pos_encoding",
     control_codes=tuple(_CONTROL_CODES.split()),

@@ -8,7 +8,7 @@ from jaxformers.errors import InputError, check_choice
 from jaxformers.layers.specs import ConvolutionSpec, DistanceSpec, NormSpec, StackSpec
 from jaxformers.models.architecture import HeadSpec, size, switch, usual_attention, usual_block, usual_stack
 from jaxformers.models.config import ACTIVATION_NAMES, Config, checked_field
-from jaxformers.models.families.bert import BERT
+from jaxformers.models.families.bert import BERT, masked_language_head
 from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenHead, Transform
 
 
@@ -54,7 +54,7 @@ def _describe(config: Config) -> StackSpec:
 
 def _language_head(config: Config) -> LanguageHead:
     check_choice("legacy", switch(config, "legacy", True), (True,))
-    return LanguageHead(config, bias=True, transform=Transform(ACTIVATION_NAMES[config.hidden_act], norm=True))
+    return masked_language_head(config)
 
 
 def _classifier(config: Config) -> SequenceHead:

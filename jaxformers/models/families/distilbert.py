@@ -8,8 +8,9 @@ from jaxformers.models.architecture import (
     usual_block,
     usual_stack,
 )
-from jaxformers.models.config import ACTIVATION_NAMES, Config
-from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenHead, Transform
+from jaxformers.models.config import Config
+from jaxformers.models.families.bert import masked_language_head
+from jaxformers.models.heads import SequenceHead, SpanHead, TokenHead, Transform
 
 
 def describe(config: Config) -> StackSpec:
@@ -57,9 +58,7 @@ DISTILBERT = Architecture(
     heads={
         "masked-lm": HeadSpec(
             "DistilBertForMaskedLM",
-            lambda config: LanguageHead(
-                config, bias=True, transform=Transform(ACTIVATION_NAMES[config.hidden_act], norm=True)
-            ),
+            masked_language_head,
             {
                 "dense": "vocab_transform",
                 "norm": "vocab_layer_norm",

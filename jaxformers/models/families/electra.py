@@ -6,7 +6,7 @@ from jaxformers.layers.specs import StackSpec
 from jaxformers.models.architecture import Architecture, HeadSpec
 from jaxformers.models.config import Config
 from jaxformers.models.families import bert
-from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenHead, Transform
+from jaxformers.models.heads import SequenceHead, SpanHead, TokenHead, Transform
 
 
 def describe(config: Config) -> StackSpec:
@@ -30,7 +30,7 @@ ELECTRA = Architecture(
     heads={
         "masked-lm": HeadSpec(
             "ElectraForMaskedLM",
-            lambda config: LanguageHead(config, bias=True, transform=Transform("gelu", norm=True)),
+            bert.gelu_language_head,
             {
                 "dense": "generator_predictions.dense",
                 "norm": "generator_predictions.LayerNorm",

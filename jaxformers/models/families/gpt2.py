@@ -1,9 +1,18 @@
 """GPT-2 (Radford et al., 2019)."""
 
 from jaxformers.layers.specs import StackSpec
-from jaxformers.models.architecture import Architecture, Draw, HeadSpec, usual_attention, usual_block, usual_stack
+from jaxformers.models.architecture import (
+    Architecture,
+    Draw,
+    HeadSpec,
+    last_token_head,
+    plain_language_head,
+    usual_attention,
+    usual_block,
+    usual_stack,
+)
 from jaxformers.models.config import Config
-from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenHead
+from jaxformers.models.heads import SpanHead, TokenHead
 
 
 def describe(config: Config) -> StackSpec:
@@ -58,14 +67,8 @@ GPT_2 = Architecture(
     draw=_draw,
     transposed=True,
     heads={
-        "causal-lm": HeadSpec(
-            "GPT2LMHeadModel", lambda config: LanguageHead(config, bias=False), {"decoder": "lm_head"}
-        ),
-        "sequence-classification": HeadSpec(
-            "GPT2ForSequenceClassification",
-            lambda config: SequenceHead(config, "last"),
-            {"classifier": "score"},
-        ),
+        "causal-lm": plain_language_head("GPT2LMHeadModel"),
+        "sequence-classification": last_token_head("GPT2ForSequenceClassification"),
         "token-classification": HeadSpec("GPT2ForTokenClassification", TokenHead, {"classifier": "classifier"}),
         "question-answering": HeadSpec("GPT2ForQuestionAnswering", SpanHead, {"classifier": "qa_outputs"}),
     },

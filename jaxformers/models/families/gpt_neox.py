@@ -4,9 +4,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxformers.layers.specs import StackSpec
-from jaxformers.models.architecture import Architecture, HeadSpec, switch, usual_attention, usual_block, usual_stack
+from jaxformers.models.architecture import (
+    Architecture,
+    HeadSpec,
+    last_token_head,
+    plain_language_head,
+    switch,
+    usual_attention,
+    usual_block,
+    usual_stack,
+)
 from jaxformers.models.config import Config
-from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenHead
+from jaxformers.models.heads import SpanHead, TokenHead
 from jaxformers.models.rotary_keys import ROTARY_KEYS, longest_row, read_rotary, rotary_settings
 
 
@@ -58,12 +67,8 @@ GPT_NEOX = Architecture(
     aliases={"lm_head": "embed_out"},
     qkv_by_head=True,
     heads={
-        "causal-lm": HeadSpec(
-            "GPTNeoXForCausalLM", lambda config: LanguageHead(config, bias=False), {"decoder": "embed_out"}
-        ),
-        "sequence-classification": HeadSpec(
-            "GPTNeoXForSequenceClassification", lambda config: SequenceHead(config, "last"), {"classifier": "score"}
-        ),
+        "causal-lm": plain_language_head("GPTNeoXForCausalLM", "embed_out"),
+        "sequence-classification": last_token_head("GPTNeoXForSequenceClassification"),
         "token-classification": HeadSpec("GPTNeoXForTokenClassification", TokenHead, {"classifier": "classifier"}),
         "question-answering": HeadSpec("GPTNeoXForQuestionAnswering", SpanHead, {"classifier": "qa_outputs"}),
     },

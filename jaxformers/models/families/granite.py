@@ -16,9 +16,8 @@ _KEYS = ("attention_bias", "embedding_multiplier", "residual_multiplier", "atten
 def _stack(config: Config, feed_forward_bias: bool, **changes: Any) -> StackSpec:
     scale, branch_scale = (positive(config, f"{part}_multiplier", 1) for part in ("attention", "residual"))
     attention = llama_attention(config, switch(config, "attention_bias"), scale=scale, **changes)
-    blocks = [
-        llama_block(config, attention, bias=feed_forward_bias, branch_scale=branch_scale)
-    ] * config.num_hidden_layers
+    block = llama_block(config, attention, bias=feed_forward_bias, branch_scale=branch_scale)
+    blocks = [block] * config.num_hidden_layers
     return llama_stack(config, blocks, word_scale=positive(config, "embedding_multiplier", 1))
 
 
@@ -27,9 +26,9 @@ def _describe_hybrid(config: Config) -> StackSpec:
     check_choice("num_local_experts", given.get("num_local_experts", 8), (0,))
     if not set(given.get("layer_types") or ["mamba"]) <= {"attention", GLOBAL}:
         raise InputError("layer_types has Mamba layers, which are not supported. Only attention is implemented.")
-    return (
-        _stack(config, False) if given.get("position_embedding_type") == "rope" else _stack(config, False, rotary=None)
-    )
+    if given.get("position_embedding_type") == "rope":
+        return _stack(config, feed_forward_bias=False)
+    return _stack(config, feed_forward_bias=False, rotary=None)
 
 
 def _heads(torch_class: str) -> dict[str, HeadSpec]:

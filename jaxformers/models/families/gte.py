@@ -8,9 +8,8 @@ from jaxformers.errors import check_number
 from jaxformers.layers.specs import StackSpec
 from jaxformers.models.architecture import HeadSpec, usual_attention, usual_block, usual_feed_forward, usual_stack
 from jaxformers.models.config import Config
-from jaxformers.models.families.bert import BERT
+from jaxformers.models.families.bert import BERT, gelu_language_head
 from jaxformers.models.families.nomic import NOMIC_BERT
-from jaxformers.models.heads import LanguageHead, Transform
 from jaxformers.models.rotary_keys import ROTARY_KEYS, usual_rotary
 
 
@@ -77,7 +76,7 @@ GTE = dataclasses.replace(
     heads={
         "masked-lm": HeadSpec(
             "GteForMaskedLM",
-            lambda config: LanguageHead(config, bias=True, transform=Transform("gelu", norm=True)),
+            gelu_language_head,
             {
                 "dense": "lm_head.dense",
                 "norm": "lm_head.layer_norm",

@@ -6,18 +6,13 @@ from typing import Any
 
 from jaxformers.errors import check_integer
 from jaxformers.layers.specs import StackSpec
-from jaxformers.models.architecture import Decoder, HeadSpec, Names, encoder_head
+from jaxformers.models.architecture import Decoder, encoder_head, plain_language_head
 from jaxformers.models.config import Config
 from jaxformers.models.families.bart import BART, bart_names, bart_stack
-from jaxformers.models.heads import LanguageHead
 
 
 def _stack(config: Config, side: str) -> StackSpec:
     return bart_stack(config, side, "pre", learned_positions=0, sinusoid_steps=max(config.hidden_size // 2 - 1.0, 1.0))
-
-
-def _names(side: str) -> Names:
-    return {**bart_names(side), "norm": f"{side}.layer_norm"}
 
 
 def _positions_after_padding(given: Mapping[str, Any]) -> dict[str, int]:
@@ -38,12 +33,12 @@ M2M_100 = dataclasses.replace(
     tidy=lambda given: given,
     derive=_positions_after_padding,
     describe=lambda config: _stack(config, "encoder"),
-    names=_names("encoder"),
-    decoder=Decoder(lambda config: _stack(config, "decoder"), _names("decoder"), "decoder_layers"),
+    names=bart_names("encoder", norm="layer_norm"),
+    decoder=Decoder(
+        lambda config: _stack(config, "decoder"), bart_names("decoder", norm="layer_norm"), "decoder_layers"
+    ),
     heads={
-        "seq2seq-lm": HeadSpec(
-            "M2M100ForConditionalGeneration", lambda config: LanguageHead(config, bias=False), {"decoder": "lm_head"}
-        ),
+        "seq2seq-lm": plain_language_head("M2M100ForConditionalGeneration"),
         "encoder": encoder_head(),
     },
     leftovers=r"(en|de)coder\.(embed_positions\.(weights|_float_tensor)|version)",

@@ -7,8 +7,8 @@ from typing import Any
 from jaxformers.errors import check_integer
 from jaxformers.models.architecture import Architecture, Draw, HeadSpec
 from jaxformers.models.config import Config
-from jaxformers.models.families.bert import BERT
-from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenHead, Transform
+from jaxformers.models.families.bert import BERT, gelu_language_head
+from jaxformers.models.heads import SequenceHead, SpanHead, TokenHead, Transform
 
 
 def _positions_after_padding(given: Mapping[str, Any]) -> dict[str, int]:
@@ -33,8 +33,7 @@ def like_roberta(torch_name: str, vocab_size: int) -> Architecture:
         heads={
             "masked-lm": HeadSpec(
                 f"{torch_name}ForMaskedLM",
-                # Unlike BERT's, this head does not follow hidden_act.
-                lambda config: LanguageHead(config, bias=True, transform=Transform("gelu", norm=True)),
+                gelu_language_head,
                 {
                     "dense": "lm_head.dense",
                     "norm": "lm_head.layer_norm",

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxformers.errors import InputError, check_choice, check_integer
+from jaxformers.errors import InputError, check_choice
 from jaxformers.layers.specs import NormSpec, RelativeBiasSpec, StackSpec
 from jaxformers.models.architecture import (
     Architecture,
@@ -15,6 +15,7 @@ from jaxformers.models.architecture import (
     HeadSpec,
     Names,
     encoder_head,
+    size,
     switch,
     usual_attention,
     usual_block,
@@ -29,10 +30,8 @@ _LONGEST = 16384
 
 
 def _stack(config: Config, layers: int, decodes: bool) -> StackSpec:
-    given = config.to_dict()
-    buckets = check_integer("relative_attention_num_buckets", given.get("relative_attention_num_buckets", 32), 4, 2**12)
-    reach = given.get("relative_attention_max_distance", 128)
-    reach = check_integer("relative_attention_max_distance", reach, buckets // 2 + 1, _LONGEST)
+    buckets = size(config, "relative_attention_num_buckets", 32, least=4, most=2**12)
+    reach = size(config, "relative_attention_max_distance", 128, least=buckets // 2 + 1, most=_LONGEST)
     attention = usual_attention(config, scale=1.0, causal=False, bias=False, out_bias=False)
     gated = switch(config, "is_gated_act")
     block = usual_block(

@@ -8,10 +8,9 @@ import numpy as np
 
 from jaxformers.kernels.positions import sinusoids
 from jaxformers.layers.specs import FramesSpec, StackSpec
-from jaxformers.models.architecture import Decoder, Draw, HeadSpec, Names, encoder_head, size, usual_draw
+from jaxformers.models.architecture import Decoder, Draw, encoder_head, plain_language_head, size, usual_draw
 from jaxformers.models.config import Config
 from jaxformers.models.families.bart import BART, bart_names, bart_stack
-from jaxformers.models.heads import LanguageHead
 
 _SIZES = {"layers": 4, "attention_heads": 6, "ffn_dim": 1536}
 
@@ -32,10 +31,6 @@ def _draw(config: Config, path: str) -> Draw:
         return usual_draw(config, path)
     places, width = jnp.arange(_encoder(config).learned_positions, dtype=np.int32), config.hidden_size
     return Draw(0.0, mean=np.asarray(sinusoids(places[None], width, width // 2 - 1)[0]))
-
-
-def _names(side: str) -> Names:
-    return {**bart_names(side), "norm": f"{side}.layer_norm"}
 
 
 WHISPER = dataclasses.replace(
@@ -59,18 +54,18 @@ WHISPER = dataclasses.replace(
     describe=_encoder,
     draw=_draw,
     names={
-        **_names("encoder"),
+        **bart_names("encoder", norm="layer_norm"),
         "words": "decoder.embed_tokens",
         "media.first": "encoder.conv1",
         "media.second": "encoder.conv2",
     },
     # A key's bias adds the same to all of a query's scores.
     absent=r".*\.k_proj\.bias",
-    decoder=Decoder(lambda config: _stack(config, "decoder"), _names("decoder"), "decoder_layers"),
+    decoder=Decoder(
+        lambda config: _stack(config, "decoder"), bart_names("decoder", norm="layer_norm"), "decoder_layers"
+    ),
     heads={
-        "seq2seq-lm": HeadSpec(
-            "WhisperForConditionalGeneration", lambda config: LanguageHead(config, bias=False), {"decoder": "proj_out"}
-        ),
+        "seq2seq-lm": plain_language_head("WhisperForConditionalGeneration", "proj_out"),
         "encoder": encoder_head(),
     },
 )
