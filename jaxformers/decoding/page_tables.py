@@ -116,9 +116,10 @@ class PageTables:
         for features in [features for features in self._kept_sources if not features.is_wanted]:
             self.allocator.discard(self._kept_sources.pop(features))
         source = request.source
-        whole = (
-            source.key if isinstance(source, Features) else _digest(_salt(request) + array.array("i", source).tobytes())
-        )
+        if isinstance(source, Features):
+            whole = source.key
+        else:
+            whole = _digest(_salt(request) + array.array("i", source).tobytes())
         contents = [whole + str(number).encode() for number in range(self._pages_for(len(source)))]
         found = [page for page in map(self.allocator.find, contents) if page is not None]
         if len(found) == len(contents) and request.job.editor is None:

@@ -108,10 +108,8 @@ class Pool:
         scales: Any = jax.ShapeDtypeStruct(shape[:-1], jnp.float32, sharding=sharding)
         states: Any = None
         if self._state_shape:
-            slots, sharding = (
-                (self.shards * self.slots, *self._state_shape),
-                as_returned(self._mesh, states_spec(self._mesh)),
-            )
+            slots = (self.shards * self.slots, *self._state_shape)
+            sharding = as_returned(self._mesh, states_spec(self._mesh))
             states = jax.ShapeDtypeStruct(slots, jnp.float32, sharding=sharding)
         return Memory._make((Pages(stored, scales if self._dtype == jnp.int16 else None), states))
 

@@ -164,7 +164,7 @@ class Job:
     is_cancelled: abc.Callable[[], bool] = lambda: False
     requests: list[Request] = dataclasses.field(default_factory=list)
     runs_alone: bool = False
-    """Whether it needs steps of its own: for its edits, or to tell whose error it was."""
+    """Set once it was in a step that failed. Steps of its own then tell whose error it was."""
     error: Exception | None = None
     is_over: bool = False
     """Set once no engine will change it again."""
@@ -206,8 +206,6 @@ class Job:
 
     def results(self) -> list[list[Continuation]]:
         """For each prompt, the sequences that were asked for."""
-        found, size = (
-            [one for request in self.requests for one in request.results or ()],
-            self.options.num_return_sequences,
-        )
+        found = [one for request in self.requests for one in request.results or ()]
+        size = self.options.num_return_sequences
         return [found[start : start + size] for start in range(0, len(found), size)]

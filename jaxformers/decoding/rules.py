@@ -52,10 +52,10 @@ def changes_for(options: Options, tokens: Sequence[int], prompt_length: int, lim
 def yielding_to(allowed: UInt32[np.ndarray, " words"], changes: Changes) -> Changes:
     """Without their bans, if those would leave none of the tokens that a grammar allows."""
     banned = [token for token, bias in zip(changes.ids, changes.biases, strict=False) if bias == -math.inf]
-    if (
-        not banned
-        or sum(int(allowed[token // 32]) >> token % 32 & 1 for token in banned) < np.bitwise_count(allowed).sum()
-    ):
+    if not banned:
+        return changes
+    allowed_but_banned = sum((int(allowed[token // 32]) >> token % 32) & 1 for token in banned)
+    if allowed_but_banned < np.bitwise_count(allowed).sum():
         return changes
     return changes._replace(biases=[0 if bias == -math.inf else bias for bias in changes.biases])
 

@@ -117,8 +117,6 @@ def _placed_memory(mesh: Mesh | None, memory: Memory) -> Memory:
 
 
 def _placed(mesh: Mesh | None, arrays: Any, spec: P) -> Any:
-    return (
-        arrays
-        if mesh is None or arrays is None
-        else jax.lax.with_sharding_constraint(arrays, NamedSharding(mesh, spec))
-    )
+    if mesh is None or arrays is None:
+        return arrays
+    return jax.lax.with_sharding_constraint(arrays, NamedSharding(mesh, spec))

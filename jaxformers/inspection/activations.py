@@ -77,9 +77,8 @@ def probe(
             return watches[name](replaced(name, x, changes[name]))
 
         hooks: dict[str, Any] = {**watches, **{name: functools.partial(change, name) for name in changes}}
-        return run_padded(model, inputs, key=key, wanted=wanted, hooks=hooks), [
-            watches[name].value for name in captured
-        ]
+        output = run_padded(model, inputs, key=key, wanted=wanted, hooks=hooks)
+        return output, [watches[name].value for name in captured]
 
     output, activations = with_automatic_axes(hooked, model, inputs, key)
     return output, Captured(zip(captured, activations, strict=True))

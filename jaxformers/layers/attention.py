@@ -125,7 +125,7 @@ def _normed(norm: LayerNorm, heads: Array, context: Context) -> Array:
 
 def _in_place(parts: tuple[Array, Array, Array], qkv: Array, context: Context) -> tuple[Array, Array, Array]:
     """Whichever of the query, key and value no hook has changed is read from `qkv`, without a copy."""
-    if context.is_hooked("scores") or context.is_hooked("weights"):
+    if context.sees_scores:
         return parts
     query, key, value = (x if context.is_hooked(name) else qkv for name, x in zip(POINTS, parts, strict=False))
     return query, key, value
@@ -144,7 +144,7 @@ def attend_to(
     """Each head's result. `qkv` is the one product, if any, that the queries and the new keys came from."""
     scale, drop, lines = spec.scale, context.next_dropout(spec.dropout), query.shape[0]
     # A fused kernel never holds the weights, so XLA spells them out when a hook, dropout or a bias by pair needs them.
-    if context.is_hooked("scores") or context.is_hooked("weights"):
+    if context.sees_scores:
         key, value = keep_nan_in_its_row(*seen, mask)
         biases = added_scores(bias, query, key, mask.distances())
         weights = attention_weights(query, key, mask.dense(), scale, biases, context.hook("scores"))

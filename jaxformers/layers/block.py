@@ -78,10 +78,8 @@ class Block(nnx.Module):
 
         encoded = past.of_source() if isinstance(past, PagedLayer) else source
         if self.cross_attention is not None and encoded is not None:
-            branch, inner = (
-                _Branch(spec, self.cross_attention_norm, None, spec.attended_dropout),
-                context.at("cross_attention"),
-            )
+            branch = _Branch(spec, self.cross_attention_norm, None, spec.attended_dropout)
+            inner = context.at("cross_attention")
             read, residual = branch.read(x, context), branch.fused(x, context)
             x = branch.added(x, self.cross_attention(read, encoded, places.source_mask, inner, residual), context)
 

@@ -110,6 +110,11 @@ class Context:
     def is_hooked(self, point: str) -> bool:
         return self._prefix + point in self._hooks
 
+    @property
+    def sees_scores(self) -> bool:
+        """Whether a hook needs this attention's scores or weights, which no fused kernel holds."""
+        return self.is_hooked("scores") or self.is_hooked("weights")
+
     def hook(self, point: str) -> Hook | None:
         """`tap` for that point, if anything watches it."""
         return functools.partial(self.tap, point) if self.is_hooked(point) else None

@@ -34,7 +34,7 @@ class Replaced(nnx.Param):
 
 
 class LoraLinear(Linear):
-    """Acts as if its weight were `weight + scale * lora_up @ lora_down`, which is never formed: it may be int8.
+    """Acts as if its weight were `weight + scale * lora_up @ lora_down`, which is never formed: it may be quantized.
 
     DoRA (Liu et al., 2024) gives each row of that a length of its own. It is held here as a gain: that length over
     the row's. So no call needs the rows' lengths.

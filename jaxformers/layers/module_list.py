@@ -13,6 +13,9 @@ class ModuleList(nnx.List[_Module]):
     """`nnx.List` keys its items by index and its own bookkeeping by name, and Orbax cannot read a node that mixes them.
 
     Here the indices are given as a dict's keys, which print the same. The leaves and their order are unchanged.
+
+    Flax has no public hook for that. A pytree of our own would lack its bookkeeping, which Orbax checkpoints list, so
+    those that users have stored would no longer restore.
     """
 
     def __init__(self, modules: Iterable[_Module] = ()) -> None:

@@ -85,7 +85,7 @@ class PagedLayer(NamedTuple):
     ) -> Array:
         """`parts` are the queries, and the keys and values that are to be written first."""
         heads = heads_spec(context.mesh, len(parts[0]))
-        if not (context.is_hooked("scores") or context.is_hooked("weights")):
+        if not context.sees_scores:
             is_short = self.cache.is_short
             return self._run(context, heads, parts, bias, scale=spec.scale, window=spec.window, is_short=is_short)
         self._run(context, heads, (None, *parts[1:]))

@@ -42,7 +42,7 @@ def axis_if_even(mesh: Mesh | None, axis: str, size: Size) -> str | None:
 
 
 def split_side(weight: Any, sides: tuple[Side, ...], mesh: Mesh | None) -> Side | None:
-    """The first of `sides` along which the matrix divides evenly: for int8, into whole panels or blocks."""
+    """The first of `sides` along which the matrix divides evenly: if it is quantized, into whole panels or blocks."""
     units = as_matrix(weight).split_units
     for side in sides:
         if side == "panels":

@@ -1,4 +1,4 @@
-"""The one way into a model. Calls, runners, training, calibration and probing use `run`, and generation `run_step`."""
+"""The way into a whole model. Calls, runners, training and probing use `run`, and generation `run_step`."""
 
 import functools
 from collections.abc import Mapping, Sequence

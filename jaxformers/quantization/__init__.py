@@ -1,1 +1,1 @@
-"""Calibrated int8: a model in, a model out."""
+"""Calibrated int8 and int4: a model in, a model out."""

@@ -56,11 +56,9 @@ def matrices_of(module: nnx.Module) -> dict[str, nnx.Param]:
 
 def batches_of(samples: Samples, model: Model) -> list[tuple[Packed, Packed]]:
     """What the backbone reads, each with what a decoder does. A text is its own target."""
-    texts = (
-        []
-        if samples.rows is None
-        else [one.packed for one in pack(samples.rows, model.config.max_length, full_lines_only=True)]
-    )
+    texts = []
+    if samples.rows is not None:
+        texts = [one.packed for one in pack(samples.rows, model.config.max_length, full_lines_only=True)]
     if (spec := model.backbone.spec.media) is None:
         return list(zip(texts, texts, strict=True))
     media = [Packed.of_media(spec, one[None]) for one in samples.media]
@@ -70,9 +68,8 @@ def batches_of(samples: Samples, model: Model) -> list[tuple[Packed, Packed]]:
 
 @jax.jit
 def begin(shell: Model, packed: Packed) -> Flow:
-    context, tokens = Context(shell.implementation, shell.mesh), packed.tokens()
-    stack = shell.backbone
-    return Flow(stack.embed(tokens, stack.words, context), stack.places(tokens, None, context))
+    context, stack = Context(shell.implementation, shell.mesh), shell.backbone
+    return Flow(*stack.begin(packed.tokens(), stack.words, None, None, context))
 
 
 @jax.jit

@@ -41,6 +41,11 @@ def _count(live: Array | None) -> Any:
     return np.zeros(0, np.int32) if live is None else live[None]
 
 
+def _heads(query: Array) -> int:
+    """Joined, the queries of each key head come before its key and its value."""
+    return query.shape[2] * (query.shape[3] - 2) if query.ndim == 5 else query.shape[2]
+
+
 def _by_rows(function: Callable[..., Array]) -> Callable[..., Array]:
     """Under `vmap`, fold the mapped axis of the first argument into its rows, so weights are read once."""
     batched = jax.custom_batching.custom_vmap(function)
@@ -101,8 +106,7 @@ def attention(
     query: Array, key: Array, value: Array, mask: Mask, bias: Array | None, *, scale: float, coarse: bool
 ) -> Array:
     batch, queries = query.shape[:2]
-    kv_heads, depth = key.shape[2], key.shape[-1]
-    heads = kv_heads * (query.shape[3] - 2) if query.ndim == 5 else query.shape[2]
+    heads, kv_heads, depth = _heads(query), key.shape[2], key.shape[-1]
     by_key_head = query.reshape(batch, queries, kv_heads, math.prod(query.shape[2:]) // kv_heads)
     # A cache goes in as it is: given a reshaped one, XLA copies it at every step.
     operands = (by_key_head, jax.lax.collapse(key, 3), jax.lax.collapse(value, 3))
@@ -126,7 +130,7 @@ def paged_attention(
     window: int | None,
 ) -> tuple[Array | None, Pages]:
     kv_heads, _, depth = pages.stored.shape[3:]
-    heads = 0 if query is None else kv_heads * (query.shape[3] - 2) if query.ndim == 5 else query.shape[2]
+    heads = 0 if query is None else _heads(query)
     tokens, nothing = where.starts.size, np.zeros((0,) * 5, np.float32)
     scales = nothing if pages.scales is None else pages.scales
     parts = [nothing.reshape(0, 0, 0) if x is None else x.reshape(tokens, kv_heads, -1) for x in (query, key, value)]

@@ -92,12 +92,8 @@ def _rotated(x: Float[Array, "rows inputs"], matrix: QuantizedMatrix, height: in
 
 def _body(block: Array, *refs: Any, rows: int, outputs: int, splits: int) -> None:
     x, values, scales, out, x_tiles, word_tiles, scale_tiles, arrived = refs
-    height, blocks, (stored_parts, groups), words = (
-        x_tiles.shape[1],
-        scales.shape[1],
-        values.shape[1:3],
-        word_tiles.shape[1],
-    )
+    height, blocks, words = x_tiles.shape[1], scales.shape[1], word_tiles.shape[1]
+    stored_parts, groups = values.shape[1:3]
     panel, split, band = unravel(block, splits, x.shape[0] // height)
     share, parts = -(-blocks // splits), words // groups
     output, row = tiles.places(PANEL, height)
