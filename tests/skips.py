@@ -11,7 +11,7 @@ ALLOWED = (
     r"needs a machine with (a|no) (card|accelerator)",
 )
 ALLOWED_WITHOUT_PYTORCH = (
-    r"(torch|transformers|sentence_transformers|peft|trl|datasets|pandas|pyarrow)[\w.]* is not installed",
+    r"(torch|transformers|sentence_transformers|peft|trl|datasets|pandas|pyarrow|iree)[\w.]* is not installed",
 )
 
 

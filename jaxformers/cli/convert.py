@@ -25,6 +25,7 @@ _CALIBRATION_TEXTS = 256
     type=click.Choice(["jaxformers", "pytorch", "stablehlo", "stablehlo-folder", "turbo-npz"]),
     help="What to write (default: jaxformers' own folder, unless the output ends in .stablehlo or .npz).",
 )
+@click.option("--config", metavar="MODEL", help="For a TorchScript file: the name, folder or config.json of its model.")
 @click.option("--dtype", type=DTYPE, help="The weights' type (default: float32, or as saved).")
 @click.option("--head", default="auto", show_default=True, help='A head\'s name, or "none" for the backbone alone.')
 @click.option("--calibration", metavar="FILE", help="For int8 or int4: texts, as plain text, CSV, TSV or JSON Lines.")
@@ -38,6 +39,7 @@ def convert(
     source: str,
     output: str,
     format: str | None,
+    config: str | None,
     dtype: str | None,
     head: str,
     calibration: str | None,
@@ -49,8 +51,10 @@ def convert(
     """Convert a checkpoint to another format or type, and check the result.
 
     SOURCE is a Hugging Face name, a folder (safetensors, pytorch_model.bin, flax_model.msgpack or jaxformers'
-    own), or a TurboTransformers .npz file.
+    own), a TorchScript file, or a TurboTransformers .npz file.
     """
+    if Path(output).suffix == ".mlir":
+        raise InputError('A program of fixed shapes is written by jf.export(model, path, "mlir", shape=(1, 128)).')
     if calibration is not None and dtype not in ("int8", "int4"):
         raise InputError("--calibration is for quantizing. Add --dtype int8 or int4, or leave it out.")
     if calibration is None and any(reading.values()):
@@ -71,6 +75,7 @@ def convert(
             progress=note,
             revision=revision,
             subfolder=subfolder,
+            described=config,
         )
     for found in differences:
         click.echo(f"{found.name}: largest error {found.max_error:.2e}, cosine {found.cosine:.6f}")

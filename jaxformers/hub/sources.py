@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Source = str | os.PathLike[str]
 
 MANIFEST = "jaxformers.json"
+TRACED_SUFFIXES = (".pt", ".pth", ".ts", ".torchscript")
 
 _LFS_POINTER = b"version https://git-lfs"
 _ROOT = PurePosixPath()
@@ -26,13 +27,17 @@ class ModelFiles:
     name: str
     folder: Path
     weights: str | None = None
-    """Set when the source is a single `.npz` file in `folder`."""
+    """Set when the source is a single `.npz` or TorchScript file in `folder`."""
     snapshot: "Snapshot | None" = None
     """Set when the source is on the Hub."""
     subfolder: PurePosixPath = _ROOT
     """Where `folder` lies in the source. `name` ends with it too."""
     revision: str | None = None
     """As it was asked for."""
+
+    @property
+    def is_traced(self) -> bool:
+        return self.weights is not None and self.weights.endswith(TRACED_SUFFIXES)
 
     def at(self, subfolder: PurePosixPath = _ROOT) -> "ModelFiles":
         """The files in another subfolder of the same source, which need not exist, or else in its root."""
@@ -143,9 +148,11 @@ def _open_root(source: Source, revision: str | None, subfolder: PurePosixPath) -
         if revision is not None:
             raise CheckpointError(f"revision={revision!r} is for Hub names, but {name} is a folder.")
         return ModelFiles(name, folder)
-    if folder.is_file() and folder.suffix == ".npz":
+    names_weights = folder.suffix in (".npz", *TRACED_SUFFIXES)
+    if folder.is_file() and names_weights:
         return ModelFiles(name, folder.parent, weights=folder.name)
-    if name.endswith(".npz") and not folder.exists():
+    # A model on the Hub may be called owner/name.pt.
+    if names_weights and (name.count("/") != 1 or folder.suffix == ".npz" or folder.parent.is_dir()):
         raise CheckpointError(f"There is no file {name}.")
     if folder.is_file():
         raise CheckpointError(f"{name} is a file. Give the folder that holds the model: {folder.parent}")

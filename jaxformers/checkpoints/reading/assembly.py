@@ -31,7 +31,8 @@ from jaxformers.models.weights import check_key
 
 # transformers accepts these names for any architecture, beside its own.
 _ALIASES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
-_ADDING = "A family is one short file: see docs/models.md#adding-a-family."
+_ADDING = "A family is one short file: see docs/development.md#adding-a-family."
+_WRITTEN_BY_A_LIBRARY = {"architectures", "transformers_version", "text_config"}
 
 RecipeReader = Callable[[], tuple[Recipe | None, list[Tensor]]]
 
@@ -71,6 +72,14 @@ class Checkpoint:
         ):
             vision = None
         return cls(name, config, named, _stored_head(config, architecture, named), vision=vision)
+
+
+def written_or_typed(config: Mapping[str, Any]) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+    """A whole config as `read_config`'s `given` and `overrides`.
+
+    One that a library wrote holds keys that mean nothing here. In one typed by hand, they are mistakes.
+    """
+    return (config, {}) if _WRITTEN_BY_A_LIBRARY & config.keys() else ({}, config)
 
 
 def read_tower_config(given: Mapping[str, Any], source: str) -> Config | None:

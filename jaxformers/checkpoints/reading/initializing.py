@@ -7,7 +7,7 @@ import jax
 from jaxtyping import Array
 
 from jaxformers.checkpoints.names import saved_weights
-from jaxformers.checkpoints.reading.assembly import empty_model, read_config, read_tower_config
+from jaxformers.checkpoints.reading.assembly import empty_model, read_config, read_tower_config, written_or_typed
 from jaxformers.checkpoints.reading.filling import fill
 from jaxformers.checkpoints.reading.loading import dtype_name, model_stage
 from jaxformers.checkpoints.reading.processors import with_processor
@@ -17,8 +17,6 @@ from jaxformers.models.config import Config
 from jaxformers.models.model import Model, with_vision
 from jaxformers.models.registry import ARCHITECTURES
 from jaxformers.models.weights import QUANTIZED, check_key
-
-_WRITTEN_BY_A_LIBRARY = {"architectures", "transformers_version", "text_config"}
 
 
 def init(config: Mapping[str, Any] | Source, *, key: Array, head: str | None = None, dtype: str | None = None) -> Model:
@@ -55,8 +53,7 @@ def _drawn(config: Config, head: str | None, key: Array, dtype: str | None) -> M
 def _read(config: Mapping[str, Any] | Source) -> tuple[Config, Config | None]:
     """With that of an image tower, if there is one."""
     if isinstance(config, Mapping):
-        # A config that a library wrote holds keys that mean nothing here. In one typed by hand, they are mistakes.
-        given, typed = (config, None) if _WRITTEN_BY_A_LIBRARY & config.keys() else ({}, config)
+        given, typed = written_or_typed(config)
         return read_config(given, typed, "jf.init"), read_tower_config(given, "jf.init")
     files = open_source(config)
     prefix = "" if is_saved(files) else model_stage(files).prefix

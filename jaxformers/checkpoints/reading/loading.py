@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxformers.checkpoints.origin import Origin
-from jaxformers.checkpoints.reading.assembly import Checkpoint, assemble, read_config
+from jaxformers.checkpoints.reading.assembly import Checkpoint, assemble, read_config, written_or_typed
 from jaxformers.checkpoints.reading.calibrated import WatchedFiles, calibrated
 from jaxformers.checkpoints.reading.formats import has_weights, list_tensors, weights_file
 from jaxformers.checkpoints.reading.generation import read_generation, with_generation, with_special_ids
@@ -22,6 +23,8 @@ from jaxformers.checkpoints.reading.processors import with_processor
 from jaxformers.checkpoints.reading.recipes import cross_encoder_keys, read_recipe, read_stanford, recipe_head
 from jaxformers.checkpoints.reading.retrieval import STANFORD_CLASS, STANFORD_WEIGHT
 from jaxformers.checkpoints.reading.saved import open_saved
+from jaxformers.checkpoints.reading.torchscript import Traced, read_traced
+from jaxformers.checkpoints.reading.traced_config import check_family, config_source, needs_config, traced_keys
 from jaxformers.checkpoints.reading.turbo import npz_config
 from jaxformers.errors import CheckpointError, InputError, check_choice, check_integer
 from jaxformers.hub.adapters import ADAPTER_CONFIG, named_base
@@ -43,7 +46,7 @@ def load(
     *,
     head: str | None = "auto",
     dtype: str | None = None,
-    config: Mapping[str, Any] | None = None,
+    config: Mapping[str, Any] | Source | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
     num_labels: int | None = None,
@@ -51,7 +54,7 @@ def load(
     mesh: Mesh | None = None,
     implementation: Implementation | None = None,
 ) -> Model:
-    """Load a model from a Hugging Face name, a folder, or a TurboTransformers `.npz` file.
+    """Load a model from a Hugging Face name, a folder, a TorchScript file or a TurboTransformers `.npz` file.
 
     A PEFT adapter's name or folder gives its base model with the adapter on it.
 
@@ -59,7 +62,8 @@ def load(
         head: "auto" for the checkpoint's own, None for the backbone alone, or a head's name.
         dtype: "float32", "bfloat16", "float16", "int8" or "int4". The last two calibrate once, and keep the
             result in the user's cache. The default is float32, but a folder from `jf.save` loads as it was saved.
-        config: Keys of the checkpoint's config to override.
+        config: Keys of the checkpoint's config to override. A TorchScript file has no config, so it needs a
+            whole one: a dict, a JSON file, or the name or folder of the model that was traced.
         revision: A branch, tag or commit on the Hub.
         subfolder: Where the model is in `source`, such as a diffusion pipeline's "text_encoder".
         num_labels: Starts a classifier with so many labels, unless the checkpoint has one. It classifies whole
@@ -75,16 +79,24 @@ def load(
     dtype = dtype_name(dtype)
     check_model_implementation(implementation)
     files = open_source(source, revision, subfolder)
+    described = None
+    if files.is_traced:
+        described, config = config, None
+    elif not isinstance(config, Mapping | None):
+        raise InputError(
+            f"config must be a dict of keys to override, not {type(config).__name__}. "
+            "Only a TorchScript file takes its config from elsewhere."
+        )
     if num_labels is not None:
         check_choice("With num_labels, head", head, ("auto", *_CLASSIFIERS))
         config = {**(config or {}), "num_labels": check_integer("num_labels", num_labels, 1)}
         key = jax.random.key(0) if key is None else key
-    checkpoint = open_checkpoint(files, config)
+    checkpoint = open_checkpoint(files, config, described)
     if num_labels is not None and head == "auto":
         usual = "sequence-classification" if checkpoint.config.vocab_size else "image-classification"
         head = checkpoint.head if checkpoint.head in _CLASSIFIERS else usual
     calibrates = dtype in QUANTIZED and checkpoint.saved_dtype not in (dtype, "int4") and checkpoint.config.vocab_size
-    text_files = tokenizer_files(source, revision, subfolder) if calibrates else files
+    text_files = tokenizer_files_for(source, described, revision, subfolder) if calibrates else files
     if calibrates and not has_tokenizer(text_files):
         raise CheckpointError(
             f"{files.name} has no tokenizer to calibrate {dtype} with. Load it in float32, and give jf.quantize "
@@ -105,13 +117,41 @@ def read_model(checkpoint: Checkpoint, head: str | None, dtype: str | None, *mor
     return model if checkpoint.adapter is None else with_peft(model, checkpoint.adapter)
 
 
-def open_checkpoint(files: ModelFiles, overrides: Mapping[str, Any] | None = None) -> Checkpoint:
+def open_checkpoint(
+    files: ModelFiles, overrides: Mapping[str, Any] | None = None, described: Mapping[str, Any] | Source | None = None
+) -> Checkpoint:
+    """`described` is the config of a TorchScript file."""
     watched = WatchedFiles(**vars(files))
-    if not files.weights and not is_saved(watched) and _is_adapter(watched):
+    if files.is_traced:
+        checkpoint = _open_traced(watched, described, overrides)
+    elif not files.weights and not is_saved(watched) and _is_adapter(watched):
         checkpoint = _open_adapted(watched, overrides)
     else:
         checkpoint = dataclasses.replace(_open(watched, overrides), origin=Origin.of_files(files))
     return dataclasses.replace(checkpoint, read_from=dict(watched.opened))
+
+
+def tokenizer_files_for(source: Source, config: Any, revision: str | None, subfolder: str | None) -> ModelFiles:
+    """A TorchScript file has the tokenizer of the model that gives its config."""
+    if isinstance(config, str | os.PathLike) and isinstance(model := config_source(config), str | os.PathLike):
+        return tokenizer_files(model)
+    return tokenizer_files(source, revision, subfolder)
+
+
+def _open_traced(files: ModelFiles, described: Any, overrides: Mapping[str, Any] | None) -> Checkpoint:
+    traced = read_traced(files.path(weights_file(files)))
+    if described is None:
+        raise needs_config(files.name, traced)
+    if isinstance(source := config_source(described), Mapping):
+        given, typed = written_or_typed(source)
+        given = {**given, **traced_keys(traced)}
+        config = read_config(given, {**typed, **(overrides or {})}, files.name)
+        checkpoint = Checkpoint.from_pytorch(files.name, config, traced.tensors, given)
+    else:
+        model_files = open_source(source)
+        checkpoint = dataclasses.replace(_open_pytorch(model_files, overrides, model_files, traced), name=files.name)
+    check_family(files.name, traced, checkpoint.config)
+    return checkpoint
 
 
 def _is_adapter(files: ModelFiles) -> bool:
@@ -156,9 +196,14 @@ def model_stage(files: ModelFiles) -> TransformerStage:
     return transformer_stage(files) if "modules.json" in files else TransformerStage("", {}, None)
 
 
-def _open_pytorch(files: ModelFiles, overrides: Mapping[str, Any] | None, recipe_files: ModelFiles) -> Checkpoint:
+def _open_pytorch(
+    files: ModelFiles, overrides: Mapping[str, Any] | None, recipe_files: ModelFiles, traced: Traced | None = None
+) -> Checkpoint:
+    """`traced` takes the place of the weights in `files`."""
     prefix, stage = model_stage(files).prefix, model_stage(recipe_files)
     head, given = recipe_head(recipe_files, stage), files.json(f"{prefix}config.json")
+    if traced is not None and traced.torch_class not in (None, *(given.get("architectures") or ())):
+        head, given = None, given | traced_keys(traced)  # Any recipe is for another class.
     model_type = str(given.get("model_type"))
     family = ARCHITECTURES.get(WHOLES.get(model_type, model_type))
     generates = (
@@ -177,7 +222,8 @@ def _open_pytorch(files: ModelFiles, overrides: Mapping[str, Any] | None, recipe
     if "transformers_weights" in given:
         named = {**given, **config_kwargs, **(overrides or {})}["transformers_weights"]
     config = with_processor(config, files, prefix)
-    checkpoint = Checkpoint.from_pytorch(files.name, config, list_tensors(files, prefix, named), given)
+    tensors = traced.tensors if traced else list_tensors(files, prefix, named)
+    checkpoint = Checkpoint.from_pytorch(files.name, config, tensors, given)
     if (tower := checkpoint.vision) is not None:
         tower = dataclasses.replace(tower, config=with_processor(tower.config, files, prefix))
         checkpoint = dataclasses.replace(checkpoint, vision=tower)

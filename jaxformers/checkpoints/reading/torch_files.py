@@ -1,10 +1,14 @@
 """PyTorch's own tensors: those of a `pytorch_model.bin`, and those of a live model."""
 
+import contextlib
 import functools
 import pickle
+import pickletools
 import re
 import warnings
+import zipfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -13,6 +17,8 @@ import numpy as np
 from jaxformers.checkpoints.tensors import Tensor, damaged
 from jaxformers.errors import CheckpointError, InputError, import_extra
 from jaxformers.hub.sources import ModelFiles
+
+_OF_TENSORS = re.compile(r"torch\._utils _rebuild\w+|torch \w+Storage|collections OrderedDict")
 
 
 def read_pickle(files: ModelFiles, file: str) -> list[Tensor]:
@@ -26,8 +32,8 @@ def read_pickle(files: ModelFiles, file: str) -> list[Tensor]:
             state = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # A broken pickle can raise anything.
         # PyTorch's own message advises turning the protection off.
-        if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
-            raise _not_only_tensors(path, found[1]) from None
+        if isinstance(error, pickle.UnpicklingError) and (names := _code_in(path)):
+            raise _not_only_tensors(path, ", ".join(names)) from None
         raise damaged(path, type(error).__name__) from None
     if not isinstance(state, Mapping):
         raise _not_only_tensors(path, f"a {type(state).__name__}")
@@ -35,6 +41,20 @@ def read_pickle(files: ModelFiles, file: str) -> list[Tensor]:
         if not isinstance(name, str) or not isinstance(value, torch.Tensor):
             raise _not_only_tensors(path, f"{name!r} ({type(value).__name__})")
     return torch_tensors(state, str(path), copy=False)
+
+
+def _code_in(path: Path) -> list[str]:
+    """The functions and classes that a refused file names, beyond those of tensors."""
+    names = set()
+    with path.open("rb") as file, contextlib.suppress(Exception):  # It may be damaged too.
+        # In the old layout, three pickles of versions come before that of the weights.
+        pickles: list[Any] = [file] * 4
+        if zipfile.is_zipfile(path):
+            archive = zipfile.ZipFile(file)
+            pickles = [archive.open(name) for name in archive.namelist() if name.endswith("/data.pkl")]
+        for stream in pickles:
+            names |= {str(name) for opcode, name, _ in pickletools.genops(stream) if opcode.name == "GLOBAL"}
+    return sorted(name.replace(" ", ".") for name in names if not _OF_TENSORS.fullmatch(name))
 
 
 def _not_only_tensors(path: object, what: str) -> CheckpointError:

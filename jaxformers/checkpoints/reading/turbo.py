@@ -33,7 +33,7 @@ def read_npz(files: ModelFiles, file: str) -> list[Tensor]:
         with np.load(path, allow_pickle=False) as archive:
             arrays = {name: np.asarray(archive[name]) for name in archive}
     except Exception as error:  # From zipfile, zlib or NumPy's header parser.
-        raise damaged(path, error if "Object arrays" in str(error) else type(error).__name__) from None
+        raise damaged(path, error if isinstance(error, ValueError) else type(error).__name__) from None
     # Plain PyTorch names would pass for Turbo's with every square matrix the wrong way round.
     if not any(".attention.qkv." in name for name in arrays):
         raise CheckpointError(f"{path} is not in TurboTransformers' layout: it has no attention.qkv.")

@@ -20,7 +20,7 @@ from jaxformers.checkpoints.agreement import (
     unpadded,
 )
 from jaxformers.checkpoints.reading.assembly import assemble
-from jaxformers.checkpoints.reading.loading import check_conversion, load, open_checkpoint
+from jaxformers.checkpoints.reading.loading import check_conversion, load, open_checkpoint, tokenizer_files_for
 from jaxformers.checkpoints.writing.export import (
     FILE_WRITERS,
     FOLDER_WRITERS,
@@ -37,7 +37,7 @@ from jaxformers.models.model import Model
 from jaxformers.models.weights import QUANTIZED, check_dtype, in_storage_dtype, named_weights
 from jaxformers.quantization.quantize import quantize
 from jaxformers.records.atomic import atomic_file, atomic_folder, check_file_target, check_folder_target
-from jaxformers.text.loading import has_tokenizer, tokenizer_files, tokenizer_from
+from jaxformers.text.loading import has_tokenizer, tokenizer_from
 
 _FOLDER_WRITERS = {"jaxformers": write_saved, **FOLDER_WRITERS}
 
@@ -54,17 +54,21 @@ def convert(
     progress: Callable[[str], None],
     revision: str | None = None,
     subfolder: str | None = None,
+    described: str | None = None,
 ) -> tuple[Difference, ...]:
-    """Write `source` to `output`, and say how far the outputs of what was written are from its own."""
+    """Write `source` to `output`, and say how far the outputs of what was written are from its own.
+
+    `described` is where the config of a TorchScript file is.
+    """
     target = (check_file_target if format in FILE_WRITERS else check_folder_target)(output, overwrite=overwrite)
     if Path(source).expanduser().exists() and Path(source).expanduser().resolve().is_relative_to(target.resolve()):
         raise InputError(f"{output} is also the source. Choose another --output.")
     check_exportable(format, None, dtype)
 
     progress(f"[1/4] Reading {source}")
-    files = tokenizer_files(source, revision, subfolder)
+    files = tokenizer_files_for(source, described, revision, subfolder)
     tokenizer = tokenizer_from(files) if has_tokenizer(files) else None
-    model = load(source, head=head, revision=revision, subfolder=subfolder)
+    model = load(source, head=head, config=described, revision=revision, subfolder=subfolder)
     model = merged(model) if has_lora(model) else model
     check_conversion(model.dtype, dtype)
     config, dtype = model.config, dtype or model.dtype

@@ -1,4 +1,4 @@
-"""A model as a `jax.export` program, which runs with JAX alone."""
+"""A model as StableHLO: a `jax.export` program, which runs with JAX alone, or its text for another compiler."""
 
 import functools
 import json
@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 from jaxformers.checkpoints.reading.recipes import SETTINGS
 from jaxformers.checkpoints.tensors import write_safetensors
 from jaxformers.checkpoints.writing.saved import write_json, write_settings
-from jaxformers.errors import InputError
+from jaxformers.errors import InputError, check_integer
 from jaxformers.models.embedding import recipe_of
 from jaxformers.models.inputs import Inputs, media_inputs, takes_decoder_inputs
 from jaxformers.models.model import Model, run_padded, with_vision
@@ -48,6 +48,27 @@ def write_stablehlo(model: Model, stream: BinaryIO) -> None:
     weights, program = _as_function(model)
     with_constants = functools.partial(program, jax.device_get(weights))
     stream.write(_serialize(with_constants, model))
+
+
+def write_mlir(model: Model, stream: BinaryIO, shape: Any) -> None:
+    """Text for one size of input, since IREE takes no symbolic shapes. The weights are constants."""
+    inputs = _input_shapes(model, _fixed_sizes(model, shape))
+    weights, program = _as_function(model)
+    with_constants = jax.jit(functools.partial(program, jax.device_get(weights)), keep_unused=True)
+    stream.write(with_constants.trace(*inputs).lower(lowering_platforms=("cpu",)).as_text().encode())
+
+
+def _fixed_sizes(model: Model, shape: Any) -> dict[str, int]:
+    names = ["batch", *_length_names(model)]
+    if isinstance(shape, Sequence) and len(shape) == 2 and len(names) == 3:
+        shape = (*shape, shape[1])
+    if not isinstance(shape, Sequence) or len(shape) != len(names):
+        wanted = ", ".join(names) + "," * (len(names) == 1)
+        raise InputError(f"The format 'mlir' needs shape=({wanted}) for this model, not {shape!r}.")
+    sizes = {name: check_integer(f"shape's {name}", size, 1) for name, size in zip(names, shape, strict=True)}
+    if any(sizes[name] > model.config.max_length for name in names[1:]):
+        raise InputError(f"shape={tuple(shape)} is longer than the model's {model.config.max_length} tokens.")
+    return sizes
 
 
 def write_stablehlo_folder(model: Model, folder: Path, tokenizer: Tokenizer | None) -> None:
@@ -119,14 +140,23 @@ def _as_function(model: Model) -> tuple[dict[str, Array], Callable[..., dict[str
     return weights, program
 
 
+def _length_names(model: Model) -> list[str]:
+    return ["length"] * (model.backbone.spec.media is None) + ["target"] * takes_decoder_inputs(model)
+
+
+def _input_shapes(model: Model, sizes: Mapping[str, Any]) -> list[jax.ShapeDtypeStruct]:
+    def shape_of(name: str) -> jax.ShapeDtypeStruct:
+        if name in ("input_features", "pixel_values"):
+            return jax.ShapeDtypeStruct((sizes["batch"], *usual_shape(model)), np.float32)
+        length = sizes["target" if name.startswith("decoder_") else "length"]
+        return jax.ShapeDtypeStruct((sizes["batch"], length), np.int32)
+
+    return [shape_of(name) for name in input_names(model)]
+
+
 def _serialize(program: Callable[..., Any], model: Model, *first_arguments: Any) -> bytes:
-    names = input_names(model)[model.backbone.spec.media is not None :]
-    lengths = ["target" if name.startswith("decoder_") else "length" for name in names]
-    scope = jax.export.SymbolicScope([f"{length} <= {model.config.max_length}" for length in dict.fromkeys(lengths)])
-    shapes = [jax.export.symbolic_shape(f"batch, {length}", scope=scope) for length in lengths]
-    inputs = [jax.ShapeDtypeStruct(shape, np.int32) for shape in shapes]
-    if model.backbone.spec.media is not None:
-        batch = jax.export.symbolic_shape("batch", scope=scope)
-        inputs.insert(0, jax.ShapeDtypeStruct((*batch, *usual_shape(model)), np.float32))
+    lengths = _length_names(model)
+    names, limits = ["batch", *lengths], [f"{length} <= {model.config.max_length}" for length in lengths]
+    sizes = dict(zip(names, jax.export.symbolic_shape(", ".join(names), constraints=limits), strict=True))
     export = jax.export.export(jax.jit(program), platforms=("cpu", "cuda", "tpu"))
-    return bytes(export(*first_arguments, *inputs).serialize())
+    return bytes(export(*first_arguments, *_input_shapes(model, sizes)).serialize())
