@@ -18,7 +18,7 @@ def image_files(files: Sequence[str], output: str | None, reading: dict[str, Any
     images = []
     for file in files:
         check_files(file, output)
-        if (path := Path(file)).is_dir():
+        if (path := Path(file).expanduser()).is_dir():
             inside = sorted(one for one in path.iterdir() if one.is_file() and not one.name.startswith("."))
             own = [one for one in inside if one.suffix.lower() in SUFFIXES]
             if not own:

@@ -78,9 +78,11 @@ def model_options(
 
 def check_files(source: str, output: str | None) -> None:
     """Refuse, before a model is loaded, an input that is not there or that the output would replace."""
-    if source != "-" and not Path(source).exists():
+    if source == "-":
+        return
+    if not (file := Path(source).expanduser()).exists():
         raise InputError(f"There is no file {source}.")
-    if source != "-" and output and Path(output).is_file() and Path(output).samefile(source):
+    if output and (target := Path(output).expanduser()).is_file() and target.samefile(file):
         raise InputError(f"{output} is also the input. Choose another --output.")
 
 
@@ -111,7 +113,7 @@ def _with_progress(results: Iterable[T], source: str, unit: str) -> Iterator[T]:
     from tqdm import tqdm
 
     total: Any = None
-    if sys.stderr.isatty() and source.endswith(".txt") and Path(source).is_file():
-        with Path(source).open("rb") as stream:
+    if sys.stderr.isatty() and source.endswith(".txt") and (file := Path(source).expanduser()).is_file():
+        with file.open("rb") as stream:
             total = sum(block.count(b"\n") for block in iter(lambda: stream.read(2**20), b""))
     return iter(tqdm(results, total=total, unit=unit, disable=None, leave=False))

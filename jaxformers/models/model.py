@@ -116,6 +116,9 @@ class Model(Parts):
             model = image_tower(self)
             if input_ids is not None:
                 options: Any = {"output_hidden_states": output_hidden_states, "output_attentions": output_attentions}
+                # The image tower refuses these, as a call of it alone would.
+                options |= {"inputs_embeds": inputs_embeds, "input_features": input_features, "cache": cache}
+                options |= {"decoder_input_ids": decoder_input_ids, "decoder_attention_mask": decoder_attention_mask}
                 images = model(pixel_values=pixel_values, key=key, **options)
                 embedded = self(input_ids, attention_mask, token_type_ids, position_ids, key=key).embedding
                 return dataclasses.replace(images, logits=matching_logits(self, images.embedding, embedded))

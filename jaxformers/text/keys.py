@@ -1,4 +1,4 @@
-"""Every key of a tokenizer's files: followed, harmless or refused. docs/tokenizers.md gives the reasons.
+"""Every key of a tokenizer's files: followed, harmless or refused. docs/settings.md gives the reasons.
 
 transformers stores a key of tokenizer_config.json that it does not know, and never reads it. So a key
 that is in no group here is ignored too. A test checks that transformers reads no such key.

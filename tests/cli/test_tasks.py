@@ -113,3 +113,8 @@ def test_a_refusal_is_one_line(folder, capsys, line, message):
     assert main([*line.split(), "--model", model]) == 1
     (error,) = capsys.readouterr().err.splitlines()
     assert message in error
+
+
+def test_a_quoted_tilde_is_the_home_folder(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert run("classify", "~/texts.txt") == run("classify", "texts.txt")

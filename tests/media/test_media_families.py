@@ -300,3 +300,11 @@ def test_fitting_clip_on_texts_leaves_its_image_tower_out(tmp_path):
     assert resumed.losses == first.losses
     wanted = original.get_image_features(reference("torch").tensor(given["pixel_values"])).pooler_output
     tiny.assert_close(resumed.model(**given).embedding, wanted.detach(), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["inputs_embeds", "input_features", "decoder_input_ids", "cache"])
+def test_clip_ignores_no_argument_beside_texts_and_images(name):
+    model = jf.load(checkpoint("clip").folder)
+    extra = model.init_cache(1, 4) if name == "cache" else np.zeros((1, 1, 32), np.float32)
+    with pytest.raises(jf.InputError, match=name):
+        model([[1]], pixel_values=np.zeros((1, 3, 24, 24), np.float32), **{name: extra})

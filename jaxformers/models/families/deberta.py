@@ -13,6 +13,8 @@ from jaxformers.models.heads import LanguageHead, SequenceHead, SpanHead, TokenH
 
 
 def _listed(given: Any) -> list[str]:
+    if not isinstance(given, str | list | None):
+        raise InputError(f"pos_att_type and norm_rel_ebd take names, not {given!r}.")
     return [word.strip() for word in given.lower().split("|")] if isinstance(given, str) else given or []
 
 
