@@ -48,7 +48,7 @@ def test_the_exported_program_gives_sentence_transformers_vectors_for_a_long_tex
     with contextlib.chdir(tmp_path):
         assert main(["convert", MINILM, "-o", "minilm.stablehlo"]) == 0
         assert main(["convert", MINILM, "-o", "minilm-program", "--format", "stablehlo-folder"]) == 0
-        page = run_python_blocks("conversion.md")
+        page = run_python_blocks("deploying.md")
     assert len(theirs.tokenizer.encode(page["texts"][1])) > 256
     tiny.assert_close(page["vectors"], theirs.encode(page["texts"]), 1e-5)
 

@@ -18,6 +18,7 @@ import pytest
 
 import jaxformers as jf
 from jaxformers.cli import main
+from tests import tiny_media
 from tests.resources import on_hub, reference
 from tests.test_public_interface import public
 
@@ -27,7 +28,7 @@ DOCSTRINGS = {name: value.__doc__ for name, value in public().items() if ">>>" i
 
 COMMANDS_NOT_RUN = {
     r"make |\.ci/run": "CI itself is made of these targets",
-    r"(\S*/)?pip ": "it would change the environment under test",
+    r"(\S*/)?pip |\. \S*activate": "it would change the environment under test",
     r"\S*python (-m benchmarks|benchmarks/)": "benchmarks need the peers, and a machine to themselves",
 }
 # The rest are also marked slow, so that CI runs them once and not again on the newest JAX.
@@ -35,7 +36,7 @@ QUICK = re.compile(r"jf\.(kernels|Tokenizer|load_tokenizer|Embedder)|tokenizers\
 
 BLOCK = re.compile(r"^(?:<!-- not run: (?P<reason>.+) -->\n+)?```(?P<language>\w*)\n(?P<code>(?s:.*?))^```$", re.M)
 HUB_NAME = re.compile(
-    r"\b(?:cross-encoder|distilbert|dslim|facebook|google[\w-]*|HuggingFaceTB|intfloat|openai-community|sentence-\w+)/[\w-]+"
+    r"\b(?:cross-encoder|distilbert|dslim|facebook|google[\w-]*|HuggingFaceTB|intfloat|openai(?:-community)?|sentence-\w+)/[\w-]+"
 )
 
 LINES = "Ada Lovelace signed it in London.\nOslo is in Norway.\n"
@@ -93,6 +94,10 @@ def inputs(tmp_path_factory):
         (folder / name).write_text(content)
     (folder / "posts.jsonl.gz").write_bytes(gzip.compress(FILES["articles.jsonl"].encode() * 200))
 
+    tiny_media.write_audio(folder / "talk.mp3", tiny_media.speech(2), "libmp3lame")
+    (folder / "photos").mkdir()
+    tiny_media.photo().save(folder / "photos" / "cat.jpg")
+
     flax = shutil.copytree(ROOT / "tests" / "fixtures" / "flax" / "bert", folder / "my-flax-model")
     (flax / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "cat", "hello", "."]))
     tokenizer = jf.load_tokenizer(flax)
@@ -129,3 +134,18 @@ def test_page(page, inputs, tmp_path, monkeypatch):
             program, *arguments = shlex.split(code, comments=True)
             assert program == "jaxformers", f"{page.name}:{line} cannot run here. Say why: <!-- not run: ... -->"
             assert main(arguments) == 0, f"{page.name}:{line}: {code}"
+
+
+@pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.name)
+def test_a_page_opens_with_an_example(page):
+    assert re.match(r"# .+\n\n(<!-- not run: .+\n)?```", page.read_text("utf-8"))
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text("utf-8"))):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", target.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings], (file, anchor)

@@ -29,7 +29,7 @@ CONFIG_FIELDS = (
     "intermediate_size",
     "labels",
 )
-MODEL_ATTRIBUTES = ("config", "head_name", "implementation", "mesh")
+MODEL_ATTRIBUTES = ("config", "head_name", "implementation", "mesh", "vision")
 
 
 def exported():
@@ -108,6 +108,29 @@ def interface():
     return lines
 
 
+def entry(name, value):
+    """The first sentence of its docstring, and its members."""
+    summary = re.split(r"(?<=\.)\s", inspect.getdoc(value))[0]
+    if not inspect.isclass(value):
+        return f"- `{name}`: {summary}\n"
+    fields = [one.name for one in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+    parts = [*{Config: CONFIG_FIELDS, jf.Model: MODEL_ATTRIBUTES}.get(value, fields), *members(value)]
+    listed = "".join(f" `.{part}`" for part in parts if part != "__call__")
+    return f"- `{name}`: {summary}{listed}\n"
+
+
+def index():
+    """The page's own opening, and then a line for each public name."""
+    sections = {"Functions": "", "Classes": "", "jf.training": "", "jf.inspection": "", "jf.kernels": ""}
+    for name, value in (exported() | HANDED_OUT).items():
+        section = name.rpartition(".")[0]
+        sections[section if section in sections else "Classes" if inspect.isclass(value) else "Functions"] += entry(
+            name, value
+        )
+    opening = INDEX.read_text("utf-8").partition("\n## ")[0]
+    return opening + "".join(f"\n## {title}\n\n{lines}" for title, lines in sections.items())
+
+
 def test_the_record_holds_todays_interface():
     mend = "Run `python -m tests.test_public_interface`. If a program could break, give the step in CHANGELOG.md."
     assert RECORD.read_text("utf-8").splitlines() == interface(), mend
@@ -117,16 +140,10 @@ def test_everything_public_has_a_docstring():
     assert [name for name, value in public().items() if not value.__doc__] == []
 
 
-def test_the_index_lists_every_name_and_no_other():
-    rows = [line for line in INDEX.read_text("utf-8").splitlines() if line.startswith("| `")]
-    listed = {name: row for row in rows for name in re.findall(r"`([\w.]+)`", row.split("|")[1])}
-    assert set(listed) == set(exported() | HANDED_OUT)
-    for name, value in (exported() | HANDED_OUT).items():
-        if inspect.isclass(value):
-            fields = [one.name for one in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
-            parts = {*members(value), *{Config: CONFIG_FIELDS, jf.Model: MODEL_ATTRIBUTES}.get(value, fields)}
-            assert set(re.findall(r"`\.(\w+)`", listed[name])) == parts - {"__call__"}, name
+def test_the_index_is_that_of_the_docstrings():
+    assert INDEX.read_text("utf-8") == index(), "Run `python -m tests.test_public_interface`."
 
 
 if __name__ == "__main__":
     RECORD.write_text("".join(f"{line}\n" for line in interface()), "utf-8")
+    INDEX.write_text(index(), "utf-8")

@@ -86,7 +86,7 @@ def test_a_key_is_in_one_group(table):
 
 
 def test_the_docs_hold_the_table():
-    page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/settings.md").read_text().partition("\n## Tokenizers")[0]
     documented, table = set(), None
     for name, group, keys in re.findall(r"^\|(.*?)\| (followed|harmless|refused) \|(.*?)\|", page, re.MULTILINE):
         table = name.strip(" `") or table

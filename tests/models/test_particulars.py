@@ -116,5 +116,5 @@ def test_with_a_key_a_checkpoint_gains_words_and_loses_layers(checkpoint, family
 def test_mistakes_in_a_new_config_are_named():
     with pytest.raises(jf.InputError, match="'n_layers'.*'n_layer'"):
         jf.init({"model_type": "gpt2", "n_layers": 1}, key=KEY)
-    with pytest.raises(jf.CheckpointError, match="'deberta'.*modernbert.*models.md#adding-a-family"):
+    with pytest.raises(jf.CheckpointError, match="'deberta'.*modernbert.*development.md#adding-a-family"):
         jf.init({"model_type": "deberta"}, key=KEY)

@@ -295,7 +295,8 @@ def test_the_table_of_classes_has_transformers_defaults(row):
 
 
 def test_the_manual_lists_the_same_keys():
-    manual = (Path(__file__).parents[2] / "docs" / "tokenizers.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "settings.md").read_text(encoding="utf-8")
+    manual = manual.partition("\n## Tokenizers")[2]
     listed, file = set(), None
     for name, group, keys in re.findall(r"^\|([^|]*)\| (followed|harmless|refused) \|([^|]*)\|", manual, re.MULTILINE):
         file = name.strip(" `") or file
