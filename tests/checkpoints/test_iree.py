@@ -37,24 +37,53 @@ def run_on_iree(path, inputs):
     return {name: np.load(path.with_name(f"{name}.npy")) for name in names}
 
 
+def run_example(source, ids, folder):
+    pytest.importorskip("iree.compiler", reason="iree is not installed")
+    subprocess.run([sys.executable, EXAMPLE / "build.py", source, folder, "32"], check=True)
+    subprocess.run([folder / "embed", folder / "vector.npy", *map(str, ids)], check=True, env={})
+    return np.load(folder / "vector.npy")
+
+
 def padded_rows():
     ids = np.array([[2, 7, 9, 11, 5, 8, 4, 3], [2, 12, 6, 3, 0, 0, 0, 0]], np.int32)
     return ids, (ids != 0).astype(np.int32)
 
 
+def heads():
+    for name, family in tiny.FAMILIES.items():
+        yield name, tiny.main_head(name)
+        if "sequence-classification" in family.heads:
+            yield name, "sequence-classification"
+
+
 @pytest.mark.slow
-@pytest.mark.sweep(but="^(bert|llama)$")
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_every_family(family, tmp_path):
-    torch, torch_model, (ids, mask) = reference("torch"), tiny.build(family), padded_rows()
-    model, output = jf.from_torch(torch_model), tiny.output_of(tiny.main_head(family))
+@pytest.mark.sweep(but="^(bert-masked|llama-sequence)")
+@pytest.mark.parametrize(("family", "head"), list(heads()))
+def test_every_family(family, head, tmp_path):
+    torch, torch_model, (ids, mask) = reference("torch"), tiny.build(family, head), padded_rows()
+    model, output = jf.from_torch(torch_model), tiny.output_of(head)
+    ids[1, 3] = ids[0, -1] = model.config.eos_token_ids[0] if family == "bart" else 3
+    # Then a row of padding, and one with an id far out of range.
+    ids, mask = np.vstack([ids, 0 * ids[0], ids[0] + 2**30]), np.vstack([mask, 0 * mask[0], mask[0]])
     jf.export(model, path := tmp_path / "model.mlir", format="mlir", shape=ids.shape)
     inputs = [ids, mask, *[np.zeros_like(ids)] * (model.config.type_vocab_size > 1)]
-    found = run_on_iree(path, inputs + [ids, mask] * (model.decoder is not None))[output]
-    for row, length in enumerate(mask.sum(1)):
+    found = run_on_iree(path, inputs + [ids, mask] * (head == "seq2seq-lm"))[output]
+    for row, length in enumerate(mask[:2].sum(1)):
         given = tiny.inputs(model, torch.from_numpy(ids[None, row, :length]).long())
         expected = torch_model(**given)[{"embedding": "text_embeds"}.get(output, output)][0].detach()
         np.testing.assert_allclose(found[row][: len(expected)], expected, atol=1e-3)
+    assert np.isfinite(found[2]).all() and np.isnan(found[3]).all()
+
+
+@pytest.mark.slow
+def test_the_example_pools_a_padded_row(tmp_path):
+    torch_model, folder = tiny.write(tmp_path / "bert", "bert", None)
+    modules = reference("sentence_transformers.sentence_transformer.modules")
+    stages = [modules.Transformer(str(folder)), modules.Pooling(tiny.WIDTH, "mean")]
+    reference("sentence_transformers").SentenceTransformer(modules=stages, device="cpu").save(str(tmp_path / "recipe"))
+    ids = [2, 7, 9, 3]
+    expected = torch_model(reference("torch").tensor([ids])).last_hidden_state.mean(1).detach()
+    np.testing.assert_allclose(run_example(tmp_path / "recipe", ids, tmp_path / "built"), expected, atol=1e-3)
 
 
 @pytest.mark.sweep
@@ -83,12 +112,9 @@ def test_other_types(dtype, tmp_path):
 @pytest.mark.hub
 @pytest.mark.sweep
 def test_the_example_embeds_with_minilm(tmp_path):
-    pytest.importorskip("iree.compiler", reason="iree is not installed")
     theirs = reference("sentence_transformers").SentenceTransformer(on_hub(MINILM), device="cpu")
-    subprocess.run([sys.executable, EXAMPLE / "build.py", MINILM, tmp_path, "32"], check=True)
-    ids = map(str, jf.load_tokenizer(MINILM).encode(text := "No Python runs here."))
-    subprocess.run([tmp_path / "embed", tmp_path / "vector.npy", *ids], check=True, env={})
-    np.testing.assert_allclose(np.load(tmp_path / "vector.npy"), theirs.encode([text]), atol=1e-3)
+    ids = jf.load_tokenizer(MINILM).encode(text := "No Python runs here.")
+    np.testing.assert_allclose(run_example(MINILM, ids, tmp_path), theirs.encode([text]), atol=1e-3)
 
 
 def test_the_text_has_fixed_shapes_its_weights_and_no_paths(checkpoint, tmp_path):

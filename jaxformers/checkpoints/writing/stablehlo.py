@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 
 from jaxformers.checkpoints.reading.recipes import SETTINGS
 from jaxformers.checkpoints.tensors import write_safetensors
+from jaxformers.checkpoints.writing.index_guards import guard_indices
 from jaxformers.checkpoints.writing.saved import write_json, write_settings
 from jaxformers.errors import InputError, check_integer
 from jaxformers.models.embedding import recipe_of
@@ -55,7 +56,9 @@ def write_mlir(model: Model, stream: BinaryIO, shape: Any) -> None:
     inputs = _input_shapes(model, _fixed_sizes(model, shape))
     weights, program = _as_function(model)
     with_constants = jax.jit(functools.partial(program, jax.device_get(weights)), keep_unused=True)
-    stream.write(with_constants.trace(*inputs).lower(lowering_platforms=("cpu",)).as_text().encode())
+    module: Any = with_constants.trace(*inputs).lower(lowering_platforms=("cpu",)).compiler_ir()
+    guard_indices(module)
+    module.operation.print(file=stream, binary=True)
 
 
 def _fixed_sizes(model: Model, shape: Any) -> dict[str, int]:
