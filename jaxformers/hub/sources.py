@@ -37,7 +37,7 @@ class ModelFiles:
 
     @property
     def is_traced(self) -> bool:
-        return self.weights is not None and self.weights.endswith(TRACED_SUFFIXES)
+        return self.weights is not None and self.weights.lower().endswith(TRACED_SUFFIXES)
 
     def at(self, subfolder: PurePosixPath = _ROOT) -> "ModelFiles":
         """The files in another subfolder of the same source, which need not exist, or else in its root."""
@@ -148,7 +148,7 @@ def _open_root(source: Source, revision: str | None, subfolder: PurePosixPath) -
         if revision is not None:
             raise CheckpointError(f"revision={revision!r} is for Hub names, but {name} is a folder.")
         return ModelFiles(name, folder)
-    names_weights = folder.suffix in (".npz", *TRACED_SUFFIXES)
+    names_weights = folder.suffix.lower() in (".npz", *TRACED_SUFFIXES)
     if folder.is_file() and names_weights:
         return ModelFiles(name, folder.parent, weights=folder.name)
     # A model on the Hub may be called owner/name.pt.

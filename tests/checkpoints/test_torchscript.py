@@ -89,7 +89,7 @@ def test_an_image_model(family, tmp_path):
 def test_each_way_to_give_the_config(bert):
     folder, path, expected = bert
     keys = json.loads((folder / "config.json").read_text())
-    (other := path.with_name("sizes.json")).write_text(json.dumps(keys))
+    (other := path.with_name("SIZES.JSON")).write_text(json.dumps(keys))
     typed = {"model_type": "bert", "vocab_size": tiny.VOCAB, **tiny.CONFIGS["bert"]}
     for config in (folder, str(folder), folder / "config.json", other, keys, typed):
         model = jf.load(path, config=config)
@@ -177,7 +177,7 @@ def test_what_cannot_be_carried_over_is_refused(bert):
     with pytest.raises(CheckpointError, match="before torch.jit.freeze"):
         jf.load(path, config=folder)
     torch.save(model.pooler, path)
-    with pytest.raises(CheckpointError, match="would run transformers.*BertPooler.*state_dict"):
+    with pytest.raises(CheckpointError, match="would run 'transformers.*BertPooler.*state_dict"):
         jf.load(path, config=folder)
 
 

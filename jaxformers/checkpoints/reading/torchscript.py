@@ -105,7 +105,7 @@ def _check_name(path: Path, name: str) -> None:
         return
     if "qtensor" in name or "QInt" in name:
         raise CheckpointError(f"{path} was quantized by PyTorch. Trace the float model, and load it with dtype='int8'.")
-    raise _would_run(path, name[:200])
+    raise _would_run(path, repr(name[:200]))
 
 
 def _would_run(path: Path, what: str) -> CheckpointError:

@@ -25,7 +25,7 @@ def config_source(config: Any) -> Mapping[str, Any] | Source:
     if not isinstance(config, str | os.PathLike):
         raise InputError(f"config must be a dict, a name or a path, not {type(config).__name__}. Try its to_dict().")
     file = Path(config).expanduser()
-    if file.suffix != ".json":
+    if file.suffix.lower() != ".json":
         return config
     if not file.is_file():
         raise CheckpointError(f"There is no file {file}.")

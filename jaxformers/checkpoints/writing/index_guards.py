@@ -62,4 +62,5 @@ def _like(indices: Any, values: list[int]) -> Any:
 
 
 def _constant(values: Any) -> Any:
-    return hlo.constant(ir.DenseElementsAttr.get(np.array(values, np.int32)))
+    array: Any = np.array(values, np.int32)
+    return hlo.constant(ir.DenseElementsAttr.get(array))
