@@ -118,3 +118,8 @@ def test_mistakes_in_a_new_config_are_named():
         jf.init({"model_type": "gpt2", "n_layers": 1}, key=KEY)
     with pytest.raises(jf.CheckpointError, match="'deberta'.*modernbert.*development.md#adding-a-family"):
         jf.init({"model_type": "deberta"}, key=KEY)
+
+
+def test_deberta_refuses_terms_that_are_no_names():
+    with pytest.raises(jf.CheckpointError, match="pos_att_type"):
+        jf.init({"model_type": "deberta-v2", "pos_att_type": 3}, key=jax.random.key(0))

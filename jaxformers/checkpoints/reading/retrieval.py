@@ -96,20 +96,3 @@ def read_colbert(
         attends_to_expansion=bool(expansion.get("attend")),
         skipped=tuple(map(str, skipped)),
     )
-
-
-def pylate_settings(colbert: Colbert, prompts: Mapping[str, str]) -> dict[str, Any]:
-    """What `read_colbert` and `with_markers` read, for an export. PyLate and sentence-transformers both load it."""
-    settings: dict[str, Any] = {
-        "model_type": "ColBERT",
-        **{f"{task}_prefix": prompts[task] for task in ("query", "document")},
-        "query_length": colbert.query_length,
-        "document_length": colbert.document_length,
-        "do_query_expansion": colbert.expanded_length is not None,
-        "attend_to_expansion_tokens": colbert.attends_to_expansion,
-        "skiplist_words": list(colbert.skipped),
-    }
-    if colbert.expanded_length and (colbert.expansion_token or colbert.query_length != colbert.expanded_length):
-        expansion = {"length": colbert.expanded_length, "token": colbert.expansion_token}
-        settings["query_expansion"] = expansion | {"strategy": "min", "attend": colbert.attends_to_expansion}
-    return settings

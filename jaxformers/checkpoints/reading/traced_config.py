@@ -13,8 +13,9 @@ from jaxformers.models.config import Config
 
 def needs_config(name: str, traced: Traced) -> CheckpointError:
     return CheckpointError(
-        f"{name} holds the weights of a {traced.torch_class or 'model'}, but not its config. Give config= (or "
-        "--config): the Hugging Face name or folder of the model that was traced, its config.json, or that as a dict."
+        f"{name} holds the weights of a {traced.torch_class or 'model'}, but not its config. Give config= to "
+        "jf.load, or --config to `jaxformers convert`: the Hugging Face name or folder of the model that was traced, "
+        "its config.json, or that as a dict."
     )
 
 

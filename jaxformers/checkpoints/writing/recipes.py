@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxformers.checkpoints.names import stage_prefixes
 from jaxformers.checkpoints.reading.recipes import DENSE_ACTIVATIONS, POOLING_NAMES, SETTINGS
-from jaxformers.checkpoints.reading.retrieval import pylate_settings
 from jaxformers.checkpoints.tensors import write_safetensors
 from jaxformers.checkpoints.writing.saved import write_json
 from jaxformers.errors import InputError
@@ -49,7 +48,7 @@ def write_recipe(
     elif isinstance(kind, Colbert):
         if list(map(type, recipe.stages)) != [Dense] * (len(modules) - 1) + [Normalize]:
             raise InputError("PyLate's files hold only dense stages and then a scaling to unit length. Use jf.save.")
-        settings |= pylate_settings(kind, settings.pop("prompts")) | {"default_prompt_name": None}
+        settings |= _pylate_settings(kind, settings.pop("prompts")) | {"default_prompt_name": None}
         modules = [("pylate.models.Dense.Dense", *module[1:]) for module in modules[:-1]]
     elif isinstance(kind, LogitScore):
         transformer |= _language_stage(kind)
@@ -107,3 +106,20 @@ def _pooling_modes(poolings: tuple[str, ...]) -> dict[str, Any]:
     # The older form cannot give an order of its own.
     names = {ours: theirs for ours, theirs, _ in POOLING_NAMES}
     return {"pooling_mode": [names[pooling] for pooling in poolings]}
+
+
+def _pylate_settings(colbert: Colbert, prompts: Mapping[str, str]) -> dict[str, Any]:
+    """In the form that PyLate and sentence-transformers both load."""
+    settings: dict[str, Any] = {
+        "model_type": "ColBERT",
+        **{f"{task}_prefix": prompts[task] for task in ("query", "document")},
+        "query_length": colbert.query_length,
+        "document_length": colbert.document_length,
+        "do_query_expansion": colbert.expanded_length is not None,
+        "attend_to_expansion_tokens": colbert.attends_to_expansion,
+        "skiplist_words": list(colbert.skipped),
+    }
+    if colbert.expanded_length and (colbert.expansion_token or colbert.query_length != colbert.expanded_length):
+        expansion = {"length": colbert.expanded_length, "token": colbert.expansion_token}
+        settings["query_expansion"] = expansion | {"strategy": "min", "attend": colbert.attends_to_expansion}
+    return settings
