@@ -220,7 +220,8 @@ def test_modernbert(checkpoint, load, printed, text):
 
 @needs_pytorch
 def test_parity_table(checkpoint, load):
-    assert load("measures.parity_table").row(str(checkpoint("gpt2").folder), "float32").endswith("| passes |")
+    row = load("measures.parity_table", DTYPES=("float32",)).row(str(checkpoint("gpt2").folder))
+    assert float(row.split("|")[-2]) < 1e-4
 
 
 def test_products(load, printed, monkeypatch):
