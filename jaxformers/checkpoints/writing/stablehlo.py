@@ -10,6 +10,8 @@ from typing import Any, BinaryIO
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.mlir import ir
+from jax.interpreters.mlir import make_ir_context
 from jaxtyping import Array
 from safetensors.numpy import load_file
 
@@ -56,7 +58,9 @@ def write_mlir(model: Model, stream: BinaryIO, shape: Any) -> None:
     inputs = _input_shapes(model, _fixed_sizes(model, shape))
     weights, program = _as_function(model)
     with_constants = jax.jit(functools.partial(program, jax.device_get(weights)), keep_unused=True)
-    module: Any = with_constants.trace(*inputs).lower(lowering_platforms=("cpu",)).compiler_ir()
+    # Plain lowering would turn large constants into arguments, in newer JAX.
+    exported = jax.export.export(with_constants, platforms=("cpu",))(*inputs)
+    module = ir.Module.parse(exported.mlir_module(), make_ir_context())
     guard_indices(module)
     module.operation.print(file=stream, binary=True)
 
